@@ -1,0 +1,212 @@
+//! The thread that owns a device.
+//!
+//! It never blocks on anything but its own mailbox and its own hardware, and it never ends: a failure spoils the
+//! tensors that depend on it, and even a lost device goes on answering, with errors.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::task::Wake;
+use std::time::Instant;
+
+use super::backlog::{Backlog, Ticket};
+use super::client::Shared;
+use super::mailbox::{Batch, Postage};
+use super::message::{Message, Origin};
+use super::slots::{Slots, Value};
+use super::{Memory, executor, faults, ledger};
+use crate::devices::{Engine, HostBuffer};
+use crate::error::error;
+use crate::ops::{Op, Operand, Slot, Target};
+use crate::{Error, ErrorKind, Result};
+
+pub(super) struct Actor<E: Engine> {
+    shared: &'static Shared,
+    engine: E,
+    slots: Slots<E::Buffer>,
+    backlog: Backlog,
+    tickets: Ticket,
+    /// Why the device stopped working.
+    lost: Option<Error>,
+}
+
+impl<E: Engine> Actor<E> {
+    pub(super) fn new(shared: &'static Shared, engine: E) -> Self {
+        Self { shared, engine, slots: Slots::new(), backlog: Backlog::default(), tickets: 0, lost: None }
+    }
+
+    pub(super) fn run(mut self) -> ! {
+        let mut batch = Batch::default();
+        loop {
+            let (released, set_aside) = (&mut self.slots.released, self.backlog.load());
+            self.shared.mailbox.take(&mut batch, released, set_aside, || self.engine.set_busy(false));
+            self.engine.set_busy(true);
+            for message in &batch.messages {
+                self.slots.admit(message.inputs(), message.outputs());
+            }
+            batch.frees.drain(..).for_each(|slot| self.slots.let_go(slot));
+            for message in batch.messages.drain(..) {
+                self.tickets += 1;
+                let mut next = Some((self.tickets, message));
+                while let Some((ticket, message)) = next {
+                    // Engines' panics are caught further in. This catches ours, and those of users' wakers.
+                    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.handle(ticket, message))) {
+                        self.lose(Error::from_panic(ErrorKind::DeviceLost, "the device is lost: its actor", &*panic));
+                    }
+                    next = self.backlog.resume();
+                }
+            }
+            self.shared.forget_failures(&self.slots.released);
+        }
+    }
+
+    fn handle(&mut self, ticket: Ticket, mut message: Message) {
+        if self.lost.is_none() {
+            let absent = message
+                .inputs()
+                .iter()
+                .map(|input| input.slot)
+                .find(|&slot| matches!(self.slots.value(slot), Value::Absent));
+            let waits = match &message {
+                Message::Receive { data, .. } => !data.is_ready(&Arc::new(Arrival(self.shared, ticket)).into()),
+                Message::Barrier(_) => self.backlog.has_earlier(ticket),
+                _ => absent.is_some(),
+            };
+            if waits {
+                return self.backlog.set_aside(ticket, message, absent);
+            }
+        }
+        match message {
+            Message::Run { ref op, ref inputs, ref outputs, ref mut origin } => {
+                let outcome = self.attempt(origin, inputs, |actor| actor.execute(op, inputs, outputs));
+                self.finish(inputs, outputs, outcome, if matches!(op, Op::Update(_)) { op.edited() } else { 0 });
+            }
+            Message::Send { input, reply, mut origin } => {
+                let inputs = [input];
+                let data = self.attempt(&mut origin, &inputs, |actor| actor.download(&inputs[0]));
+                self.slots.retire(&inputs, &[]);
+                reply.send(data);
+            }
+            Message::Receive { data, output, mut origin } => {
+                let outcome = self.attempt(&mut origin, &[], |actor| actor.upload(data.take(), output));
+                self.finish(&[], &[output], outcome, 0);
+            }
+            Message::Barrier(reply) => reply.send(self.barrier()),
+            Message::Arrived(ticket) => self.backlog.wake(ticket),
+        }
+    }
+
+    fn execute(&mut self, op: &Op, inputs: &[Operand], outputs: &[Target]) -> Result<()> {
+        if op.is_core() || (self.engine.has_kernel(op) && !faults::hides_fused_kernels(self.shared.device)) {
+            executor::execute(&mut self.engine, &mut self.slots, op, inputs, outputs)
+        } else {
+            executor::execute_decomposed(&mut self.engine, &mut self.slots, op, inputs, outputs)
+        }
+    }
+
+    fn download(&mut self, input: &Operand) -> Result<HostBuffer> {
+        let input = self.slots.input(input);
+        self.engine.download(input.buffer.expect("the input is ready"), input.dtype, input.layout)
+    }
+
+    fn upload(&mut self, data: Option<Result<HostBuffer>>, output: Target) -> Result<()> {
+        let data = data.unwrap_or_else(|| Err(error!(Device, "the sending device is lost")))?;
+        self.slots.replace(output.slot, Value::Ready(self.engine.upload(data)?));
+        Ok(())
+    }
+
+    fn barrier(&mut self) -> Result<Memory> {
+        if let Some(lost) = &self.lost {
+            return Err(lost.clone());
+        }
+        self.engine.finish()?;
+        tracing::trace!(device = %self.shared.device, "barrier");
+        let Slots { live_bytes, peak_bytes, .. } = self.slots;
+        Ok(Memory { live_bytes, reserved_bytes: live_bytes + self.engine.cached_bytes(), peak_bytes })
+    }
+
+    /// Does `work` unless an input has failed, whose error is then inherited. A new error is tied to `origin`.
+    fn attempt<T>(
+        &mut self,
+        origin: &mut Origin,
+        inputs: &[Operand],
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        for input in inputs {
+            if let Value::Failed(error) = self.slots.value(input.slot) {
+                return Err(error.clone());
+            }
+        }
+        let (device, site) = (self.shared.device, origin.site);
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            if let Some(lost) = &self.lost {
+                return Err(lost.repeat(None));
+            }
+            let start = tracing::enabled!(tracing::Level::TRACE).then(Instant::now);
+            faults::at_operation(device, site.operation)?;
+            let value = work(self)?;
+            if let Some(elapsed) = start.map(|start| start.elapsed()) {
+                let (operation, backward, shapes) = (site.operation, site.backward, self.shapes(inputs));
+                tracing::trace!(%device, operation, backward, ?shapes, ?elapsed, at = %site.location, "ran");
+            }
+            Ok(value)
+        }));
+        let outcome = outcome.unwrap_or_else(|panic| Err(Error::from_panic(ErrorKind::Engine, "the engine", &*panic)));
+        outcome.map_err(|error| self.blame(error, origin, inputs))
+    }
+
+    fn shapes(&self, inputs: &[Operand]) -> Vec<Vec<usize>> {
+        inputs.iter().map(|input| self.slots.input(input).layout.shape.to_vec()).collect()
+    }
+
+    #[cold]
+    fn blame(&mut self, error: Error, origin: &mut Origin, inputs: &[Operand]) -> Error {
+        let device = self.shared.device;
+        let error = origin.backtrace.take().map_or(error.clone(), |backtrace| error.repeat(Some(*backtrace)));
+        // An error that came with a transfer already has an origin, and is not this device's fault.
+        if error.attribute(origin.site, device, || self.shapes(inputs)) {
+            tracing::warn!(%device, %error, "operation failed");
+            if error.kind() == ErrorKind::DeviceLost {
+                self.lose(error.clone());
+            }
+        }
+        ledger::record(origin.caller, device, &error);
+        error
+    }
+
+    /// Passes a failure on to the outputs, except that the first `kept` keep the values of their inputs: an
+    /// optimizer step that did not happen must leave its state as it was.
+    fn finish(&mut self, inputs: &[Operand], outputs: &[Target], outcome: Result<()>, kept: usize) {
+        if let Err(error) = outcome {
+            for (number, output) in outputs.iter().enumerate() {
+                match inputs[..kept].get(number).and_then(|input| self.slots.input(input).buffer.cloned()) {
+                    Some(buffer) => drop(self.slots.replace(output.slot, Value::Ready(buffer))),
+                    None => self.fail(output.slot, &error),
+                }
+            }
+        }
+        outputs.iter().for_each(|output| self.backlog.filled(output.slot));
+        self.slots.retire(inputs, outputs);
+    }
+
+    fn fail(&mut self, slot: Slot, error: &Error) {
+        self.slots.replace(slot, Value::Failed(error.clone()));
+        self.shared.publish_failure(slot, error);
+    }
+
+    fn lose(&mut self, cause: Error) {
+        if self.lost.is_none() {
+            self.slots.filled().into_iter().for_each(|slot| self.fail(slot, &cause));
+            self.backlog.wake_all();
+            self.lost = Some(cause);
+        }
+    }
+}
+
+/// Tells an actor that data it set a message aside for has come.
+struct Arrival(&'static Shared, Ticket);
+
+impl Wake for Arrival {
+    fn wake(self: Arc<Self>) {
+        self.0.mailbox.send(Postage::CONTROL, |queue| queue.batch.messages.push(Message::Arrived(self.1)));
+    }
+}

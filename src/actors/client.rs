@@ -1,0 +1,235 @@
+//! The handle to an actor: turns calls into messages.
+
+use std::backtrace::Backtrace;
+use std::collections::HashMap;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::ledger::{self, Caller};
+use super::mailbox::{Load, Mailbox, Postage};
+use super::message::{Message, Origin};
+use super::sync::{IS_ACTOR, may_block};
+use super::{Generator, reply};
+use crate::devices::HostBuffer;
+use crate::error::{Site, error};
+use crate::ops::{Op, Operand, Slot, Spec, Target};
+use crate::{DType, Device, Error, Result};
+
+const MAILBOX_LIMIT: Load = Load { messages: 1024, bytes: 32 << 20 };
+/// An operation with an output of this many bytes takes longer than the actor would wait for more to come.
+const COSTLY: usize = 4 << 10;
+
+/// What an actor and its clients both see. It lasts as long as the process, so handles need no reference count.
+pub(super) struct Shared {
+    pub device: Device,
+    pub mailbox: Mailbox<Message>,
+    name: String,
+    dtypes: Vec<DType>,
+    generator: Arc<Generator>,
+    /// The slots that hold an error, for checks that do not wait.
+    failed: Mutex<HashMap<Slot, Error>>,
+}
+
+impl Shared {
+    pub(super) fn new(device: Device, name: String, dtypes: Vec<DType>, generator: Arc<Generator>) -> &'static Self {
+        let mailbox = Mailbox::new(MAILBOX_LIMIT);
+        Box::leak(Box::new(Self { device, mailbox, name, dtypes, generator, failed: Mutex::default() }))
+    }
+
+    pub(super) fn publish_failure(&self, slot: Slot, error: &Error) {
+        self.failed.lock().insert(slot, error.clone());
+    }
+
+    pub(super) fn forget_failures(&self, slots: &[Slot]) {
+        let mut failed = self.failed.lock();
+        if !failed.is_empty() {
+            let errors: Vec<Error> = slots.iter().filter_map(|slot| failed.remove(slot)).collect();
+            drop(failed);
+            // Dropping an unseen error runs the user's subscriber, whose panic must not end the actor.
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(errors)));
+        }
+    }
+}
+
+/// A device's use of memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Memory {
+    /// In tensors that a handle or a queued operation still needs.
+    pub live_bytes: usize,
+    /// The live bytes, and memory that is kept for reuse. CPU actors share one such cache.
+    pub reserved_bytes: usize,
+    /// The most that has been live at once.
+    pub peak_bytes: usize,
+}
+
+/// A handle to a device's actor, from [`get_client`](crate::get_client). Cheap to clone, and usable on any thread.
+#[derive(Clone)]
+pub struct Client(pub(super) &'static Shared);
+
+impl Client {
+    /// The name of the actor and of its thread, such as `actor<cpu:0>`.
+    pub fn name(&self) -> &'static str {
+        &self.0.name
+    }
+
+    /// The device that the actor owns.
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    /// Whether the device can hold and compute with a dtype.
+    pub fn supports_dtype(&self, dtype: DType) -> bool {
+        self.0.dtypes.contains(&dtype)
+    }
+
+    /// Seeds this device's default generator. Operations that are already queued keep their numbers.
+    pub fn seed(&self, seed: u64) {
+        self.0.generator.seed(seed);
+    }
+
+    /// A barrier: waits until everything that was queued on the device before it has finished.
+    ///
+    /// # Errors
+    ///
+    /// The first failure on this device, of an operation that the calling thread queued, that no read or earlier
+    /// `sync` has reported. Other threads' failures are theirs to collect.
+    pub fn sync(&self) -> Result<()> {
+        let caller = Caller::current();
+        self.verdict(caller, self.barrier().wait())
+    }
+
+    /// As [`sync`](Self::sync), on any executor. The barrier is queued by this call, not by the first poll, and it
+    /// answers for the thread that made this call. Dropping the future loses nothing.
+    pub fn sync_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let (client, caller, barrier) = (self.clone(), Caller::current(), self.barrier());
+        async move { client.verdict(caller, barrier.await) }
+    }
+
+    fn verdict(&self, caller: Caller, barrier: Result<Memory>) -> Result<()> {
+        ledger::collect(caller, Some(self.device())).map_or(barrier.map(drop), Err)
+    }
+
+    /// The device's use of memory, once everything queued before has finished.
+    pub fn memory(&self) -> Result<Memory> {
+        self.barrier().wait()
+    }
+
+    /// As [`memory`](Self::memory), on any executor.
+    pub fn memory_async(&self) -> impl Future<Output = Result<Memory>> + Send + use<> {
+        self.barrier()
+    }
+
+    pub(super) fn barrier(&self) -> Pending<Memory> {
+        let (reply, answer) = reply::channel();
+        self.0.mailbox.send(Postage::CONTROL, |queue| queue.batch.messages.push(Message::Barrier(reply)));
+        Pending(answer)
+    }
+
+    pub(crate) fn generator(&self) -> &'static Generator {
+        &self.0.generator
+    }
+
+    /// Queues an operation, and writes the slots of its outputs into `outputs`. The handles of `given_up` end in the
+    /// same step, so that the actor is sure to see that this is their last use.
+    #[inline]
+    pub(crate) fn run(
+        &self,
+        op: Op,
+        inputs: SmallVec<[Operand; 3]>,
+        outputs: &mut [Target],
+        given_up: &[Slot],
+        site: Site,
+    ) {
+        let mut origin = Origin::new(site);
+        if op.checks_values() {
+            origin.backtrace = Some(Box::new(Backtrace::capture()));
+        }
+        let pressing = !op.is_elementwise() && outputs[0].spec.bytes() >= COSTLY;
+        self.0.mailbox.send(Postage { bytes: 0, pressing, waits: !IS_ACTOR.get() }, |queue| {
+            outputs.iter_mut().for_each(|output| output.slot = queue.new_slot());
+            queue.batch.messages.push(Message::Run { op, inputs, outputs: SmallVec::from_slice(outputs), origin });
+            queue.batch.frees.extend_from_slice(given_up);
+        });
+    }
+
+    /// Asks for a view's elements. A read always passes; a transfer `waits` for room.
+    pub(crate) fn send(&self, input: Operand, waits: bool, site: Site) -> Pending<HostBuffer> {
+        let ((reply, answer), origin) = (reply::channel(), Origin::new(site));
+        let postage = Postage { waits: waits && !IS_ACTOR.get(), ..Postage::CONTROL };
+        self.0.mailbox.send(postage, |queue| queue.batch.messages.push(Message::Send { input, reply, origin }));
+        Pending(answer)
+    }
+
+    /// Makes a slot for data that is on its way. Since its sender was queued first, no cycle of waits can form.
+    pub(crate) fn receive(&self, data: Pending<HostBuffer>, spec: Spec, site: Site) -> Slot {
+        let (origin, bytes) = (Origin::new(site), spec.bytes());
+        self.0.mailbox.send(Postage { bytes, pressing: bytes >= COSTLY, waits: !IS_ACTOR.get() }, |queue| {
+            let slot = queue.new_slot();
+            queue.batch.messages.push(Message::Receive { data: data.0, output: Target { slot, spec }, origin });
+            slot
+        })
+    }
+
+    pub(crate) fn free(&self, slot: Slot) {
+        self.0.mailbox.free(slot);
+    }
+
+    /// The slot's error, if the actor has got far enough to know of one.
+    pub(crate) fn failure(&self, slot: Slot) -> Option<Error> {
+        self.0.failed.lock().get(&slot).cloned()
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// An answer that an actor owes. Taking an error from it counts as seeing that error.
+pub(crate) struct Pending<T>(reply::Receiver<Result<T>>);
+
+impl<T> Pending<T> {
+    pub(crate) fn ready(answer: Result<T>) -> Self {
+        let (reply, receiver) = reply::channel();
+        reply.send(answer);
+        Self(receiver)
+    }
+
+    pub(crate) fn wait(self) -> Result<T> {
+        self.wait_quietly().map_err(Error::report)
+    }
+
+    /// Waits without counting an error as seen.
+    pub(crate) fn wait_quietly(self) -> Result<T> {
+        may_block()?;
+        Self::answer(self.0.wait())
+    }
+
+    fn answer(reply: Option<Result<T>>) -> Result<T> {
+        reply.unwrap_or_else(|| Err(error!(DeviceLost, "the device was lost before it answered")))
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        // Whatever drives a future on an actor's thread is blocking that thread.
+        may_block()?;
+        if !self.0.is_ready(context.waker()) {
+            return Poll::Pending;
+        }
+        Poll::Ready(Self::answer(self.0.take()).map_err(Error::report))
+    }
+}

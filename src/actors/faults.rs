@@ -1,0 +1,194 @@
+//! Makes devices misbehave, to test how a program copes. Needs the cargo feature `fault-injection`.
+//!
+//! Any `cpu:N` is a device of its own, so tests that run side by side can each take one.
+//!
+//! ```
+//! use consort::faults::Fault;
+//! use consort::{DType, Device, Tensor};
+//!
+//! let device = Device::Cpu(7);
+//! let _fault = Fault::fail("cosmic ray").on("exp").times(1).inject(device);
+//! let x = Tensor::zeros([2], DType::F32, device);
+//! assert!(x.exp().to_vec::<f32>().is_err());
+//! assert_eq!(x.exp().to_vec::<f32>()?, [1.0, 1.0]);
+//! # Ok::<(), consort::Error>(())
+//! ```
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::error::error;
+use crate::{Device, Result};
+
+#[derive(Clone, Debug, PartialEq)]
+enum Effect {
+    Delay(Duration),
+    Fail(String),
+    Panic(String),
+    Lose,
+    Decompose,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Moment {
+    Start,
+    Operation(Option<String>),
+}
+
+/// Something to go wrong. Unless narrowed, it strikes every operation, upload and read that the device runs.
+#[derive(Clone, Debug)]
+#[must_use = "a fault does nothing until it is injected"]
+pub struct Fault {
+    effect: Effect,
+    moment: Moment,
+    after: usize,
+    times: usize,
+}
+
+impl Fault {
+    fn new(effect: Effect) -> Self {
+        Self { effect, moment: Moment::Operation(None), after: 0, times: usize::MAX }
+    }
+
+    /// The actor waits first, for this long or until the fault is removed.
+    pub fn delay(duration: Duration) -> Self {
+        Self::new(Effect::Delay(duration))
+    }
+
+    /// The actor stops until the fault is removed.
+    pub fn stall() -> Self {
+        Self::delay(Duration::MAX)
+    }
+
+    /// The engine returns an error with this text.
+    pub fn fail(message: impl Into<String>) -> Self {
+        Self::new(Effect::Fail(message.into()))
+    }
+
+    /// The engine panics with this text.
+    pub fn panic(message: impl Into<String>) -> Self {
+        Self::new(Effect::Panic(message.into()))
+    }
+
+    /// The device is lost for good, with all its tensors.
+    pub fn lose_device() -> Self {
+        Self::new(Effect::Lose)
+    }
+
+    /// The engine has no fused kernels, so fused operations run as their decompositions. This cannot be narrowed.
+    pub fn no_fused_kernels() -> Self {
+        Self::new(Effect::Decompose)
+    }
+
+    /// Strikes only the steps of the public operation with this name, such as `"matmul"`, and of its gradient.
+    pub fn on(self, operation: impl Into<String>) -> Self {
+        Self { moment: Moment::Operation(Some(operation.into())), ..self }
+    }
+
+    /// Strikes the start of the device's actor instead of operations.
+    pub fn on_start(self) -> Self {
+        Self { moment: Moment::Start, ..self }
+    }
+
+    /// Lets this many chances pass first.
+    pub fn after(self, chances: usize) -> Self {
+        Self { after: chances, ..self }
+    }
+
+    /// Strikes no more than this many times.
+    pub fn times(self, times: usize) -> Self {
+        Self { times, ..self }
+    }
+
+    /// Puts the fault into a device until the result is dropped. It also strikes work that is already queued.
+    pub fn inject(self, device: Device) -> Injected {
+        let active = Arc::new(Active { device, fault: self, chances: AtomicUsize::new(0) });
+        ACTIVE.lock().push(active.clone());
+        COUNT.fetch_add(1, SeqCst);
+        Injected(active)
+    }
+}
+
+#[derive(Debug)]
+struct Active {
+    device: Device,
+    fault: Fault,
+    chances: AtomicUsize,
+}
+
+static ACTIVE: Mutex<Vec<Arc<Active>>> = Mutex::new(Vec::new());
+/// Spares actors the lock while there are no faults.
+static COUNT: AtomicUsize = AtomicUsize::new(0);
+static REMOVED: Condvar = Condvar::new();
+
+/// A fault in a device. Dropping this removes it.
+#[derive(Debug)]
+#[must_use = "the fault is removed when this is dropped"]
+pub struct Injected(Arc<Active>);
+
+impl Injected {
+    /// How many times the fault has struck.
+    pub fn strikes(&self) -> usize {
+        self.0.chances.load(SeqCst).saturating_sub(self.0.fault.after).min(self.0.fault.times)
+    }
+}
+
+impl Drop for Injected {
+    fn drop(&mut self) {
+        ACTIVE.lock().retain(|active| !Arc::ptr_eq(active, &self.0));
+        COUNT.fetch_sub(1, SeqCst);
+        REMOVED.notify_all();
+    }
+}
+
+fn active_on(device: Device) -> Vec<Arc<Active>> {
+    if COUNT.load(SeqCst) == 0 {
+        return Vec::new();
+    }
+    ACTIVE.lock().iter().filter(|active| active.device == device).cloned().collect()
+}
+
+fn strike(device: Device, now: impl Fn(&Moment) -> bool) -> Result<()> {
+    for active in active_on(device) {
+        let fault = &active.fault;
+        if fault.effect == Effect::Decompose || !now(&fault.moment) {
+            continue;
+        }
+        if active.chances.fetch_add(1, SeqCst).checked_sub(fault.after).is_none_or(|strikes| strikes >= fault.times) {
+            continue;
+        }
+        match &fault.effect {
+            Effect::Delay(duration) => {
+                let present = |faults: &mut Vec<Arc<Active>>| faults.iter().any(|other| Arc::ptr_eq(other, &active));
+                match Instant::now().checked_add(*duration) {
+                    Some(deadline) => drop(REMOVED.wait_while_until(&mut ACTIVE.lock(), present, deadline)),
+                    None => REMOVED.wait_while(&mut ACTIVE.lock(), present),
+                }
+            }
+            Effect::Fail(message) => return Err(error!(Engine, "{message}")),
+            Effect::Panic(message) => panic!("{message}"),
+            Effect::Lose => return Err(error!(DeviceLost, "the device is lost, by an injected fault")),
+            Effect::Decompose => {}
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn at_start(device: Device) -> Result<()> {
+    strike(device, |moment| *moment == Moment::Start)
+}
+
+pub(super) fn at_operation(device: Device, operation: &str) -> Result<()> {
+    strike(
+        device,
+        |moment| matches!(moment, Moment::Operation(name) if name.as_ref().is_none_or(|name| name == operation)),
+    )
+}
+
+pub(super) fn hides_fused_kernels(device: Device) -> bool {
+    let hiding = active_on(device).into_iter().find(|active| active.fault.effect == Effect::Decompose);
+    hiding.inspect(|active| _ = active.chances.fetch_add(1, SeqCst)).is_some()
+}

@@ -1,0 +1,43 @@
+//! One thread for each device, and the handles through which everything else talks to it.
+//!
+//! A [`Client`] puts messages in the actor's `mailbox`. The `actor` takes them in batches, tracks buffers in `slots`,
+//! sets aside in the `backlog` what waits for another device, and has the `executor` drive the engine. Answers come
+//! back through a `reply`; failures that no answer carried are kept in the `ledger`.
+
+mod actor;
+mod backlog;
+mod client;
+mod executor;
+#[cfg(feature = "fault-injection")]
+pub mod faults;
+mod generator;
+pub(crate) mod ledger;
+mod mailbox;
+mod message;
+mod registry;
+mod reply;
+mod slots;
+mod sync;
+
+pub(crate) use client::Pending;
+pub use client::{Client, Memory};
+pub use generator::Generator;
+pub use registry::{get_client, seed, sync_all};
+
+/// Without the feature, there is nothing to inject.
+#[cfg(not(feature = "fault-injection"))]
+mod faults {
+    use crate::{Device, Result};
+
+    pub(super) fn at_start(_: Device) -> Result<()> {
+        Ok(())
+    }
+
+    pub(super) fn at_operation(_: Device, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    pub(super) fn hides_fused_kernels(_: Device) -> bool {
+        false
+    }
+}

@@ -1,0 +1,78 @@
+//! Loops over slices that the compiler vectorizes. Reductions keep a fixed number of running values, so their order
+//! of operations is the same at every vector width.
+
+use std::array::from_fn;
+
+const LANES: usize = 16;
+/// Sums carry on in `f64` after this many terms, which keeps the error of long ones flat.
+const BLOCK: usize = 2048;
+
+/// Sets each element of `out` from the inputs' elements at the same index.
+#[inline(always)]
+pub(super) fn map<T: Copy, U, const N: usize>(out: &mut [U], inputs: [&[T]; N], f: impl Fn([T; N]) -> U) {
+    let inputs: [&[T]; N] = from_fn(|input| &inputs[input][..out.len()]);
+    for (i, out) in out.iter_mut().enumerate() {
+        *out = f(from_fn(|input| inputs[input][i]));
+    }
+}
+
+/// As [`map`], with the element's old value too.
+#[inline(always)]
+pub(super) fn edit<T: Copy, const N: usize>(out: &mut [T], inputs: [&[T]; N], f: impl Fn(T, [T; N]) -> T) {
+    let inputs: [&[T]; N] = from_fn(|input| &inputs[input][..out.len()]);
+    for (i, out) in out.iter_mut().enumerate() {
+        *out = f(*out, from_fn(|input| inputs[input][i]));
+    }
+}
+
+/// Combines one term for each index. `start` must not change the result however often it is combined.
+#[inline(always)]
+pub(super) fn fold<T: Copy, const N: usize>(
+    inputs: [&[T]; N],
+    start: T,
+    term: impl Fn([T; N]) -> T,
+    combine: impl Fn(T, T) -> T,
+) -> T {
+    let len = inputs[0].len();
+    let mut total = start;
+    if len >= LANES {
+        let groups: [&[[T; LANES]]; N] = from_fn(|input| &inputs[input].as_chunks().0[..len / LANES]);
+        let mut lanes = [start; LANES];
+        (0..len / LANES).for_each(
+            #[inline(always)]
+            |group| {
+                for (lane, running) in lanes.iter_mut().enumerate() {
+                    *running = combine(*running, term(from_fn(|input| groups[input][group][lane])));
+                }
+            },
+        );
+        // Hiding where the lanes go stops the compiler from shuffling them about inside the loop above.
+        let mut lanes = std::hint::black_box(lanes);
+        for width in [8, 4, 2, 1] {
+            for lane in 0..width {
+                lanes[lane] = combine(lanes[lane], lanes[lane + width]);
+            }
+        }
+        total = lanes[0];
+    }
+    for i in len - len % LANES..len {
+        total = combine(total, term(from_fn(|input| inputs[input][i])));
+    }
+    total
+}
+
+#[inline(always)]
+pub(super) fn sum<const N: usize>(inputs: [&[f32]; N], term: impl Fn([f32; N]) -> f32) -> f32 {
+    let (len, mut total) = (inputs[0].len(), 0.0);
+    for start in (0..len).step_by(BLOCK) {
+        let block = from_fn(|input| &inputs[input][start..len.min(start + BLOCK)]);
+        total += f64::from(fold(block, 0.0, &term, |a, b| a + b));
+    }
+    total as f32
+}
+
+/// The greatest value that is not NaN, or minus infinity.
+#[inline(always)]
+pub(super) fn peak(values: &[f32]) -> f32 {
+    fold([values], f32::NEG_INFINITY, |[x]| x, |a, b| if b > a { b } else { a })
+}

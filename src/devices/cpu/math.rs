@@ -1,0 +1,193 @@
+//! Elementary functions with no branches or calls, so that loops over them vectorize.
+//!
+//! They are within a few units in the last place, and follow IEEE 754 for NaN and the infinities.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+
+/// ln 2 in two parts. The first has 9 bits, so its product with an exponent is exact.
+const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+
+/// [`sine`] is accurate for angles up to this size.
+pub(super) const SINE_LIMIT: f32 = 1e6;
+
+/// The polynomial with these coefficients, lowest first.
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+    let mut total = coefficients[N - 1];
+    for i in (0..N - 1).rev() {
+        total = total * x + coefficients[i];
+    }
+    total
+}
+
+/// Keeps NaN.
+#[inline(always)]
+fn clamp(x: f32, least: f32, greatest: f32) -> f32 {
+    let x = if x < least { least } else { x };
+    if x > greatest { greatest } else { x }
+}
+
+#[inline(always)]
+fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits((exponent.wrapping_add(127) as u32) << 23)
+}
+
+/// `(n, q)` such that `exp(x) = 2^n * (1 + q)`.
+#[inline(always)]
+fn exp_parts(x: f32) -> (i32, f32) {
+    // Adding this rounds to a whole number, and leaves that number in the low bits.
+    const SHIFT: f32 = (3 << 22) as f32;
+    let shifted = x * LOG2_E + SHIFT;
+    let n = shifted - SHIFT;
+    let r = x - n * LN_2[0] - n * LN_2[1];
+    let series = polynomial(r, [1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0]);
+    (shifted.to_bits().wrapping_sub(SHIFT.to_bits()) as i32, r + r * r * series)
+}
+
+#[inline(always)]
+pub(super) fn exp(x: f32) -> f32 {
+    let (n, q) = exp_parts(clamp(x, -104.0, 89.0));
+    // Scaling in two steps reaches the subnormals and infinity. An exact zero spares masked scores a slow underflow.
+    let second = if x < -104.0 { 0.0 } else { power_of_two(n - (n >> 1)) };
+    (1.0 + q) * power_of_two(n >> 1) * second
+}
+
+#[inline(always)]
+pub(super) fn log(x: f32) -> f32 {
+    let (normal, bias) = if x < f32::MIN_POSITIVE { (x * (1 << 24) as f32, 24) } else { (x, 0) };
+    // x = 2^n * m, with m from the root of a half to the root of two; then ln m = 2 atanh s.
+    let n = (normal.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()) as i32) >> 23;
+    let m = f32::from_bits(normal.to_bits().wrapping_sub((n << 23) as u32));
+    let (n, s) = ((n - bias) as f32, (m - 1.0) / (m + 1.0));
+    let series = s * polynomial(s * s, [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
+    let finite = n * LN_2[0] + (series + n * LN_2[1]);
+    let special = if x == 0.0 {
+        f32::NEG_INFINITY
+    } else if x > 0.0 {
+        x
+    } else {
+        f32::NAN
+    };
+    if (x > 0.0) & (x < f32::INFINITY) { finite } else { special }
+}
+
+#[inline(always)]
+pub(super) fn log1p(x: f32) -> f32 {
+    let rounded = 1.0 + x;
+    let lost = (x - (rounded - 1.0)) / rounded;
+    log(rounded) + if lost.is_nan() { 0.0 } else { lost }
+}
+
+#[inline(always)]
+pub(super) fn tanh(x: f32) -> f32 {
+    let (n, q) = exp_parts(2.0 * clamp(x.abs(), 0.0, 10.0));
+    let exp_minus_one = power_of_two(n) * q + (power_of_two(n) - 1.0);
+    (exp_minus_one / (exp_minus_one + 2.0)).copysign(x)
+}
+
+#[inline(always)]
+pub(super) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// For x of 0 or more. The polynomial is a least-squares fit of `erfc(x) exp(x²) / t` at Chebyshev nodes.
+#[inline(always)]
+fn erfc(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.4 * x);
+    let fit = [
+        0.22563913,
+        0.22635585,
+        0.20253582,
+        0.19076546,
+        0.08612751,
+        0.078477584,
+        0.092486046,
+        -0.14452042,
+        0.042133074,
+    ];
+    t * polynomial(t, fit) * exp(-x * x)
+}
+
+#[inline(always)]
+pub(super) fn erf(x: f32) -> f32 {
+    // A fit of erf(x) / x, in x², where subtracting from one would lose digits.
+    let fit = [FRAC_2_SQRT_PI, -0.37612626, 0.11283597, -0.026854329, 0.005189312, -0.0008018855, 7.8824974e-05];
+    if x.abs() < 1.0 { x * polynomial(x * x, fit) } else { (1.0 - erfc(x.abs())).copysign(x) }
+}
+
+/// The sine of `x` plus some quarter turns.
+#[inline(always)]
+pub(super) fn sine(x: f32, quarter_turns: u32) -> f32 {
+    use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
+    const SHIFT: f64 = (3u64 << 51) as f64;
+    let shifted = f64::from(x) * FRAC_2_PI + SHIFT;
+    let r = (f64::from(x) - (shifted - SHIFT) * FRAC_PI_2) as f32;
+    let quadrant = (shifted.to_bits() as u32).wrapping_add(quarter_turns);
+    let sin = r * polynomial(r * r, [1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0]);
+    let cos = polynomial(r * r, [1.0, -0.5, 1.0 / 24.0, -1.0 / 720.0, 1.0 / 40_320.0, -1.0 / 3_628_800.0]);
+    let value = if quadrant & 1 == 0 { sin } else { cos };
+    if quadrant & 2 == 0 { value } else { -value }
+}
+
+/// The standard normal distribution function.
+#[inline(always)]
+pub(super) fn normal_cdf(x: f32) -> f32 {
+    let tail = 0.5 * erfc(x.abs() * FRAC_1_SQRT_2);
+    if x < 0.0 { tail } else { 1.0 - tail }
+}
+
+#[inline(always)]
+pub(super) fn gelu_slope(x: f32) -> f32 {
+    normal_cdf(x) + x * exp(-0.5 * x * x) * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2)
+}
+
+/// The tanh form of GELU is `x * sigmoid(x * (a + b x²))`.
+const GELU_A: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+const GELU_B: f32 = GELU_A * 0.044715;
+
+#[inline(always)]
+pub(super) fn gelu_tanh(x: f32) -> f32 {
+    x * sigmoid(x * (GELU_A + GELU_B * x * x))
+}
+
+#[inline(always)]
+pub(super) fn gelu_tanh_slope(x: f32) -> f32 {
+    let x = clamp(x, -20.0, 20.0);
+    let gate = sigmoid(x * (GELU_A + GELU_B * x * x));
+    gate + x * gate * (1.0 - gate) * (GELU_A + 3.0 * GELU_B * x * x)
+}
+
+#[inline(always)]
+pub(super) fn silu_slope(x: f32) -> f32 {
+    let gate = sigmoid(x);
+    gate * (1.0 + x * (1.0 - gate))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Checks a million floats of every size and sign, and the special ones, against `f64`.
+    fn check(ours: impl Fn(f32) -> f32, exact: impl Fn(f64) -> f64, largest: f32, floor: f32) {
+        let special = [0.0, -1.0, 1.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+        let floats = (0..=u32::MAX).step_by(4099).map(f32::from_bits).filter(|x| x.abs() <= largest);
+        for x in floats.chain(special) {
+            let (got, want) = (ours(x), exact(x.into()) as f32);
+            let close = (got - want).abs() <= 4e-7 * want.abs() + floor && want.is_finite();
+            assert!(got == want || close || (got.is_nan() && want.is_nan()), "at {x:e}: {got:e}, not {want:e}");
+        }
+    }
+
+    #[test]
+    fn functions_are_within_a_few_units_in_the_last_place() {
+        check(exp, f64::exp, f32::MAX, 2e-45);
+        check(log, f64::ln, f32::MAX, 0.0);
+        check(log1p, f64::ln_1p, f32::MAX, 0.0);
+        check(tanh, f64::tanh, f32::MAX, 0.0);
+        check(sigmoid, |x| 1.0 / (1.0 + (-x).exp()), f32::MAX, f32::MIN_POSITIVE);
+        check(erf, libm::erf, f32::MAX, 2e-45);
+        check(normal_cdf, |x| 0.5 * libm::erfc(-x / 2f64.sqrt()), f32::MAX, 6e-8);
+        check(|x| sine(x, 0), f64::sin, SINE_LIMIT, 2e-10);
+        check(|x| sine(x, 1), f64::cos, SINE_LIMIT, 2e-10);
+    }
+}

@@ -1,0 +1,72 @@
+//! Batched matrix products, cut into tiles for the threads.
+
+use super::matrix::{self, Matrix, MatrixMut};
+use super::pool;
+use super::view::{Out, View};
+use crate::Result;
+use crate::ops::{Dims, Layout};
+
+pub(super) fn matmul(a: View, b: View, out: &mut Out) -> Result<()> {
+    if out.dtype.is_float() { floats(a, b, None, out) } else { integers(a, b, out) }
+}
+
+pub(super) fn linear(x: View, weight: View, bias: View, out: &mut Out) -> Result<()> {
+    floats(x, weight.with_layout(&weight.layout.transpose(0, 1)), Some(&bias.dense()?), out)
+}
+
+/// Gives an operand the leading dimensions of the output.
+fn batched(operand: Layout, output: &Dims) -> Layout {
+    let (own, dim) = (operand.shape.len() - 2, output.len() - 2);
+    operand.expand(output.with(dim, operand.shape[own]).with(dim + 1, operand.shape[own + 1]))
+}
+
+fn sizes(a: View, output: &Dims) -> [usize; 3] {
+    [output[output.len() - 2], output[output.len() - 1], a.shape()[a.shape().len() - 1]]
+}
+
+/// Each tile packs its operands again, so the number of tiles grows more slowly than the work.
+fn tile_size(batch: usize, [m, n, k]: [usize; 3]) -> [usize; 2] {
+    let work = matrix::work(m, n, k).saturating_mul(batch);
+    let wanted = if work < 1 << 16 { 1 } else { 2usize << ((work.ilog2() - 16) / 4).min(6) };
+    let (mut tile, mut count) = ([m, n], batch);
+    while count < wanted && tile[0].max(tile[1]) > 32 {
+        let longer = &mut tile[usize::from(tile[1] > tile[0])];
+        *longer = longer.div_ceil(2).next_multiple_of(16);
+        count *= 2;
+    }
+    tile
+}
+
+fn floats(a: View, b: View, bias: Option<&[f32]>, out: &mut Out) -> Result<()> {
+    let (shape, [m, n, k]) = (out.shape, sizes(a, out.shape));
+    let ((a, a_layout), (b, b_layout)) = (a.strided::<f32>()?, b.strided::<f32>()?);
+    let (a_layout, b_layout) = (batched(a_layout, shape), batched(b_layout, shape));
+    let mut out = out.staged::<f32>()?;
+    let batch = out.len() / (m * n);
+    let size = tile_size(batch, [m, n, k]);
+    let tiles = out.chunks_mut(m * n).enumerate();
+    let tiles = tiles.flat_map(|(number, out)| MatrixMut::dense(out, m, n).tiles(size).map(move |tile| (number, tile)));
+    pool::for_each(matrix::work(m, n, k).saturating_mul(batch), tiles, |(number, (mut tile, rows, columns))| {
+        if let Some(bias) = bias {
+            (0..rows.len()).for_each(|row| tile.row(row).copy_from_slice(&bias[columns.clone()]));
+        }
+        let (a, b) = (Matrix::of(&a, &a_layout, number), Matrix::of(&b, &b_layout, number));
+        tile.product(a.rows(rows), b.columns(columns), 1.0, bias.is_some());
+    });
+    Ok(())
+}
+
+fn integers(a: View, b: View, out: &mut Out) -> Result<()> {
+    let [m, n, k] = sizes(a, out.shape);
+    let [a_layout, b_layout] = [a, b].map(|view| batched(Layout::dense(*view.shape()), out.shape));
+    let (a, b) = (a.dense::<i64>()?, b.dense::<i64>()?);
+    pool::for_each_row(&mut out.staged::<i64>()?, n, n * k, |row, out| {
+        out.fill(0);
+        for depth in 0..k {
+            let (factor, b) =
+                (a[a_layout.position(row * k + depth)], &b[b_layout.position((row / m * k + depth) * n)..]);
+            out.iter_mut().zip(b).for_each(|(total, b)| *total = total.wrapping_add(factor.wrapping_mul(*b)));
+        }
+    });
+    Ok(())
+}

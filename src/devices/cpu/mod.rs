@@ -1,0 +1,157 @@
+//! The CPU engine.
+//!
+//! Kernels compute in `f32` or `i64`, whatever the dtype. They cut work into pieces by shape alone, so that results
+//! are bit-equal on any number of threads.
+
+mod attention;
+mod conv;
+mod copy;
+mod elementwise;
+mod generate;
+mod index;
+mod lanes;
+mod math;
+mod matmul;
+mod matrix;
+mod norm;
+mod number;
+mod pool;
+mod pooling;
+mod reduce;
+mod rope;
+mod simd;
+mod softmax;
+mod sort;
+mod unfold;
+mod update;
+mod view;
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use self::view::{Out, View};
+use super::{Block, Engine, HostBuffer, Input, Output};
+use crate::Result;
+use crate::ops::{DType, Layout, Op, Spec};
+
+/// The threads and the instruction set in use, or what is wrong with their settings.
+pub(crate) fn describe() -> Result<String> {
+    let threads = pool::threads()?;
+    Ok(format!("{threads} thread{}, {}", if threads == 1 { "" } else { "s" }, simd::chosen()?.name()))
+}
+
+pub(crate) struct CpuEngine {
+    /// Held while the actor has work.
+    core: Option<pool::Core>,
+}
+
+impl CpuEngine {
+    pub(crate) fn open() -> Result<Self> {
+        describe().map(|_| Self { core: None })
+    }
+}
+
+impl Engine for CpuEngine {
+    type Buffer = HostBuffer;
+
+    fn supports_dtype(&self, _: DType) -> bool {
+        true
+    }
+
+    fn has_kernel(&self, _: &Op) -> bool {
+        true
+    }
+
+    fn allocate(&mut self, spec: &Spec) -> Result<HostBuffer> {
+        Block::new(spec.bytes()).map(Arc::new)
+    }
+
+    fn is_exclusive(&self, buffer: &HostBuffer) -> bool {
+        Arc::strong_count(buffer) == 1
+    }
+
+    fn upload(&mut self, data: HostBuffer) -> Result<HostBuffer> {
+        Ok(data)
+    }
+
+    fn download(&mut self, buffer: &HostBuffer, dtype: DType, layout: &Layout) -> Result<HostBuffer> {
+        if layout.covers(buffer.bytes().len() / dtype.size()) {
+            return Ok(buffer.clone());
+        }
+        let mut block = Block::new(layout.elements() * dtype.size())?;
+        copy::pack(View::new(buffer.bytes(), dtype, layout), block.bytes_mut());
+        Ok(Arc::new(block))
+    }
+
+    fn execute(&mut self, op: &Op, inputs: &[Input<HostBuffer>], outputs: &mut [Output<HostBuffer>]) -> Result<()> {
+        let mut views = SmallVec::<[View; 5]>::new();
+        for input in inputs {
+            views.push(View::new(input.buffer.map_or(&[], |buffer| buffer.bytes()), input.dtype, input.layout));
+        }
+        let mut outs = SmallVec::<[Out; 3]>::new();
+        for Output { buffer, spec } in outputs {
+            let bytes = Arc::get_mut(buffer).expect("outputs are exclusive").bytes_mut();
+            outs.push(Out { bytes, dtype: spec.dtype, shape: &spec.shape });
+        }
+        run(op, &views, &mut outs)
+    }
+
+    fn set_busy(&mut self, busy: bool) {
+        self.core = busy.then(|| self.core.take().unwrap_or_else(pool::Core::claim));
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn cached_bytes(&self) -> usize {
+        Block::cached_bytes()
+    }
+}
+
+fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
+    let out = &mut outputs[0];
+    match op {
+        Op::Fill(value) => generate::fill(*value, out),
+        Op::Iota(terms) => generate::iota(**terms, out),
+        Op::Random(draw) => generate::random(draw, out),
+        Op::Copy if x[0].dtype == out.dtype => copy::copy(x[0], out),
+        Op::Copy => elementwise::cast(x[0], out),
+        Op::Unary(op) => elementwise::unary(*op, x[0], out),
+        Op::Binary(op) => elementwise::binary(*op, x[0], x[1], out),
+        Op::BinaryScalar { op, scalar, reversed } => elementwise::with_scalar(*op, x[0], *scalar, *reversed, out),
+        Op::Select => elementwise::select([x[0], x[1], x[2]], out),
+        Op::Reduce { op, dims } => reduce::reduce(*op, *dims, x[0], out),
+        Op::Cumsum { dim } => reduce::cumsum(*dim, x[0], out),
+        Op::Sort { dim, descending, .. } => sort::sort(*dim, *descending, x[0], outputs),
+        Op::Matmul => matmul::matmul(x[0], x[1], out),
+        Op::Gather { dim } => index::gather(*dim, x[0], x[1], out),
+        Op::ScatterAdd { dim } => index::scatter_add(*dim, x[1], x[2], out),
+        Op::Assign(part) => copy::assign(part, x[1], out),
+        Op::Concat { dim } => copy::concat(*dim, x, out),
+        Op::Check(message) => reduce::check(message, x[1]),
+        Op::Unfold(window) => unfold::unfold(window, x[0], out),
+        Op::Fold(window) => unfold::fold(window, x[0], out),
+        Op::Linear => matmul::linear(x[0], x[1], x[2], out),
+        Op::Softmax { log } => softmax::softmax(*log, x[0], out),
+        Op::SoftmaxBackward { log } => softmax::softmax_backward(*log, x[0], x[1], out),
+        Op::Norm(norm) => norm::norm(*norm, x, out),
+        Op::NormBackward(norm) => norm::norm_backward(*norm, x, outputs),
+        Op::BatchNorm { eps } => norm::batch_norm(*eps, x, outputs),
+        Op::BatchNormBackward { eps } => norm::batch_norm_backward(*eps, x, outputs),
+        Op::CrossEntropy { ignore } => softmax::cross_entropy(*ignore, x[0], x[1], out),
+        Op::CrossEntropyBackward { ignore } => softmax::cross_entropy_backward(*ignore, x, out),
+        Op::Attention(settings) => attention::forward(*settings, x, out),
+        Op::AttentionBackward(settings) => attention::backward(*settings, x[0], &x[1..], outputs),
+        Op::Rope(layout) => rope::rope(*layout, x, out),
+        Op::Conv(conv) => conv::forward(conv, x, out),
+        Op::ConvBackwardInput(conv) => conv::backward_input(conv, x[0], x[1], out),
+        Op::ConvBackwardWeight(conv) => conv::backward_weight(conv, x[0], x[1], out),
+        Op::MaxPool(window) => pooling::max_pool(window, x[0], outputs),
+        Op::MaxPoolBackward => pooling::max_pool_backward(x[0], x[1], out),
+        Op::AvgPool(regions) => pooling::avg_pool(regions, x[0], out),
+        Op::AvgPoolBackward(regions) => pooling::avg_pool_backward(regions, x[0], out),
+        Op::Update(rules) => update::update(rules, &x[x.len() - rules.len()..], outputs),
+    }
+}

@@ -1,0 +1,48 @@
+//! Stable sorting, and selection of the first few.
+
+use super::number::{Number, with_number};
+use super::pool;
+use super::view::{Out, Scratch, View};
+use crate::Result;
+
+pub(super) fn sort(dim: usize, descending: bool, x: View, outputs: &mut [Out]) -> Result<()> {
+    let [sorted, indices] = outputs else { unreachable!("sort has two outputs") };
+    let ([_, len, inner], keep) = (x.shape().around(dim), sorted.shape[dim]);
+    with_number!(x.dtype, C => {
+        let (values, mut sorted, mut indices) = (x.dense::<C>()?, sorted.staged::<C>()?, indices.staged::<i64>()?);
+        let slices = values.chunks(len * inner).zip(sorted.chunks_mut(keep * inner).zip(indices.chunks_mut(keep * inner)));
+        pool::try_for_each(32 * values.len(), slices, |(values, (sorted, indices))| {
+            // With its index as a tie-breaker, no two entries are equal, so an unstable sort is stable.
+            let mut entries = Scratch::<[i64; 2]>::new(len)?;
+            for column in 0..inner {
+                for (i, entry) in entries.iter_mut().enumerate() {
+                    let key = rank(values[i * inner + column]);
+                    *entry = [if descending { !key } else { key }, i as i64];
+                }
+                let order = |a: &[i64; 2], b: &[i64; 2]| (a[0], a[1]).cmp(&(b[0], b[1]));
+                if keep < len {
+                    entries.select_nth_unstable_by(keep, order);
+                }
+                entries[..keep].sort_unstable_by(order);
+                for (i, &[_, index]) in entries[..keep].iter().enumerate() {
+                    sorted[i * inner + column] = values[index as usize * inner + column];
+                    indices[i * inner + column] = index;
+                }
+            }
+            Ok(())
+        })
+    })
+}
+
+/// An integer that orders as the value does, with the two zeros equal and NaN greatest.
+fn rank<C: Number>(value: C) -> i64 {
+    if !C::DTYPE.is_float() {
+        return value.to_i64();
+    }
+    let (value, magnitude) = (value.to_f32(), i64::from(value.to_f32().abs().to_bits()));
+    match value {
+        _ if value.is_nan() => i64::MAX,
+        ..0.0 => -magnitude,
+        _ => magnitude,
+    }
+}

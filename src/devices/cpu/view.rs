@@ -1,0 +1,225 @@
+//! A kernel's inputs and outputs, and ways to see them as plain slices of the type that it computes in.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut, Range};
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+use super::number::{Number, with_stored};
+use super::pool;
+use crate::Result;
+use crate::devices::Block;
+use crate::ops::{DType, Dims, Layout, MAX_RANK};
+
+#[derive(Clone, Copy)]
+pub(super) struct View<'a, 'l> {
+    /// The whole buffer.
+    pub bytes: &'a [u8],
+    pub dtype: DType,
+    pub layout: &'l Layout,
+}
+
+impl<'a, 'l> View<'a, 'l> {
+    pub(super) fn new(bytes: &'a [u8], dtype: DType, layout: &'l Layout) -> Self {
+        Self { bytes, dtype, layout }
+    }
+
+    pub(super) fn shape(&self) -> &'l Dims {
+        &self.layout.shape
+    }
+
+    /// Whether the values are in the output, waiting to be overwritten.
+    pub(super) fn is_in_place(&self) -> bool {
+        self.bytes.is_empty() && self.layout.elements() > 0
+    }
+
+    pub(super) fn with_layout<'b>(&self, layout: &'b Layout) -> View<'a, 'b> {
+        View { bytes: self.bytes, dtype: self.dtype, layout }
+    }
+
+    /// The elements, if they lie in order.
+    pub(super) fn contiguous<T: Pod>(&self) -> Option<&'a [T]> {
+        match self.layout.elements() {
+            0 => Some(&[]),
+            len => self.layout.is_contiguous().then(|| &cast_slice(self.bytes)[self.layout.offset..][..len]),
+        }
+    }
+
+    /// Converts the elements from row-major index `start` on, to fill `out`. Quickest on a coalesced layout.
+    pub(super) fn read<C: Number>(&self, start: usize, out: &mut [C]) {
+        with_stored!(self.dtype, T => {
+            let data: &[T] = cast_slice(self.bytes);
+            for_each_run(self.layout, start, out.len(), |position, stride, run| match (stride, &mut out[run]) {
+                (0, out) => out.fill(C::of(data[position])),
+                (1, out) => C::load(&data[position..][..out.len()], out),
+                (_, out) => out.iter_mut().enumerate().for_each(|(i, out)| *out = C::of(data[position + i * stride])),
+            })
+        })
+    }
+
+    /// The elements in order, copied only if they have to be.
+    pub(super) fn dense<C: Number>(&self) -> Result<Values<'a, C>> {
+        if let Some(values) = (self.dtype == C::DTYPE).then(|| self.contiguous()).flatten() {
+            return Ok(Values::Borrowed(values));
+        }
+        let (layout, mut values) = (self.layout.coalesce(), Scratch::new(self.layout.elements())?);
+        let piece = pool::per_piece(1);
+        pool::for_each(values.len(), values.chunks_mut(piece).enumerate(), |(number, out)| {
+            self.with_layout(&layout).read(number * piece, out);
+        });
+        Ok(Values::Owned(values))
+    }
+
+    /// A buffer of `C` and the view's layout in it, copied only for another dtype.
+    pub(super) fn strided<C: Number>(&self) -> Result<(Values<'a, C>, Layout)> {
+        if self.dtype == C::DTYPE && !self.bytes.is_empty() {
+            return Ok((Values::Borrowed(cast_slice(self.bytes)), *self.layout));
+        }
+        let distinct = without_repeats(self.layout);
+        Ok((self.with_layout(&distinct).dense()?, Layout::dense(distinct.shape).expand(self.layout.shape)))
+    }
+}
+
+/// A layout with each repeating dimension cut down to size 1.
+pub(super) fn without_repeats(layout: &Layout) -> Layout {
+    let sizes = layout.shape.iter().zip(layout.strides.iter());
+    Layout { shape: sizes.map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size }).collect(), ..*layout }
+}
+
+/// Walks `len` elements from row-major index `start`, as runs along the last dimension. `visit` gets each run's
+/// first position, its stride, and its place among the `len`.
+#[inline(always)]
+pub(super) fn for_each_run(
+    layout: &Layout,
+    start: usize,
+    len: usize,
+    mut visit: impl FnMut(usize, usize, Range<usize>),
+) {
+    let (shape, strides) = (&*layout.shape, &*layout.strides);
+    if len == 0 {
+        return;
+    }
+    let Some(last) = shape.len().checked_sub(1) else {
+        return visit(layout.offset, 0, 0..len);
+    };
+    let (mut index, mut rest, mut row) = ([0; MAX_RANK], start / shape[last], layout.offset);
+    for dim in (0..last).rev() {
+        (index[dim], rest) = (rest % shape[dim], rest / shape[dim]);
+        row += index[dim] * strides[dim];
+    }
+    let (mut column, mut done) = (start % shape[last], 0);
+    while done < len {
+        let run = (shape[last] - column).min(len - done);
+        visit(row + column * strides[last], strides[last], done..done + run);
+        (column, done) = (0, done + run);
+        for dim in (0..last).rev() {
+            index[dim] += 1;
+            row += strides[dim];
+            if index[dim] < shape[dim] {
+                break;
+            }
+            row -= std::mem::take(&mut index[dim]) * strides[dim];
+        }
+    }
+}
+
+/// Working memory with any contents. Unlike a `Vec`, it is cached, and running out is an error.
+pub(super) struct Scratch<T>(Block, PhantomData<T>);
+
+impl<T: Pod> Scratch<T> {
+    pub(super) fn new(len: usize) -> Result<Self> {
+        Block::new(len.saturating_mul(size_of::<T>())).map(|block| Self(block, PhantomData))
+    }
+}
+
+impl<T: Pod> Deref for Scratch<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        cast_slice(self.0.bytes())
+    }
+}
+
+impl<T: Pod> DerefMut for Scratch<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        cast_slice_mut(self.0.bytes_mut())
+    }
+}
+
+pub(super) enum Values<'a, T> {
+    Borrowed(&'a [T]),
+    Owned(Scratch<T>),
+}
+
+impl<T: Pod> Deref for Values<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        match self {
+            Self::Borrowed(values) => values,
+            Self::Owned(values) => values,
+        }
+    }
+}
+
+pub(super) struct Out<'a> {
+    pub bytes: &'a mut [u8],
+    pub dtype: DType,
+    pub shape: &'a Dims,
+}
+
+impl Out<'_> {
+    /// The elements as `C`, to be overwritten.
+    pub(super) fn staged<C: Number>(&mut self) -> Result<Staged<'_, C>> {
+        let copy = (self.dtype != C::DTYPE).then(|| Scratch::new(self.shape.elements())).transpose()?;
+        Ok(Staged { bytes: self.bytes, dtype: self.dtype, copy })
+    }
+
+    /// The elements as `C`, to be edited.
+    pub(super) fn loaded<C: Number>(&mut self) -> Result<Staged<'_, C>> {
+        let mut staged = self.staged()?;
+        if let Some(copy) = &mut staged.copy {
+            load(staged.bytes, staged.dtype, copy);
+        }
+        Ok(staged)
+    }
+}
+
+/// An output itself if it has the dtype of `C`, or else a stand-in that is converted and stored when dropped.
+pub(super) struct Staged<'a, C: Number> {
+    bytes: &'a mut [u8],
+    dtype: DType,
+    copy: Option<Scratch<C>>,
+}
+
+impl<C: Number> Deref for Staged<'_, C> {
+    type Target = [C];
+
+    fn deref(&self) -> &[C] {
+        self.copy.as_deref().unwrap_or_else(|| cast_slice(self.bytes))
+    }
+}
+
+impl<C: Number> DerefMut for Staged<'_, C> {
+    fn deref_mut(&mut self) -> &mut [C] {
+        self.copy.as_deref_mut().unwrap_or_else(|| cast_slice_mut(self.bytes))
+    }
+}
+
+impl<C: Number> Drop for Staged<'_, C> {
+    fn drop(&mut self) {
+        if let Some(copy) = &self.copy {
+            let (piece, dtype) = (pool::per_piece(1), self.dtype);
+            let pieces = copy.chunks(piece).zip(self.bytes.chunks_mut(piece * dtype.size()));
+            pool::for_each(copy.len(), pieces, |(values, bytes)| store(values, dtype, bytes));
+        }
+    }
+}
+
+pub(super) fn load<C: Number>(bytes: &[u8], dtype: DType, out: &mut [C]) {
+    with_stored!(dtype, T => C::load::<T>(cast_slice(bytes), out))
+}
+
+pub(super) fn store<C: Number>(values: &[C], dtype: DType, bytes: &mut [u8]) {
+    with_stored!(dtype, T => C::store::<T>(values, cast_slice_mut(bytes)))
+}

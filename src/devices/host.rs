@@ -1,0 +1,157 @@
+//! Host memory: the CPU engine's buffers, and the form in which values enter, leave and cross between devices.
+//!
+//! Large blocks come from one cache for the whole process, because a page fault on fresh memory costs more than most
+//! arithmetic, and because CPU actors hand blocks to each other. A block is initialized, but not cleared for reuse.
+
+use std::alloc::{self, Layout};
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::error::error;
+use crate::{Element, Result};
+
+/// A block that is shared, and so no longer written.
+pub(crate) type HostBuffer = Arc<Block>;
+
+const CACHE_LINE: usize = 64;
+/// The allocator is quick enough below this size.
+const SMALLEST_CACHED: usize = 4 << 10;
+/// How far the cache may take the process beyond the most that it ever had in use.
+const CACHE_SLACK: usize = 32 << 20;
+const CACHE_LIMIT: usize = 4 << 30;
+
+/// Initialized memory from the global allocator.
+struct Allocation {
+    start: NonNull<u8>,
+    layout: Layout,
+}
+
+// SAFETY: an allocation owns its bytes, as a `Vec<u8>` does.
+unsafe impl Send for Allocation {}
+// SAFETY: as above; writing needs `&mut Block`.
+unsafe impl Sync for Allocation {}
+
+impl Allocation {
+    fn zeroed(bytes: usize) -> Option<Self> {
+        // At this alignment the allocator hands out untouched zero pages; at a larger one it would write them all.
+        let layout = Layout::from_size_align(bytes.max(1), 16).ok()?;
+        // SAFETY: the size is not zero.
+        NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).map(|start| Self { start, layout })
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if self.layout.size() > 0 {
+            // SAFETY: `start` came from the global allocator with this layout.
+            unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
+        }
+    }
+}
+
+struct Cache {
+    free: BTreeMap<usize, Vec<Allocation>>,
+    cached: usize,
+    in_use: usize,
+    peak: usize,
+}
+
+static CACHE: Mutex<Cache> = Mutex::new(Cache { free: BTreeMap::new(), cached: 0, in_use: 0, peak: 0 });
+
+impl Cache {
+    fn take(&mut self, size: usize) -> Option<Allocation> {
+        let allocation = match self.free.get_mut(&size).and_then(Vec::pop) {
+            Some(allocation) => {
+                self.cached -= size;
+                allocation
+            }
+            None => {
+                self.trim(self.peak.saturating_sub(self.in_use.saturating_add(size)) + self.peak / 4 + CACHE_SLACK);
+                Allocation::zeroed(size).or_else(|| {
+                    self.trim(0);
+                    Allocation::zeroed(size)
+                })?
+            }
+        };
+        self.in_use += size;
+        self.peak = self.peak.max(self.in_use);
+        Some(allocation)
+    }
+
+    fn put(&mut self, allocation: Allocation) {
+        let size = allocation.layout.size();
+        self.in_use -= size;
+        if self.cached + size <= CACHE_LIMIT {
+            self.cached += size;
+            self.free.entry(size).or_default().push(allocation);
+        }
+    }
+
+    /// Frees blocks, the largest first, until no more than `limit` bytes are cached.
+    fn trim(&mut self, limit: usize) {
+        for (size, blocks) in self.free.iter_mut().rev() {
+            while self.cached > limit && blocks.pop().is_some() {
+                self.cached -= size;
+            }
+        }
+    }
+}
+
+/// Bytes that are aligned for the elements that they hold.
+pub(crate) struct Block {
+    /// `None` only while the block is being dropped.
+    allocation: Option<Allocation>,
+    skip: usize,
+    len: usize,
+    cached: bool,
+}
+
+impl Block {
+    pub(crate) fn new(len: usize) -> Result<Self> {
+        let cached = len >= SMALLEST_CACHED;
+        // Eight size classes to each doubling.
+        let class = || len.checked_next_multiple_of(1 << (len.ilog2() - 3))?.checked_add(CACHE_LINE);
+        let allocation =
+            if cached { class().and_then(|size| CACHE.lock().take(size)) } else { Allocation::zeroed(len) };
+        let allocation = allocation.ok_or_else(|| error!(OutOfMemory, "out of memory: cannot allocate {len} bytes"))?;
+        let skip = if cached { allocation.start.addr().get().wrapping_neg() % CACHE_LINE } else { 0 };
+        Ok(Self { allocation: Some(allocation), skip, len, cached })
+    }
+
+    /// Takes over a vector's memory.
+    pub(crate) fn from_vec<T: Element>(values: Vec<T>) -> Self {
+        let values = Box::leak(values.into_boxed_slice());
+        let layout = Layout::for_value(values);
+        let allocation = Allocation { start: NonNull::from(values).cast(), layout };
+        Self { allocation: Some(allocation), skip: 0, len: layout.size(), cached: false }
+    }
+
+    pub(crate) fn cached_bytes() -> usize {
+        CACHE.lock().cached
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.allocation.as_ref().expect("the block is alive").start.as_ptr().wrapping_add(self.skip)
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: `skip + len` initialized bytes lie within the allocation.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`, and the borrow is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Some(allocation) = self.allocation.take().filter(|_| self.cached) {
+            CACHE.lock().put(allocation);
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! The crate's one error type.
+//!
+//! An error is shared by every tensor computed from the operation that failed. It remembers whether anybody has
+//! seen it, so that `sync` reports it at most once and an unseen one is logged when its last holder lets go.
+
+use std::backtrace::{Backtrace, BacktraceStatus};
+use std::fmt;
+use std::panic::Location;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use crate::Device;
+
+/// A value, or a Consort [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for code that reacts to errors. [`Error`]'s text has the details.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Shapes or dimensions do not fit the operation.
+    Shape,
+    /// The operation is not defined for a dtype.
+    DType,
+    /// A device is unknown or unavailable, or operands are on different devices.
+    Device,
+    /// An index or a label is out of range.
+    Index,
+    /// Some other argument or value is invalid.
+    Invalid,
+    /// The device could not allocate a buffer.
+    OutOfMemory,
+    /// The engine failed, or panicked, in one operation.
+    Engine,
+    /// The device stopped working, and its tensors are gone.
+    DeviceLost,
+    /// A call that waits was made on an actor's thread.
+    Blocking,
+    /// Gradients cannot be computed as asked.
+    Autograd,
+    /// `CONSORT_CHECK=nan` saw an operation make a NaN or an infinity.
+    NonFinite,
+    /// A file is missing, unreadable or not what it should be.
+    File,
+}
+
+/// The public call that an instruction comes from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Site {
+    pub operation: &'static str,
+    pub location: &'static Location<'static>,
+    /// The instruction is part of the call's gradient, and `location` is the forward line.
+    pub backward: bool,
+}
+
+impl Site {
+    #[track_caller]
+    pub(crate) fn here(operation: &'static str) -> Self {
+        Self { operation, location: Location::caller(), backward: false }
+    }
+}
+
+struct Context {
+    site: Site,
+    shapes: Vec<Vec<usize>>,
+    device: Device,
+}
+
+struct Inner {
+    kind: ErrorKind,
+    message: String,
+    context: OnceLock<Context>,
+    backtrace: Backtrace,
+    unreported: AtomicBool,
+}
+
+/// A failure, with the operation, shapes, device and line that it came from.
+///
+/// `Display` gives one line. `Debug` adds the backtrace, if `RUST_BACKTRACE` is set.
+#[derive(Clone)]
+pub struct Error(Arc<Inner>);
+
+impl Error {
+    /// An error of your own, for example to return from a loss closure.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self::traced(kind, message.into(), Backtrace::capture())
+    }
+
+    fn traced(kind: ErrorKind, message: String, backtrace: Backtrace) -> Self {
+        Self(Arc::new(Inner { kind, message, context: OnceLock::new(), backtrace, unreported: AtomicBool::new(false) }))
+    }
+
+    /// The class of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The name of the operation that failed.
+    pub fn operation(&self) -> Option<&'static str> {
+        self.0.context.get().map(|context| context.site.operation)
+    }
+
+    /// The device that the operation was meant for.
+    pub fn device(&self) -> Option<Device> {
+        self.0.context.get().map(|context| context.device)
+    }
+
+    /// Where the operation was called. For a gradient, this is the line of the forward operation.
+    pub fn location(&self) -> Option<&'static Location<'static>> {
+        self.0.context.get().map(|context| context.site.location)
+    }
+
+    /// The backtrace, captured if `RUST_BACKTRACE` is set. It is the caller's, except for a failure of the engine
+    /// itself, where it is the actor's.
+    pub fn backtrace(&self) -> &Backtrace {
+        &self.0.backtrace
+    }
+
+    /// The bare cause, without the operation and the line.
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// A new error with the same cause, for one more operation that it brings down.
+    pub(crate) fn repeat(&self, backtrace: Option<Backtrace>) -> Self {
+        Self::traced(self.0.kind, self.0.message.clone(), backtrace.unwrap_or_else(Backtrace::disabled))
+    }
+
+    /// Ties the error to the operation that raised it, after which it is owed to somebody.
+    /// Returns false if it already belongs to an earlier operation.
+    pub(crate) fn attribute(&self, site: Site, device: Device, shapes: impl FnOnce() -> Vec<Vec<usize>>) -> bool {
+        let first =
+            self.0.context.get().is_none() && self.0.context.set(Context { site, shapes: shapes(), device }).is_ok();
+        if first {
+            self.0.unreported.store(true, Ordering::Relaxed);
+        }
+        first
+    }
+
+    pub(crate) fn is_unreported(&self) -> bool {
+        self.0.unreported.load(Ordering::Relaxed)
+    }
+
+    /// Notes that the error is being handed to the user.
+    pub(crate) fn report(self) -> Self {
+        self.0.unreported.store(false, Ordering::Relaxed);
+        self
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Describes what `catch_unwind` caught.
+    pub(crate) fn from_panic(kind: ErrorKind, what: &str, payload: &(dyn std::any::Any + Send)) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+        Self::new(kind, format!("{what} panicked: {}", text.unwrap_or("(no message)")))
+    }
+
+    pub(crate) fn file(path: &std::path::Path, cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::File, format!("{}: {cause}", path.display()))
+    }
+}
+
+impl fmt::Display for Inner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(Context { site, shapes, device }) = self.context.get() else {
+            return f.write_str(&self.message);
+        };
+        write!(f, "{}{}: {} (", site.operation, if site.backward { " backward" } else { "" }, self.message)?;
+        for (i, shape) in shapes.iter().enumerate() {
+            write!(f, "{shape:?}{}", if i + 1 < shapes.len() { ", " } else { " " })?;
+        }
+        write!(f, "on {device}, at {})", site.location)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if *self.unreported.get_mut() {
+            tracing::error!(error = %self, "an operation failed, and no read or sync collected its error");
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self}")?;
+        if self.0.backtrace.status() == BacktraceStatus::Captured {
+            write!(f, "\nstack backtrace:\n{}", self.0.backtrace)?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Builds an [`Error`] from a kind and a format string.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => { $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)) };
+}
+
+/// Returns an [`Error`] unless a condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!($($error)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};

@@ -1,0 +1,318 @@
+//! Every operation that an engine can be asked to run.
+//!
+//! An engine must have the core operations. A fused one that it lacks runs as its decomposition. Inputs may be any
+//! view; outputs are dense. Half types are computed in `f32`, and rounded once, when an output is stored.
+
+use super::{Conv, Layout, Regions, Scalar, Window};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Op {
+    // Core.
+    /// Reads nothing. Any inputs are there so that the output fails if they have.
+    Fill(Scalar),
+    /// `start + index * step`.
+    Iota(Box<[Scalar; 2]>),
+    Random(Box<Draw>),
+    /// The input, converted to the output's dtype.
+    Copy,
+    Unary(UnaryOp),
+    /// Two inputs of one dtype, which broadcast.
+    Binary(BinaryOp),
+    /// One input and a number, which is the left operand if `reversed`.
+    BinaryScalar {
+        op: BinaryOp,
+        scalar: Scalar,
+        reversed: bool,
+    },
+    /// Condition, value if true, value if false; they broadcast.
+    Select,
+    /// Reduces the dimensions whose bits are set, leaving each with size 1.
+    Reduce {
+        op: ReduceOp,
+        dims: u8,
+    },
+    Cumsum {
+        dim: usize,
+    },
+    /// Stable, with NaN greatest. Gives the first `keep` values and their indices.
+    Sort {
+        dim: usize,
+        descending: bool,
+        keep: usize,
+    },
+    /// `[.., m, k]` by `[.., k, n]`; the leading dimensions broadcast.
+    Matmul,
+    /// Source and indices, of the same size except along `dim`.
+    Gather {
+        dim: usize,
+    },
+    /// Base, indices and source, of the same size except along `dim`. Adds in index order.
+    ScatterAdd {
+        dim: usize,
+    },
+    /// Base and source: the base, with the source written to this part of it.
+    Assign(Box<Layout>),
+    Concat {
+        dim: usize,
+    },
+    /// Values and a condition: the values, or a failure with this text if the condition is false anywhere.
+    Check(&'static str),
+    /// `[n, c, h, w]` to `[n, c, kernel positions, places]`, with zeros for padding.
+    Unfold(Box<Window>),
+    /// The transpose of `Unfold`: adds the windows back into an image.
+    Fold(Box<Window>),
+
+    // Fused.
+    /// `[m, k]` by the transpose of `[n, k]`, plus a bias `[n]`.
+    Linear,
+    /// Along the last dimension.
+    Softmax {
+        log: bool,
+    },
+    /// The output's gradient and the output.
+    SoftmaxBackward {
+        log: bool,
+    },
+    /// Rows `[m, n]` and weight; for layer norm, a bias too.
+    Norm(NormOp),
+    /// The output's gradient, rows and weight. Gives the gradients of rows and weight.
+    NormBackward(NormOp),
+    /// `[n, c, l]`, weight and bias. Gives the output, and each channel's `f32` mean and biased variance.
+    BatchNorm {
+        eps: f32,
+    },
+    /// The output's gradient, input, weight, mean and variance. Gives the gradients of input, weight and bias.
+    BatchNormBackward {
+        eps: f32,
+    },
+    /// Logits `[m, classes]` and labels `[m]`. Gives each row's `f32` loss.
+    CrossEntropy {
+        ignore: i64,
+    },
+    /// The losses' gradient, logits and labels.
+    CrossEntropyBackward {
+        ignore: i64,
+    },
+    /// Query, key and value as `[batch, heads, length, width]`, and perhaps a mask to add to the scores.
+    Attention(AttentionOp),
+    /// The output's gradient, then as `Attention`. Gives the gradients of query, key, value and, if there is a
+    /// fourth output, the scores.
+    AttentionBackward(AttentionOp),
+    /// Input `[.., width]`, and cosines and sines that broadcast to `[.., width / 2]`.
+    Rope(RopeLayout),
+    /// Image, weight, and perhaps a bias.
+    Conv(Box<Conv>),
+    /// The output's gradient and the weight.
+    ConvBackwardInput(Box<Conv>),
+    /// The output's gradient and the image.
+    ConvBackwardWeight(Box<Conv>),
+    /// Gives the maxima and, as `i32`, where in its plane each was.
+    MaxPool(Box<Window>),
+    /// The output's gradient and the positions.
+    MaxPoolBackward,
+    AvgPool(Box<Regions>),
+    AvgPoolBackward(Box<Regions>),
+    /// One optimizer step, with a rule for each parameter. Inputs: each parameter followed by its `f32` state, then
+    /// all the gradients. Outputs: the new parameters and state, then an empty receipt.
+    Update(Vec<UpdateRule>),
+}
+
+impl Op {
+    pub(crate) fn is_core(&self) -> bool {
+        use Op::*;
+        self.is_elementwise()
+            || matches!(self, Fill(_) | Iota(_) | Random(_) | Reduce { .. } | Cumsum { .. } | Sort { .. } | Matmul)
+            || matches!(self, Gather { .. } | ScatterAdd { .. } | Assign(_) | Concat { .. } | Check(_))
+            || matches!(self, Unfold(_) | Fold(_))
+    }
+
+    /// Each output element depends only on the inputs' elements at its own index, so it may overwrite one of them.
+    pub(crate) fn is_elementwise(&self) -> bool {
+        matches!(self, Op::Copy | Op::Unary(_) | Op::Binary(_) | Op::BinaryScalar { .. } | Op::Select)
+    }
+
+    /// Whether the values in the inputs can make it fail.
+    pub(crate) fn checks_values(&self) -> bool {
+        use Op::*;
+        matches!(self, Gather { .. } | ScatterAdd { .. } | CrossEntropy { .. } | Check(_))
+            || matches!(self, Binary(op) | BinaryScalar { op, .. } if matches!(op, BinaryOp::Remainder))
+    }
+
+    /// How many of the first outputs start out as the input with the same number, for the kernel to edit in place.
+    pub(crate) fn edited(&self) -> usize {
+        match self {
+            Op::ScatterAdd { .. } | Op::Assign(_) | Op::Check(_) => 1,
+            Op::Update(rules) => rules.iter().map(UpdateRule::tensors).sum(),
+            _ => 0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum UnaryOp {
+    Neg,
+    Abs,
+    Sign,
+    Relu,
+    Floor,
+    Ceil,
+    /// Ties go to even.
+    Round,
+    Exp,
+    Log,
+    Log1p,
+    Sqrt,
+    Rsqrt,
+    Reciprocal,
+    Sin,
+    Cos,
+    Tanh,
+    Sigmoid,
+    Erf,
+    Silu,
+    Gelu,
+    GeluTanh,
+}
+
+impl UnaryOp {
+    /// Whether integers give integers. The others take floats alone.
+    pub(crate) fn keeps_integers(self) -> bool {
+        use UnaryOp::*;
+        matches!(self, Neg | Abs | Sign | Relu | Floor | Ceil | Round)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BinaryOp {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Pow,
+    /// Has the sign of the divisor.
+    Remainder,
+    Maximum,
+    Minimum,
+    And,
+    Or,
+    Xor,
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    Gt,
+    Ge,
+    // The output's gradient, and the activation's output.
+    ReluBackward,
+    TanhBackward,
+    SigmoidBackward,
+    // The output's gradient, and the activation's input.
+    SiluBackward,
+    GeluBackward,
+    GeluTanhBackward,
+}
+
+impl BinaryOp {
+    pub(crate) fn is_comparison(self) -> bool {
+        use BinaryOp::*;
+        matches!(self, Eq | Ne | Lt | Le | Gt | Ge)
+    }
+
+    pub(crate) fn is_bitwise(self) -> bool {
+        matches!(self, Self::And | Self::Or | Self::Xor)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReduceOp {
+    /// Integers and booleans sum to `i64`.
+    Sum,
+    Mean,
+    Max,
+    Min,
+    /// Along one dimension: the first of the greatest, or the first NaN.
+    ArgMax,
+    ArgMin,
+}
+
+/// One draw of random numbers; see [`philox`](super::philox).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Draw {
+    pub distribution: Distribution,
+    pub key: u64,
+    pub counter: u64,
+    /// The index in the draw of the output's first element.
+    pub offset: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Distribution {
+    /// `f32` in [0, 1).
+    Uniform,
+    /// `f32`, by Box-Muller on pairs of words.
+    Normal,
+    /// `i64` from `low`, with `span` possible values.
+    Integer { low: i64, span: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct NormOp {
+    /// Layer norm subtracts the mean; RMS norm does not.
+    pub centered: bool,
+    pub eps: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct AttentionOp {
+    /// The last query sees every key, and each earlier query one fewer.
+    pub causal: bool,
+    pub scale: f32,
+}
+
+/// Which features rotary position embedding pairs up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RopeLayout {
+    /// Feature `i` with feature `i + width / 2`, as in GPT-NeoX and the Llama of `transformers`.
+    Halves,
+    /// Feature `2i` with feature `2i + 1`, as in GPT-J and GGUF files.
+    Interleaved,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum UpdateRule {
+    Sgd(SgdStep),
+    AdamW(AdamWStep),
+}
+
+impl UpdateRule {
+    /// The parameter and its state tensors.
+    pub(crate) fn tensors(&self) -> usize {
+        match self {
+            Self::Sgd(step) => 1 + usize::from(step.momentum != 0.0),
+            Self::AdamW(_) => 3,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct SgdStep {
+    pub rate: f32,
+    pub momentum: f32,
+    pub weight_decay: f32,
+    pub nesterov: bool,
+}
+
+/// AdamW's constants for one step, worked out in `f64` on the host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct AdamWStep {
+    /// `1 - rate * weight_decay`.
+    pub shrink: f32,
+    /// `1 - beta`, for each moment.
+    pub blend: [f32; 2],
+    /// The rate over the first moment's bias correction.
+    pub step_size: f32,
+    /// One over the root of the second moment's bias correction.
+    pub correction: f32,
+    pub eps: f32,
+}

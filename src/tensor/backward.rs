@@ -1,0 +1,153 @@
+//! The backward pass: visits nodes from the newest down, so that each has its whole gradient when its turn comes.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::autograd::{Kind, Node};
+use super::{Tensor, scope};
+use crate::Result;
+use crate::error::{Site, ensure, error};
+use crate::ops::Layout;
+
+/// The gradients from one backward pass, for each leaf that the result depends on.
+#[derive(Clone, Debug, Default)]
+pub struct Gradients(HashMap<u64, Tensor>);
+
+impl Gradients {
+    /// The gradient of a parameter or of a tensor from [`Tensor::requires_grad`], if the result depended on it.
+    pub fn get(&self, leaf: &Tensor) -> Option<&Tensor> {
+        self.0.get(&leaf.node.as_ref()?.id)
+    }
+
+    /// Adds the gradients of another pass to these.
+    #[track_caller]
+    pub fn accumulate(&mut self, other: Gradients) {
+        for (id, grad) in other.0 {
+            let total = match self.0.remove(&id) {
+                Some(total) => total + grad,
+                None => grad,
+            };
+            self.0.insert(id, total);
+        }
+    }
+}
+
+impl Tensor {
+    /// The gradients of a tensor of one element. This only queues work; it never waits for a device.
+    ///
+    /// Tensors that were saved for it are released along the way, so a second pass through the same operations is
+    /// an error. Gradients are not themselves tracked.
+    ///
+    /// # Errors
+    ///
+    /// If the tensor is not tracked, has several elements, or failed before it could be queued. A failure that the
+    /// device finds later shows in the gradients.
+    #[track_caller]
+    pub fn backward(&self) -> Result<Gradients> {
+        self.differentiate(None, false)
+    }
+
+    /// The gradients of `(self * cotangent).sum_all()`, for a `cotangent` of the same shape.
+    #[track_caller]
+    pub fn backward_with(&self, cotangent: &Tensor) -> Result<Gradients> {
+        self.differentiate(Some(cotangent), false)
+    }
+
+    /// As [`backward`](Self::backward), but keeps what is saved, so that another pass can follow.
+    #[track_caller]
+    pub fn backward_retaining(&self) -> Result<Gradients> {
+        self.differentiate(None, true)
+    }
+
+    #[track_caller]
+    fn differentiate(&self, cotangent: Option<&Tensor>, retain: bool) -> Result<Gradients> {
+        let site = Site::here("backward");
+        let run = || {
+            self.slot()?;
+            let seed = scope::framed(site, &[self], None, || {
+                let Some(cotangent) = cotangent else {
+                    ensure!(self.numel() == 1, Autograd, "needs a single value; reduce it, or use `backward_with`");
+                    return Ok(self.ones_like());
+                };
+                ensure!(cotangent.shaped()?.shape() == self.shape(), Shape, "the cotangent is {:?}", cotangent.shape());
+                // The product makes the gradients fail if the result does.
+                Ok(self.ones_like() * cotangent.detach().cast(self.dtype()))
+            });
+            seed.slot()?;
+            let root = self.node.clone();
+            let root =
+                root.ok_or_else(|| error!(Autograd, "nothing that it depends on is tracked; see `requires_grad`"))?;
+            propagate(root, seed, 0, retain).map(Gradients)
+        };
+        run().inspect_err(scope::explain(site, self))
+    }
+}
+
+/// Carries `seed` from `root` down to the leaves, and to any nodes numbered below `floor`.
+pub(super) fn propagate(root: Arc<Node>, seed: Tensor, floor: u64, retain: bool) -> Result<HashMap<u64, Tensor>> {
+    let (mut frontier, mut reached) = (Frontier(BTreeMap::from([(root.id, (root, seed))])), HashMap::new());
+    while let Some((id, (node, grad))) = frontier.0.pop_last() {
+        let site = Site { backward: true, ..node.site };
+        let rule = match &node.kind {
+            Kind::Free(rule) if id >= floor => Some(rule.clone()),
+            Kind::Saving(rule) if id >= floor && retain => rule.lock().clone(),
+            Kind::Saving(rule) if id >= floor => rule.lock().take(),
+            Kind::Part(part) if id >= floor => {
+                node.inputs.iter().flatten().for_each(|whole| frontier.add(whole, grad.clone(), Some(part), site));
+                continue;
+            }
+            _ => {
+                reached.insert(id, grad);
+                continue;
+            }
+        };
+        let wanted: Vec<bool> = node.inputs.iter().map(Option::is_some).collect();
+        let released =
+            || error!(Autograd, "an earlier pass released its saved tensors; use `backward_retaining` there");
+        let grads = scope::within(Some(site), || rule.ok_or_else(released)?(grad.shaped()?, &wanted));
+        let grads = grads.inspect_err(scope::explain(site, &grad))?;
+        drop(grad);
+        for (input, grad) in node.inputs.iter().zip(grads) {
+            if let (Some(input), Some(grad)) = (input, grad) {
+                frontier.add(input, grad, None, site);
+            }
+        }
+    }
+    Ok(reached)
+}
+
+/// Nodes that have some of their gradient, and have not been visited.
+struct Frontier(BTreeMap<u64, (Arc<Node>, Tensor)>);
+
+impl Frontier {
+    fn add(&mut self, node: &Arc<Node>, grad: Tensor, part: Option<&Layout>, site: Site) {
+        let earlier = self.0.remove(&node.id).map(|(_, total)| total);
+        let total = scope::framed(site, &[], Some(node.device), move || match (earlier, part) {
+            (None, Some(part)) => Tensor::zeros(node.spec.shape, node.spec.dtype, node.device).assign(part, &grad),
+            (Some(total), Some(part)) => {
+                let total = total.into_dense();
+                let sum = total.viewed(*part) + grad;
+                total.assign(part, &sum)
+            }
+            (earlier, None) => {
+                let grad = sum_to(grad, &node.spec.shape)?.cast(node.spec.dtype);
+                Ok(match earlier {
+                    Some(total) => total + grad,
+                    None => grad,
+                })
+            }
+        });
+        self.0.insert(node.id, (node.clone(), total));
+    }
+}
+
+/// Sums a gradient over the dimensions that its tensor was broadcast along.
+fn sum_to(grad: Tensor, shape: &[usize]) -> Result<Tensor> {
+    if grad.shaped()?.shape() == shape {
+        return Ok(grad);
+    }
+    let added = grad.rank() - shape.len();
+    let repeated: Vec<usize> =
+        (0..grad.rank()).filter(|&dim| dim < added || shape[dim - added] != grad.shape()[dim]).collect();
+    Ok(grad.sum_keepdim(repeated).reshape(shape))
+}

@@ -1,0 +1,155 @@
+//! New tensors, and copies in another dtype or on another device.
+
+use std::sync::Arc;
+
+use super::launch::{generate, produce, supported};
+use super::scope::{self, creation};
+use super::{Tensor, check, operation};
+use crate::actors::Pending;
+use crate::devices::{Block, HostBuffer};
+use crate::error::ensure;
+use crate::ops::{Dims, Op, Spec};
+use crate::{DType, Device, Element, Result, Scalar, get_client};
+
+impl Tensor {
+    /// A tensor of these values, in row-major order. On the CPU it takes over the vector without a copy.
+    #[track_caller]
+    pub fn from_vec<T: Element>(values: Vec<T>, shape: impl AsRef<[usize]>, device: Device) -> Tensor {
+        creation("from_vec", device, || {
+            let shape = Dims::checked(shape.as_ref())?;
+            ensure!(values.len() == shape.elements(), Shape, "{} values do not fill the shape {shape:?}", values.len());
+            Ok(Self::from_block(Block::from_vec(values), Spec { dtype: T::DTYPE, shape }, device))
+        })
+    }
+
+    /// A tensor of a copy of these values.
+    #[track_caller]
+    pub fn from_slice<T: Element>(values: &[T], shape: impl AsRef<[usize]>, device: Device) -> Tensor {
+        Self::from_vec(values.to_vec(), shape, device)
+    }
+
+    #[track_caller]
+    pub(crate) fn from_block(block: Block, spec: Spec, device: Device) -> Tensor {
+        creation("upload", device, || Ok(Self::receive(spec, device, || Ok(Pending::ready(Ok(Arc::new(block)))))))
+    }
+
+    fn receive(spec: Spec, device: Device, send: impl FnOnce() -> Result<Pending<HostBuffer>>) -> Tensor {
+        let queued = get_client(device).and_then(|client| {
+            supported(&client, &spec)?;
+            let tensor = Self::in_slot(&client, client.receive(send()?, spec, scope::site()), &spec);
+            match check::mode() {
+                check::Mode::Off => Ok(tensor),
+                mode => mode.watch_upload(tensor),
+            }
+        });
+        queued.unwrap_or_else(|error| Self::failed(error, device, spec.dtype, Some(spec.shape)))
+    }
+
+    /// A tensor with one value everywhere. An integer dtype must be able to hold it.
+    #[track_caller]
+    pub fn full(shape: impl AsRef<[usize]>, value: impl Into<Scalar>, dtype: DType, device: Device) -> Tensor {
+        creation("full", device, || {
+            Ok(generate(fill(value.into(), dtype)?, Spec { dtype, shape: Dims::checked(shape.as_ref())? }, device))
+        })
+    }
+
+    /// A tensor of zeros.
+    #[track_caller]
+    pub fn zeros(shape: impl AsRef<[usize]>, dtype: DType, device: Device) -> Tensor {
+        creation("zeros", device, || Ok(Self::full(shape, 0, dtype, device)))
+    }
+
+    /// A tensor of ones.
+    #[track_caller]
+    pub fn ones(shape: impl AsRef<[usize]>, dtype: DType, device: Device) -> Tensor {
+        creation("ones", device, || Ok(Self::full(shape, 1, dtype, device)))
+    }
+
+    /// One value everywhere, in this tensor's shape, dtype and device.
+    #[track_caller]
+    pub fn full_like(&self, value: impl Into<Scalar>) -> Tensor {
+        operation("full_like", &[self], || Ok(produce(fill(value.into(), self.dtype())?, &[self], self.spec())))
+    }
+
+    /// Zeros in this tensor's shape, dtype and device.
+    #[track_caller]
+    pub fn zeros_like(&self) -> Tensor {
+        operation("zeros_like", &[self], || Ok(self.full_like(0)))
+    }
+
+    /// Ones in this tensor's shape, dtype and device.
+    #[track_caller]
+    pub fn ones_like(&self) -> Tensor {
+        operation("ones_like", &[self], || Ok(self.full_like(1)))
+    }
+
+    /// The numbers from `start` up to but not including `end`, `step` apart: `i64` if all three are integers, and
+    /// otherwise `f32`.
+    #[track_caller]
+    pub fn arange(start: impl Into<Scalar>, end: impl Into<Scalar>, step: impl Into<Scalar>, device: Device) -> Tensor {
+        creation("arange", device, || {
+            let terms @ [start, end, step] = [start.into(), end.into(), step.into()];
+            let finite = terms.iter().all(|term| term.to_f64().is_finite());
+            ensure!(finite && step.to_f64() != 0.0, Invalid, "cannot count from {start} to {end} in steps of {step}");
+            let (dtype, count) = if terms.iter().any(|term| term.dtype().is_float()) {
+                let count = (end.to_f64() - start.to_f64()) / step.to_f64();
+                (DType::F32, (count >= 0.0).then_some(count.ceil() as u128))
+            } else {
+                let [start, end, step] = terms.map(|term| i128::from(term.to_i64()));
+                let span = u128::try_from((end - start) * step.signum()).ok();
+                (DType::I64, span.map(|span| span.div_ceil(step.unsigned_abs())))
+            };
+            ensure!(count.is_some(), Invalid, "steps of {step} lead from {start} away from {end}");
+            let shape = Dims::checked(&[count.and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX)])?;
+            Ok(generate(Op::Iota(Box::new([start, step])), Spec { dtype, shape }, device))
+        })
+    }
+
+    /// The values as another dtype. Floats are rounded to nearest, or toward zero for an integer; integers wrap.
+    #[track_caller]
+    pub fn cast(&self, dtype: DType) -> Tensor {
+        if dtype == self.dtype() {
+            return self.clone();
+        }
+        operation("cast", &[self], || Ok(self.copied(dtype)))
+    }
+
+    /// The values in row-major order in memory of their own, which lets go of the rest of a large tensor that this
+    /// is a view of. No operation requires it.
+    #[track_caller]
+    pub fn contiguous(&self) -> Tensor {
+        operation("contiguous", &[self], || Ok(self.clone().into_dense()))
+    }
+
+    /// A tensor that is all of its storage, in order.
+    pub(super) fn into_dense(self) -> Tensor {
+        if self.layout().covers(self.storage.layout.elements()) { self } else { self.copied(self.dtype()) }
+    }
+
+    pub(super) fn copied(&self, dtype: DType) -> Tensor {
+        produce(Op::Copy, &[self], Spec { dtype, ..self.spec() }).record(&[self], [], |_, grad, []| Ok(grad.clone()))
+    }
+
+    /// The values on another device. Neither device waits for the other, and between CPU actors memory is shared.
+    #[track_caller]
+    pub fn to(&self, device: Device) -> Tensor {
+        let source = self.device();
+        if device == source {
+            return self.clone();
+        }
+        scope::framed(crate::error::Site::here("to"), &[self], Some(device), || {
+            let moved = match self.slot() {
+                Ok((client, slot)) => {
+                    Self::receive(self.spec(), device, || Ok(client.send(self.operand(slot), true, scope::site())))
+                }
+                Err(error) => Self::failed(error, device, self.dtype(), Some(self.spec().shape)),
+            };
+            Ok(moved.record(&[self], [], move |_, grad, []| Ok(grad.to(source))))
+        })
+    }
+}
+
+fn fill(value: Scalar, dtype: DType) -> Result<Op> {
+    ensure!(value.fits(dtype), Invalid, "{value} does not fit in {dtype}");
+    Ok(Op::Fill(value))
+}

@@ -1,0 +1,68 @@
+//! Matrix products.
+
+use super::launch::apply;
+use super::{Tensor, operation};
+use crate::Result;
+use crate::error::ensure;
+use crate::ops::Op;
+
+impl Tensor {
+    /// The matrix product, by PyTorch's rules: leading dimensions broadcast, and a vector is taken as a row on the
+    /// left and as a column on the right. The operands have one dtype.
+    #[track_caller]
+    pub fn matmul(&self, other: &Tensor) -> Tensor {
+        operation("matmul", &[self, other], || {
+            ensure!(self.rank() > 0 && other.rank() > 0, Shape, "both operands need at least one dimension");
+            match (self.rank(), other.shape()) {
+                (_, [_]) => Ok(self.matmul(&other.unsqueeze(1)).squeeze(-1)),
+                // One tall product is faster than many, and so is its gradient.
+                (_, &[_, columns]) => Ok(self.in_place_of_rows(&product(&self.as_rows()?, other)?, columns)),
+                (1, _) => Ok(product(&self.unsqueeze(0), other)?.squeeze(-2)),
+                _ => product(self, other),
+            }
+        })
+    }
+
+    /// `self * weightᵀ + bias`, for an input `[.., in]`, a weight `[out, in]` and a bias that broadcasts to `[out]`.
+    #[track_caller]
+    pub fn linear(&self, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
+        let operands: Vec<&Tensor> = [self, weight].into_iter().chain(bias).collect();
+        operation("linear", &operands, || {
+            if weight.rank() == 1 {
+                return Ok(self.linear(&weight.unsqueeze(0), bias).squeeze(-1));
+            }
+            let (rows, [outputs, inputs]) = (self.as_rows()?, weight.sizes()?);
+            ensure!(
+                self.shape()[self.rank() - 1] == inputs,
+                Shape,
+                "the weight takes {inputs} features, but the input has {}",
+                rows.shape()[1]
+            );
+            let bias = bias.map(|bias| bias.expand(outputs));
+            let operands: Vec<&Tensor> = [&rows, weight].into_iter().chain(&bias).collect();
+            let y = match &bias {
+                Some(_) if self.dtype().is_float() => apply(Op::Linear, &operands)?,
+                Some(bias) => apply(Op::Matmul, &[&rows, &weight.transpose(0, 1)])? + bias,
+                None => apply(Op::Matmul, &[&rows, &weight.detach().transpose(0, 1)])?,
+            };
+            let y = y.record(&operands, [&rows, weight], |input, grad, [rows, weight]| match input {
+                0 => product(grad, weight),
+                1 => product(&grad.transpose(0, 1), rows),
+                _ => Ok(grad.clone()),
+            });
+            Ok(self.in_place_of_rows(&y, outputs))
+        })
+    }
+
+    /// Gives `rows` this tensor's leading dimensions.
+    fn in_place_of_rows(&self, rows: &Tensor, width: usize) -> Tensor {
+        rows.reshape(&*self.spec().shape.with(self.rank() - 1, width))
+    }
+}
+
+fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    Ok(apply(Op::Matmul, &[a, b])?.record(&[a, b], [a, b], |input, grad, [a, b]| match input {
+        0 => product(grad, &b.transpose(-1, -2)),
+        _ => product(&a.transpose(-1, -2), grad),
+    }))
+}

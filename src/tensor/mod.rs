@@ -1,0 +1,204 @@
+//! The [`Tensor`] handle, its operations, and autograd.
+//!
+//! Every public operation has the same form: inside [`scope::operation`] it checks its arguments, has `launch` queue
+//! one or more instructions, and records its gradient rule.
+
+mod arguments;
+mod arithmetic;
+mod attention;
+mod autograd;
+mod backward;
+mod check;
+mod create;
+mod custom;
+mod display;
+mod index;
+mod join;
+mod launch;
+mod loss;
+mod matmul;
+mod normalize;
+mod operators;
+mod random;
+mod read;
+mod reduce;
+mod scope;
+mod slice;
+mod unary;
+mod update;
+mod view;
+mod window;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+pub use arguments::{Integer, Integers, Pair};
+pub use arithmetic::Operand;
+pub use attention::AttentionOptions;
+pub use backward::Gradients;
+pub use custom::recompute;
+pub use loss::{CrossEntropyOptions, Reduction};
+pub(crate) use scope::operation;
+pub use slice::{Slice, Slices};
+pub use window::{ConvOptions, PoolOptions};
+
+use crate::error::Site;
+use crate::ops::{self, Dims, Layout, Slot, Spec};
+use crate::{Client, DType, Device, Error, Result};
+
+/// A handle to an immutable array on a device, of any dtype and up to 8 dimensions.
+///
+/// An operation is queued on the device's actor and returns at once; only reading values waits. Clones and views
+/// share memory, and a tensor can move between threads freely. Dimensions may be negative, to count from the end.
+///
+/// Operations never panic and need no `?`. A mistake gives a *failed* tensor, whatever is computed from it inherits
+/// its error, and a read returns that error, with the operation and the line that caused it.
+///
+/// ```
+/// use consort::{Device, Tensor};
+///
+/// let x = Tensor::from_vec(vec![1.0f32, 2.0, 3.0, 4.0], [2, 2], Device::default()).requires_grad();
+/// let grads = (&x * &x).sum_all().backward()?;
+/// assert_eq!(grads.get(&x).unwrap().to_vec::<f32>()?, [2.0, 4.0, 6.0, 8.0]);
+///
+/// let error = x.reshape([3]).exp().to_vec::<f32>().unwrap_err();
+/// assert_eq!(error.operation(), Some("reshape"));
+/// # Ok::<(), consort::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use = "operations give a new tensor, and leave their operands as they are"]
+pub struct Tensor {
+    storage: Arc<Storage>,
+    /// `None` for the storage as it was made.
+    view: Option<Arc<Layout>>,
+    /// Present if gradients are tracked.
+    node: Option<Arc<autograd::Node>>,
+}
+
+struct Storage {
+    home: Home,
+    dtype: DType,
+    layout: Layout,
+}
+
+enum Home {
+    /// On an actor, which may yet find that it fails. `given_up` means that its free has already been queued.
+    Slot { client: Client, slot: Slot, given_up: AtomicBool },
+    /// It failed before it could be queued.
+    Failed { error: Error, device: Device, shape_known: bool },
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if let Home::Slot { client, slot, given_up } = &self.home
+            && !given_up.load(Ordering::Relaxed)
+        {
+            client.free(*slot);
+        }
+    }
+}
+
+impl Tensor {
+    /// The size of each dimension. A failed tensor keeps its shape where that is known, and otherwise has `[]`.
+    pub fn shape(&self) -> &[usize] {
+        &self.layout().shape
+    }
+
+    /// The shape as an array, or an error if the tensor has another rank or is known to have failed.
+    #[track_caller]
+    pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
+        self.check()?;
+        self.sizes().inspect_err(scope::explain(Site::here("dims"), self))
+    }
+
+    /// The number of dimensions.
+    pub fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.layout().elements()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.storage.dtype
+    }
+
+    /// The device that holds the elements.
+    pub fn device(&self) -> Device {
+        match &self.storage.home {
+            Home::Slot { client, .. } => client.device(),
+            Home::Failed { device, .. } => *device,
+        }
+    }
+
+    /// The tensor's error, if it is known to have failed. This does not wait, so it may miss a failure that depends
+    /// on values, such as a bad index; [`wait`](Self::wait) does not.
+    pub fn check(&self) -> Result<()> {
+        let (client, slot) = self.slot().map_err(Error::report)?;
+        client.failure(slot).map_or(Ok(()), |error| Err(error.report()))
+    }
+
+    fn new(home: Home, spec: &Spec) -> Self {
+        let storage = Storage { home, dtype: spec.dtype, layout: Layout::dense(spec.shape) };
+        Self { storage: Arc::new(storage), view: None, node: None }
+    }
+
+    fn in_slot(client: &Client, slot: Slot, spec: &Spec) -> Self {
+        Self::new(Home::Slot { client: client.clone(), slot, given_up: AtomicBool::new(false) }, spec)
+    }
+
+    fn failed(error: Error, device: Device, dtype: DType, shape: Option<Dims>) -> Self {
+        let home = Home::Failed { error, device, shape_known: shape.is_some() };
+        Self::new(home, &Spec { dtype, shape: shape.unwrap_or_default() })
+    }
+
+    fn slot(&self) -> Result<(&Client, Slot)> {
+        match &self.storage.home {
+            Home::Slot { client, slot, .. } => Ok((client, *slot)),
+            Home::Failed { error, .. } => Err(error.clone()),
+        }
+    }
+
+    fn operand(&self, slot: Slot) -> ops::Operand {
+        ops::Operand { slot, view: self.view.clone() }
+    }
+
+    fn layout(&self) -> &Layout {
+        self.view.as_deref().unwrap_or(&self.storage.layout)
+    }
+
+    fn spec(&self) -> Spec {
+        Spec { dtype: self.dtype(), shape: self.layout().shape }
+    }
+
+    /// The tensor, unless it failed in a way that lost its shape.
+    fn shaped(&self) -> Result<&Self> {
+        match &self.storage.home {
+            Home::Failed { error, shape_known: false, .. } => Err(error.clone()),
+            _ => Ok(self),
+        }
+    }
+
+    /// As [`dims`](Self::dims), for use inside an operation.
+    pub(crate) fn sizes<const N: usize>(&self) -> Result<[usize; N]> {
+        let shape = self.shaped()?.shape();
+        shape.try_into().map_err(|_| crate::error::error!(Shape, "expected {N} dimensions, but the shape is {shape:?}"))
+    }
+
+    /// Another untracked view of the same storage.
+    fn viewed(&self, layout: Layout) -> Self {
+        Self {
+            storage: self.storage.clone(),
+            view: (layout != self.storage.layout).then(|| Arc::new(layout)),
+            node: None,
+        }
+    }
+
+    /// Whether two handles are the same view of the same values.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage) && self.layout() == other.layout()
+    }
+}

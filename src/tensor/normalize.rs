@@ -1,0 +1,131 @@
+//! Softmax and the norms.
+
+use super::arguments::axis;
+use super::launch::{apply, apply_all, produce, produce_all};
+use super::{Integer, Tensor, operation};
+use crate::error::ensure;
+use crate::ops::{NormOp, Op, Spec};
+use crate::{DType, Result};
+
+impl Tensor {
+    /// Exponentials, scaled to sum to one along a dimension.
+    #[track_caller]
+    pub fn softmax(&self, dim: impl Integer) -> Tensor {
+        operation("softmax", &[self], || self.softmax_along(axis(dim, self.rank())?, false))
+    }
+
+    /// The logarithm of [`softmax`](Self::softmax), without its underflow.
+    #[track_caller]
+    pub fn log_softmax(&self, dim: impl Integer) -> Tensor {
+        operation("log_softmax", &[self], || self.softmax_along(axis(dim, self.rank())?, true))
+    }
+
+    fn softmax_along(&self, dim: usize, log: bool) -> Result<Tensor> {
+        let x = self.lifted().transpose(dim, -1);
+        let y = apply(Op::Softmax { log }, &[&x])?;
+        let y =
+            y.record(&[&x], [&y], move |_, grad, [y]| Ok(produce(Op::SoftmaxBackward { log }, &[grad, y], y.spec())));
+        Ok(y.transpose(dim, -1).reshape(self.shape()))
+    }
+
+    /// Gives each row of the last dimension a mean of 0 and a variance of 1, then scales and shifts it.
+    #[track_caller]
+    pub fn layer_norm(&self, weight: Option<&Tensor>, bias: Option<&Tensor>, eps: f64) -> Tensor {
+        let operands: Vec<&Tensor> = [self].into_iter().chain(weight).chain(bias).collect();
+        operation("layer_norm", &operands, || self.norm(NormOp { centered: true, eps: eps as f32 }, weight, bias))
+    }
+
+    /// Divides each row of the last dimension by its root mean square, then scales it.
+    #[track_caller]
+    pub fn rms_norm(&self, weight: Option<&Tensor>, eps: f64) -> Tensor {
+        let operands: Vec<&Tensor> = [self].into_iter().chain(weight).collect();
+        operation("rms_norm", &operands, || self.norm(NormOp { centered: false, eps: eps as f32 }, weight, None))
+    }
+
+    fn norm(&self, norm: NormOp, weight: Option<&Tensor>, bias: Option<&Tensor>) -> Result<Tensor> {
+        let (rows, (_, width)) = (self.as_rows()?, self.dimension(-1)?);
+        let weight = self.per_feature("weight", weight, width, 1)?;
+        let bias = bias.map(|bias| self.per_feature("bias", Some(bias), width, 0)).transpose()?;
+        let inputs: Vec<&Tensor> = [&rows, &weight].into_iter().chain(&bias).collect();
+        let y = apply(Op::Norm(norm), &inputs)?.record_jointly(
+            &inputs,
+            [&rows, &weight],
+            move |grad, [rows, weight], _| {
+                let [rows, weight] =
+                    produce_all(Op::NormBackward(norm), &[grad, rows, weight], [rows.spec(), weight.spec()]);
+                Ok(vec![Some(rows), Some(weight), Some(grad.clone())])
+            },
+        );
+        Ok(y.reshape(self.shape()))
+    }
+
+    /// Normalizes each channel of `[batch, channels, ..]` by its own statistics, as in training, then scales and
+    /// shifts it. Also returns each channel's mean and biased variance, untracked and as `f32`.
+    #[track_caller]
+    pub fn batch_norm(&self, weight: Option<&Tensor>, bias: Option<&Tensor>, eps: f64) -> (Tensor, Tensor, Tensor) {
+        let operands: Vec<&Tensor> = [self].into_iter().chain(weight).chain(bias).collect();
+        let (y, (mean, variance)) = operation("batch_norm", &operands, || {
+            let (eps, shape @ [samples, channels, len]) = (eps as f32, self.channels()?);
+            ensure!(samples * len != 1, Shape, "needs more than one value in each channel");
+            let (weight, bias) =
+                (self.per_feature("weight", weight, channels, 1)?, self.per_feature("bias", bias, channels, 0)?);
+            let x = self.reshape(shape);
+            let [y, mean, variance] = apply_all(Op::BatchNorm { eps }, &[&x, &weight, &bias])?;
+            let y = y.record_jointly(
+                &[&x, &weight, &bias],
+                [&x, &weight, &mean, &variance],
+                move |grad, [x, weight, mean, variance], _| {
+                    let sums = Spec { dtype: DType::F32, ..weight.spec() };
+                    Ok(match x.numel() {
+                        0 => vec![Some(grad.clone()), Some(weight.zeros_like()), Some(weight.zeros_like())],
+                        _ => produce_all(
+                            Op::BatchNormBackward { eps },
+                            &[grad, x, weight, mean, variance],
+                            [x.spec(), sums, sums],
+                        )
+                        .map(Some)
+                        .into(),
+                    })
+                },
+            );
+            Ok((y.reshape(self.shape()), (mean, variance)))
+        });
+        (y, mean, variance)
+    }
+
+    /// As [`batch_norm`](Self::batch_norm), but by given statistics, as in evaluation.
+    #[track_caller]
+    pub fn batch_norm_with(
+        &self,
+        mean: &Tensor,
+        variance: &Tensor,
+        weight: Option<&Tensor>,
+        bias: Option<&Tensor>,
+        eps: f64,
+    ) -> Tensor {
+        let operands: Vec<&Tensor> = [self, mean, variance].into_iter().chain(weight).chain(bias).collect();
+        operation("batch_norm_with", &operands, || {
+            let shape @ [_, channels, _] = self.channels()?;
+            ensure!(self.dtype().is_float(), DType, "needs floats, not {}", self.dtype());
+            let column = |name, values, default| {
+                Ok::<_, crate::Error>(self.per_feature(name, values, channels, default)?.cast(DType::F32).unsqueeze(1))
+            };
+            let scale = column("weight", weight, 1)? * (column("variance", Some(variance), 1)? + eps).rsqrt();
+            let y = (self.reshape(shape) - column("mean", Some(mean), 0)?) * scale + column("bias", bias, 0)?;
+            Ok(y.cast(self.dtype()).reshape(self.shape()))
+        })
+    }
+
+    /// The shape as samples, channels and the rest.
+    fn channels(&self) -> Result<[usize; 3]> {
+        ensure!(self.rank() >= 2, Shape, "the input must be [batch, channels, ..]");
+        Ok(self.spec().shape.around(1))
+    }
+
+    /// `values` if it has one for each feature, or a `default` for each if there are none.
+    fn per_feature(&self, name: &str, values: Option<&Tensor>, features: usize, default: i64) -> Result<Tensor> {
+        let Some(values) = values else { return Ok(Tensor::full([features], default, DType::F32, self.device())) };
+        ensure!(values.shape() == [features], Shape, "the {name} must be [{features}], not {:?}", values.shape());
+        Ok(values.clone())
+    }
+}

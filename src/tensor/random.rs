@@ -1,0 +1,189 @@
+//! Random tensors and dropout.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::launch::generate;
+use super::scope::creation;
+use super::{Tensor, operation};
+use crate::error::{ensure, error};
+use crate::ops::{Dims, Distribution, Draw, Op, Spec};
+use crate::{DType, Device, Generator, Result, get_client};
+
+/// The draws of a block that will be run twice.
+enum Tape {
+    Recording(Vec<Draw>),
+    Replaying(VecDeque<Draw>),
+}
+
+thread_local!(static TAPES: RefCell<Vec<Tape>> = const { RefCell::new(Vec::new()) });
+
+fn with_tape<T>(tape: Tape, block: impl FnOnce() -> T) -> (T, Vec<Draw>) {
+    struct Eject;
+
+    impl Drop for Eject {
+        fn drop(&mut self) {
+            TAPES.with_borrow_mut(Vec::pop);
+        }
+    }
+
+    TAPES.with_borrow_mut(|tapes| tapes.push(tape));
+    let (_eject, result) = (Eject, block());
+    let recorded =
+        |tapes: &Vec<Tape>| if let Some(Tape::Recording(draws)) = tapes.last() { draws.clone() } else { Vec::new() };
+    (result, TAPES.with_borrow(recorded))
+}
+
+pub(super) fn recording<T>(block: impl FnOnce() -> T) -> (T, Vec<Draw>) {
+    with_tape(Tape::Recording(Vec::new()), block)
+}
+
+pub(super) fn replaying<T>(draws: &[Draw], block: impl FnOnce() -> T) -> T {
+    with_tape(Tape::Replaying(draws.iter().copied().collect()), block).0
+}
+
+/// The next draw on the tapes, innermost last, or else from the generator.
+fn next_draw(tapes: &mut [Tape], generator: &Generator, distribution: Distribution) -> Result<Draw> {
+    match tapes {
+        [] => Ok(generator.reserve(distribution)),
+        [outer @ .., Tape::Recording(draws)] => {
+            next_draw(outer, generator, distribution).inspect(|draw| draws.push(*draw))
+        }
+        [.., Tape::Replaying(draws)] => {
+            let draw = draws.pop_front().filter(|draw| draw.distribution == distribution);
+            draw.ok_or_else(|| error!(Autograd, "a recomputed block drew other random numbers when it was run again"))
+        }
+    }
+}
+
+/// Draws from `generator`, or from the device's default one.
+fn sample(
+    generator: Option<&Generator>,
+    distribution: Distribution,
+    shape: &[usize],
+    device: Device,
+) -> Result<Tensor> {
+    let dtype = if matches!(distribution, Distribution::Integer { .. }) { DType::I64 } else { DType::F32 };
+    let spec = Spec { dtype, shape: Dims::checked(shape)? };
+    let generator = match generator.map_or_else(|| get_client(device).map(|client| client.generator()), Ok) {
+        Ok(generator) => generator,
+        Err(error) => return Ok(Tensor::failed(error, device, dtype, Some(spec.shape))),
+    };
+    let draw = TAPES.try_with(|tapes| next_draw(&mut tapes.borrow_mut(), generator, distribution));
+    let draw = draw.unwrap_or_else(|_| next_draw(&mut [], generator, distribution))?;
+    Ok(generate(Op::Random(Box::new(draw)), spec, device))
+}
+
+fn integers(range: Range<i64>) -> Result<Distribution> {
+    ensure!(!range.is_empty(), Invalid, "the range {range:?} is empty");
+    Ok(Distribution::Integer { low: range.start, span: range.end.abs_diff(range.start) })
+}
+
+impl Tensor {
+    /// Uniform `f32` values in [0, 1), from the device's default generator.
+    #[track_caller]
+    pub fn rand(shape: impl AsRef<[usize]>, device: Device) -> Tensor {
+        creation("rand", device, || sample(None, Distribution::Uniform, shape.as_ref(), device))
+    }
+
+    /// Standard normal `f32` values, from the device's default generator.
+    #[track_caller]
+    pub fn randn(shape: impl AsRef<[usize]>, device: Device) -> Tensor {
+        creation("randn", device, || sample(None, Distribution::Normal, shape.as_ref(), device))
+    }
+
+    /// Uniform `i64` values in a range, from the device's default generator.
+    #[track_caller]
+    pub fn randint(range: Range<i64>, shape: impl AsRef<[usize]>, device: Device) -> Tensor {
+        creation("randint", device, || sample(None, integers(range)?, shape.as_ref(), device))
+    }
+
+    /// Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`.
+    #[track_caller]
+    pub fn dropout(&self, p: f64) -> Tensor {
+        operation("dropout", &[self], || dropout(None, self, p))
+    }
+
+    /// Draws `count` indices from each row of weights, `[classes]` or `[rows, classes]`. Weights need not sum to one.
+    /// They must be finite and not negative, and enough of them must be positive.
+    #[track_caller]
+    pub fn multinomial(&self, count: usize, replacement: bool) -> Tensor {
+        operation("multinomial", &[self], || multinomial(None, self, count, replacement))
+    }
+}
+
+impl Generator {
+    /// As [`Tensor::rand`], from this generator.
+    #[track_caller]
+    pub fn rand(&self, shape: impl AsRef<[usize]>, device: Device) -> Tensor {
+        creation("rand", device, || sample(Some(self), Distribution::Uniform, shape.as_ref(), device))
+    }
+
+    /// As [`Tensor::randn`], from this generator.
+    #[track_caller]
+    pub fn randn(&self, shape: impl AsRef<[usize]>, device: Device) -> Tensor {
+        creation("randn", device, || sample(Some(self), Distribution::Normal, shape.as_ref(), device))
+    }
+
+    /// As [`Tensor::randint`], from this generator.
+    #[track_caller]
+    pub fn randint(&self, range: Range<i64>, shape: impl AsRef<[usize]>, device: Device) -> Tensor {
+        creation("randint", device, || sample(Some(self), integers(range)?, shape.as_ref(), device))
+    }
+
+    /// The `i64` numbers below `count`, in random order.
+    #[track_caller]
+    pub fn randperm(&self, count: usize, device: Device) -> Tensor {
+        creation("randperm", device, || Ok(self.randint(0..i64::MAX, [count], device).sort(0, false).1))
+    }
+
+    /// As [`Tensor::dropout`], from this generator.
+    #[track_caller]
+    pub fn dropout(&self, x: &Tensor, p: f64) -> Tensor {
+        operation("dropout", &[x], || dropout(Some(self), x, p))
+    }
+
+    /// As [`Tensor::multinomial`], from this generator.
+    #[track_caller]
+    pub fn multinomial(&self, weights: &Tensor, count: usize, replacement: bool) -> Tensor {
+        operation("multinomial", &[weights], || multinomial(Some(self), weights, count, replacement))
+    }
+}
+
+fn dropout(generator: Option<&Generator>, x: &Tensor, p: f64) -> Result<Tensor> {
+    ensure!((0.0..=1.0).contains(&p), Invalid, "the probability must be from 0 to 1, not {p}");
+    ensure!(x.dtype().is_float(), DType, "needs floats, not {}", x.dtype());
+    if p == 0.0 {
+        return Ok(x.clone());
+    }
+    let kept = sample(generator, Distribution::Uniform, x.shape(), x.device())?.ge(p);
+    let mask = move |x: &Tensor, kept: &Tensor| x * kept * if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 };
+    Ok(mask(&x.detach(), &kept).record(&[x], [&kept], move |_, grad, [kept]| Ok(mask(grad, kept))))
+}
+
+fn multinomial(generator: Option<&Generator>, weights: &Tensor, count: usize, replacement: bool) -> Result<Tensor> {
+    ensure!(weights.dtype().is_float(), DType, "needs floats, not {}", weights.dtype());
+    ensure!(matches!(weights.rank(), 1 | 2), Shape, "the weights must be [classes] or [rows, classes]");
+    let (last, device) = (weights.rank() - 1, weights.device());
+    let (classes, needed) = (weights.shape()[last], if replacement { 1 } else { count.max(1) });
+    ensure!(needed <= classes, Shape, "cannot draw {needed} different indices from {classes} classes");
+    let weights = weights.detach().cast(DType::F32);
+    let weights = weights
+        .checked(&weights.ge(0).logical_and(weights.lt(f32::INFINITY)), "a weight is negative, infinite or NaN")?
+        .checked(&weights.gt(0).sum(last).ge(needed), "a row has too few positive weights")?;
+    if !replacement {
+        // The winners of a race in which each class takes an exponential time, at a rate of its weight.
+        let times = (1.0 - sample(generator, Distribution::Uniform, weights.shape(), device)?).log().abs();
+        let speeds = weights.masked_fill(&weights.eq(0), 1).log() - times.maximum(f32::MIN_POSITIVE).log();
+        return Ok(speeds.masked_fill(&weights.eq(0), f32::MIN).topk(count, last).1);
+    }
+    // A binary search for the first running total above each uniform point.
+    let shape = weights.spec().shape.with(last, count);
+    let totals = (&weights / weights.amax_keepdim(last)).cumsum(last);
+    let points = sample(generator, Distribution::Uniform, &shape, device)? * totals.narrow(last, classes - 1, 1);
+    Ok((0..=classes.ilog2()).rev().fold(Tensor::zeros(shape, DType::I64, device), |passed, bit| {
+        let probe = (&passed + ((1i64 << bit) - 1)).minimum(classes - 1);
+        totals.gather(last, &probe).le(&points).where_cond(&probe + 1, &passed)
+    }))
+}

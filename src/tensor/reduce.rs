@@ -1,0 +1,171 @@
+//! Reductions, running sums and sorting. As in PyTorch, an empty list of dimensions means all of them.
+
+use super::arguments::{axes, axis};
+use super::index::scatter;
+use super::launch::{apply, apply_all};
+use super::{Integer, Integers, Tensor, operation};
+use crate::error::ensure;
+use crate::ops::{Dims, Op, ReduceOp};
+use crate::{DType, Result};
+
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $name:ident, $keepdim:ident, $all:ident => $reduce:expr;)*) => {
+        impl Tensor {$(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $name(&self, dims: impl Integers) -> Tensor {
+                operation(stringify!($name), &[self], || self.reduced(dims, false, $reduce))
+            }
+
+            #[doc = concat!("As [`", stringify!($name), "`](Self::", stringify!($name), "), leaving each dimension with size 1.")]
+            #[track_caller]
+            pub fn $keepdim(&self, dims: impl Integers) -> Tensor {
+                operation(stringify!($keepdim), &[self], || self.reduced(dims, true, $reduce))
+            }
+
+            #[doc = concat!("As [`", stringify!($name), "`](Self::", stringify!($name), "), over every dimension.")]
+            #[track_caller]
+            pub fn $all(&self) -> Tensor {
+                operation(stringify!($all), &[self], || self.reduced([], false, $reduce))
+            }
+        )*}
+    };
+}
+
+reductions! {
+    /// The sum over dimensions. Integers and booleans sum to `i64`.
+    sum, sum_keepdim, sum_all => |x, dims| reduce(ReduceOp::Sum, x, dims);
+    /// The mean of floats over dimensions.
+    mean, mean_keepdim, mean_all => |x, dims| reduce(ReduceOp::Mean, x, dims);
+    /// The greatest value over dimensions, or NaN if there is one. Equal maxima share the gradient.
+    amax, amax_keepdim, amax_all => |x, dims| reduce(ReduceOp::Max, x, dims);
+    /// The least value over dimensions, or NaN if there is one. Equal minima share the gradient.
+    amin, amin_keepdim, amin_all => |x, dims| reduce(ReduceOp::Min, x, dims);
+    /// Whether any value is nonzero, over dimensions.
+    any, any_keepdim, any_all => |x, dims| Ok(reduce(ReduceOp::Sum, &x.cast(DType::Bool), dims)?.gt(0));
+    /// Whether every value is nonzero, over dimensions.
+    all, all_keepdim, all_all => |x, dims| Ok(reduce(ReduceOp::Sum, &x.logical_not(), dims)?.eq(0));
+}
+
+impl Tensor {
+    /// The variance over dimensions: the squared deviations over their number less `correction`, which is 1 by
+    /// default in PyTorch.
+    #[track_caller]
+    pub fn var(&self, dims: impl Integers, correction: f64) -> Tensor {
+        operation("var", &[self], || self.reduced(dims, false, |x, dims| variance(x, dims, correction)))
+    }
+
+    /// As [`var`](Self::var), leaving each dimension with size 1.
+    #[track_caller]
+    pub fn var_keepdim(&self, dims: impl Integers, correction: f64) -> Tensor {
+        operation("var_keepdim", &[self], || self.reduced(dims, true, |x, dims| variance(x, dims, correction)))
+    }
+
+    /// The `i64` index of the first greatest value along a dimension, or of the first NaN.
+    #[track_caller]
+    pub fn argmax(&self, dim: impl Integer) -> Tensor {
+        operation("argmax", &[self], || self.position(ReduceOp::ArgMax, dim, false))
+    }
+
+    /// As [`argmax`](Self::argmax), leaving the dimension with size 1.
+    #[track_caller]
+    pub fn argmax_keepdim(&self, dim: impl Integer) -> Tensor {
+        operation("argmax_keepdim", &[self], || self.position(ReduceOp::ArgMax, dim, true))
+    }
+
+    /// The `i64` index of the first least value along a dimension, or of the first NaN.
+    #[track_caller]
+    pub fn argmin(&self, dim: impl Integer) -> Tensor {
+        operation("argmin", &[self], || self.position(ReduceOp::ArgMin, dim, false))
+    }
+
+    /// As [`argmin`](Self::argmin), leaving the dimension with size 1.
+    #[track_caller]
+    pub fn argmin_keepdim(&self, dim: impl Integer) -> Tensor {
+        operation("argmin_keepdim", &[self], || self.position(ReduceOp::ArgMin, dim, true))
+    }
+
+    /// The running sum along a dimension. Integers and booleans sum to `i64`.
+    #[track_caller]
+    pub fn cumsum(&self, dim: impl Integer) -> Tensor {
+        operation("cumsum", &[self], || {
+            let dim = axis(dim, self.rank())?;
+            let x = self.lifted().cast(if self.dtype().is_float() { self.dtype() } else { DType::I64 });
+            let sums = apply(Op::Cumsum { dim }, &[&x])?;
+            Ok(sums
+                .record(&[&x], [], move |_, grad, []| Ok(grad.flip(dim).cumsum(dim).flip(dim)))
+                .reshape(self.shape()))
+        })
+    }
+
+    /// The values in order along a dimension, and their `i64` indices. Equal values keep their order, and NaN is
+    /// the greatest.
+    #[track_caller]
+    pub fn sort(&self, dim: impl Integer, descending: bool) -> (Tensor, Tensor) {
+        operation("sort", &[self], || self.sorted(axis(dim, self.rank())?, descending, None))
+    }
+
+    /// The `k` greatest values along a dimension, greatest first, and their `i64` indices.
+    #[track_caller]
+    pub fn topk(&self, k: usize, dim: impl Integer) -> (Tensor, Tensor) {
+        operation("topk", &[self], || self.sorted(axis(dim, self.rank())?, true, Some(k)))
+    }
+
+    fn sorted(&self, dim: usize, descending: bool, keep: Option<usize>) -> Result<(Tensor, Tensor)> {
+        let (x, shape) = (self.lifted(), self.lifted_shape());
+        let [values, indices] = apply_all(Op::Sort { dim, descending, keep: keep.unwrap_or(shape[dim]) }, &[&x])?;
+        let values = values.record(&[&x], [&indices], move |_, grad, [indices]| {
+            scatter(Tensor::zeros(shape, grad.dtype(), grad.device()), dim, indices, grad)
+        });
+        Ok(if self.rank() == 0 && keep != Some(0) {
+            (values.reshape([]), indices.reshape([]))
+        } else {
+            (values, indices)
+        })
+    }
+
+    fn position(&self, op: ReduceOp, dim: impl Integer, keepdim: bool) -> Result<Tensor> {
+        let positions = self.lifted().reduced(axis(dim, self.rank())?, keepdim, |x, dims| reduce(op, x, dims))?;
+        Ok(if self.rank() == 0 { positions.reshape([]) } else { positions })
+    }
+
+    fn reduced(
+        &self,
+        dims: impl Integers,
+        keepdim: bool,
+        reduce: impl FnOnce(&Tensor, Dims) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let dims = Some(axes(dims, self.rank())?)
+            .filter(|dims| !dims.is_empty())
+            .unwrap_or_else(|| (0..self.rank()).collect());
+        let kept = reduce(self, dims)?;
+        Ok(if keepdim { kept } else { kept.squeeze(&*dims) })
+    }
+}
+
+fn count(x: &Tensor, dims: Dims) -> usize {
+    dims.iter().map(|&dim| x.shape()[dim]).product()
+}
+
+/// Keeps the dimensions.
+fn reduce(op: ReduceOp, x: &Tensor, dims: Dims) -> Result<Tensor> {
+    let y = apply(Op::Reduce { op, dims: dims.iter().map(|dim| 1 << dim).sum() }, &[x])?;
+    let (shape, count) = (x.spec().shape, count(x, dims).max(1));
+    Ok(match op {
+        ReduceOp::Sum => y.record(&[x], [], move |_, grad, []| Ok(grad.expand(&*shape))),
+        ReduceOp::Mean => y.record(&[x], [], move |_, grad, []| Ok((grad / count).expand(&*shape))),
+        _ => y.record(&[x], [x, &y], move |_, grad, [x, y]| {
+            let winners = x.eq(y);
+            Ok(grad.cast(DType::F32) / winners.sum_keepdim(&*dims) * winners)
+        }),
+    })
+}
+
+fn variance(x: &Tensor, dims: Dims, correction: f64) -> Result<Tensor> {
+    ensure!(x.dtype().is_float(), DType, "needs floats, not {}", x.dtype());
+    let wide = x.cast(DType::F32);
+    // The deviations sum to zero, so no gradient flows through the mean.
+    let deviations = &wide - reduce(ReduceOp::Mean, &wide.detach(), dims)?;
+    let freedom = (count(x, dims) as f64 - correction).max(0.0);
+    Ok((reduce(ReduceOp::Sum, &deviations.pow(2), dims)? / freedom).cast(x.dtype()))
+}

@@ -1,0 +1,131 @@
+//! The frame around every public operation.
+//!
+//! It turns an `Err` into a failed tensor, and remembers the outermost call, so that an error deep inside a compound
+//! operation names what the user wrote.
+
+use std::cell::Cell;
+
+use super::{Home, Tensor, check};
+use crate::actors::ledger::{self, Caller};
+use crate::error::Site;
+use crate::{DType, Device, Error, Result};
+
+thread_local!(static SITE: Cell<Option<Site>> = const { Cell::new(None) });
+
+/// The call that the thread is in.
+#[track_caller]
+pub(super) fn site() -> Site {
+    SITE.get().unwrap_or(Site::here("operation"))
+}
+
+/// Runs `body` as part of a call, or of none.
+#[inline]
+pub(super) fn within<T>(site: Option<Site>, body: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Site>);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            SITE.set(self.0);
+        }
+    }
+
+    let _restore = Restore(SITE.replace(site));
+    body()
+}
+
+/// What an operation can return.
+pub(crate) trait Outcome {
+    fn from_failure(failed: Tensor) -> Self;
+    fn for_each(&self, visit: impl FnMut(&Tensor));
+}
+
+impl Outcome for Tensor {
+    fn from_failure(failed: Tensor) -> Self {
+        failed
+    }
+
+    fn for_each(&self, mut visit: impl FnMut(&Tensor)) {
+        visit(self);
+    }
+}
+
+impl<T: Outcome> Outcome for (Tensor, T) {
+    fn from_failure(failed: Tensor) -> Self {
+        (failed.clone(), T::from_failure(failed))
+    }
+
+    fn for_each(&self, mut visit: impl FnMut(&Tensor)) {
+        visit(&self.0);
+        self.1.for_each(visit);
+    }
+}
+
+impl Outcome for Vec<Tensor> {
+    fn from_failure(failed: Tensor) -> Self {
+        vec![failed]
+    }
+
+    fn for_each(&self, visit: impl FnMut(&Tensor)) {
+        self.iter().for_each(visit);
+    }
+}
+
+/// Runs the `body` of the public operation `name`. Within it, every operand's shape is known.
+#[track_caller]
+#[inline]
+pub(crate) fn operation<T: Outcome>(name: &'static str, operands: &[&Tensor], body: impl FnOnce() -> Result<T>) -> T {
+    framed(Site::here(name), operands, None, body)
+}
+
+/// As [`operation`], for one that has no operands.
+#[track_caller]
+pub(super) fn creation(name: &'static str, device: Device, body: impl FnOnce() -> Result<Tensor>) -> Tensor {
+    framed(Site::here(name), &[], Some(device), body)
+}
+
+#[inline]
+pub(super) fn framed<T: Outcome>(
+    site: Site,
+    operands: &[&Tensor],
+    device: Option<Device>,
+    body: impl FnOnce() -> Result<T>,
+) -> T {
+    let outer = SITE.get();
+    let result = within(outer.or(Some(site)), || {
+        operands.iter().try_for_each(|operand| operand.shaped().map(drop))?;
+        body()
+    });
+    let outcome = result.unwrap_or_else(|error| T::from_failure(failure(error, operands, device)));
+    if outer.is_none() {
+        outcome.for_each(|tensor| {
+            if let Home::Failed { error, device, .. } = &tensor.storage.home {
+                raise(error, site, *device, operands);
+            }
+        });
+    }
+    outcome
+}
+
+#[cold]
+fn failure(error: Error, operands: &[&Tensor], device: Option<Device>) -> Tensor {
+    let error = operands.iter().find_map(|operand| operand.slot().err()).unwrap_or(error);
+    let device = device.or(operands.first().map(|first| first.device())).unwrap_or_default();
+    Tensor::failed(error, device, operands.first().map_or(DType::F32, |first| first.dtype()), None)
+}
+
+#[cold]
+pub(super) fn raise(error: &Error, site: Site, device: Device, operands: &[&Tensor]) {
+    if error.attribute(site, device, || operands.iter().map(|operand| operand.shape().to_vec()).collect()) {
+        tracing::warn!(%device, %error, "operation failed");
+        check::on_failure(error);
+    }
+    ledger::record(Caller::current(), device, error);
+}
+
+/// Gives its origin to an error that is about to be returned to the user directly.
+pub(super) fn explain(site: Site, tensor: &Tensor) -> impl Fn(&Error) {
+    move |error| {
+        error.attribute(site, tensor.device(), || vec![tensor.shape().to_vec()]);
+        error.clone().report();
+    }
+}

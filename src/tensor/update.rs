@@ -1,0 +1,25 @@
+//! The instruction behind an optimizer's step.
+
+use super::launch::launch;
+use super::{Tensor, operation};
+use crate::DType;
+use crate::ops::{Dims, Op, Spec, UpdateRule};
+
+impl Tensor {
+    /// Updates dense parameters, each followed by its state in `state`, in place where they have no other handle.
+    ///
+    /// Returns the new state and a receipt. If the receipt fails, so that the step did not happen, the new state
+    /// has the old values.
+    #[track_caller]
+    pub(crate) fn update(rules: Vec<UpdateRule>, state: Vec<Tensor>, grads: &[Tensor]) -> (Vec<Tensor>, Tensor) {
+        let mut updated = Vec::new();
+        let receipt = operation("optimizer step", &[], || {
+            let inputs: Vec<&Tensor> = state.iter().chain(grads).collect();
+            let mut outputs: Vec<Spec> = state.iter().map(Tensor::spec).collect();
+            outputs.push(Spec { dtype: DType::F32, shape: Dims::of(&[0]) });
+            updated = launch(Op::Update(rules), &inputs, &outputs, &inputs[..state.len()], None).into_vec();
+            Ok(updated.swap_remove(state.len()))
+        });
+        (if receipt.slot().is_ok() { updated } else { state }, receipt)
+    }
+}

@@ -1,0 +1,153 @@
+//! Convolution and pooling. Images are `[batch, channels, height, width]`, or one image without the batch.
+
+use super::launch::{apply, apply_all, produce};
+use super::{Pair, Tensor, operation};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::ops::{Conv, Op, Regions, Window};
+
+/// The settings of a convolution. The defaults are PyTorch's: stride 1, no padding, no dilation, one group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct ConvOptions {
+    stride: [usize; 2],
+    padding: [usize; 2],
+    dilation: [usize; 2],
+    pub(crate) groups: usize,
+}
+
+impl Default for ConvOptions {
+    fn default() -> Self {
+        Self { stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups: 1 }
+    }
+}
+
+impl ConvOptions {
+    /// How far the kernel moves at each step.
+    pub fn stride(self, stride: impl Pair) -> Self {
+        Self { stride: stride.pair(), ..self }
+    }
+
+    /// How many zeros are added on each side.
+    pub fn padding(self, padding: impl Pair) -> Self {
+        Self { padding: padding.pair(), ..self }
+    }
+
+    /// How far apart the kernel's elements are.
+    pub fn dilation(self, dilation: impl Pair) -> Self {
+        Self { dilation: dilation.pair(), ..self }
+    }
+
+    /// Into how many separate convolutions the channels are split.
+    pub fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+}
+
+/// A pooling window. A bare size, such as `2`, is one that moves by its own size and has no padding.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct PoolOptions(Window);
+
+impl PoolOptions {
+    /// A window of this size.
+    pub fn new(kernel: impl Pair) -> Self {
+        let kernel = kernel.pair();
+        Self(Window { kernel, stride: kernel, padding: [0; 2], dilation: [1; 2] })
+    }
+
+    /// How far the window moves at each step.
+    pub fn stride(self, stride: impl Pair) -> Self {
+        Self(Window { stride: stride.pair(), ..self.0 })
+    }
+
+    /// How far the window may reach past each edge: at most half its size.
+    pub fn padding(self, padding: impl Pair) -> Self {
+        Self(Window { padding: padding.pair(), ..self.0 })
+    }
+}
+
+impl<T: Pair> From<T> for PoolOptions {
+    fn from(kernel: T) -> Self {
+        Self::new(kernel)
+    }
+}
+
+impl Tensor {
+    /// Convolves images with a weight `[filters, channels / groups, height, width]`, and adds a bias `[filters]`.
+    #[track_caller]
+    pub fn conv2d(&self, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptions) -> Tensor {
+        let operands: Vec<&Tensor> = [self, weight].into_iter().chain(bias).collect();
+        operation("conv2d", &operands, || self.batched(|x| convolve(x, weight, bias, options)))
+    }
+
+    /// Convolves `[batch, channels, length]` with a weight `[filters, channels / groups, width]`, and adds a bias.
+    #[track_caller]
+    pub fn conv1d(&self, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptions) -> Tensor {
+        let operands: Vec<&Tensor> = [self, weight].into_iter().chain(bias).collect();
+        operation("conv1d", &operands, || {
+            let ConvOptions { stride, padding, dilation, groups } = options;
+            ensure!([stride, padding, dilation].iter().all(|[a, b]| a == b), Invalid, "takes single sizes, not pairs");
+            ensure!(
+                matches!(self.rank(), 2 | 3),
+                Shape,
+                "the input must be [batch, channels, length] or [channels, length]"
+            );
+            let [filters, channels, width] = weight.sizes()?;
+            let options =
+                ConvOptions { stride: [1, stride[1]], padding: [0, padding[1]], dilation: [1, dilation[1]], groups };
+            Ok(self.unsqueeze(-2).conv2d(&weight.reshape([filters, channels, 1, width]), bias, options).squeeze(-2))
+        })
+    }
+
+    /// The greatest value in each window, or NaN if there is one.
+    #[track_caller]
+    pub fn max_pool2d(&self, window: impl Into<PoolOptions>) -> Tensor {
+        operation("max_pool2d", &[self], || {
+            self.batched(|x| {
+                let ([y, winners], spec) = (apply_all(Op::MaxPool(Box::new(window.into().0)), &[x])?, x.spec());
+                Ok(y.record(&[x], [&winners], move |_, grad, [winners]| {
+                    Ok(produce(Op::MaxPoolBackward, &[grad, winners], spec))
+                }))
+            })
+        })
+    }
+
+    /// The mean of each window, with padding counted as zeros.
+    #[track_caller]
+    pub fn avg_pool2d(&self, window: impl Into<PoolOptions>) -> Tensor {
+        operation("avg_pool2d", &[self], || self.batched(|x| average(x, Regions::Sliding(window.into().0))))
+    }
+
+    /// The mean of each cell of a grid of this size, laid over each image.
+    #[track_caller]
+    pub fn adaptive_avg_pool2d(&self, size: impl Pair) -> Tensor {
+        operation("adaptive_avg_pool2d", &[self], || self.batched(|x| average(x, Regions::Adaptive(size.pair()))))
+    }
+
+    fn batched(&self, run: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        match self.rank() {
+            4 => run(self),
+            3 => Ok(run(&self.unsqueeze(0))?.squeeze(0)),
+            _ => Err(error!(Shape, "the input must be [batch, channels, height, width] or [channels, height, width]")),
+        }
+    }
+}
+
+fn convolve(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptions) -> Result<Tensor> {
+    let (ConvOptions { stride, padding, dilation, groups }, [_, _, height, width]) = (options, weight.sizes()?);
+    let conv = Conv { window: Window { kernel: [height, width], stride, padding, dilation }, groups };
+    let inputs: Vec<&Tensor> = [x, weight].into_iter().chain(bias).collect();
+    Ok(apply(Op::Conv(Box::new(conv)), &inputs)?.record(&inputs, [x, weight], move |input, grad, [x, weight]| {
+        Ok(match input {
+            0 => produce(Op::ConvBackwardInput(Box::new(conv)), &[grad, weight], x.spec()),
+            1 => produce(Op::ConvBackwardWeight(Box::new(conv)), &[grad, x], weight.spec()),
+            _ => grad.sum([0, 2, 3]),
+        })
+    }))
+}
+
+fn average(x: &Tensor, regions: Regions) -> Result<Tensor> {
+    let (y, spec) = (apply(Op::AvgPool(Box::new(regions)), &[x])?, x.spec());
+    Ok(y.record(&[x], [], move |_, grad, []| Ok(produce(Op::AvgPoolBackward(Box::new(regions)), &[grad], spec))))
+}
