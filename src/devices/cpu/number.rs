@@ -41,7 +41,7 @@ unsafe impl Zeroable for Flag {}
 unsafe impl Pod for Flag {}
 
 macro_rules! stored {
-    ($type:ty, |$x:ident| $to_f32:expr, $to_i64:expr, $from_f32:expr, $from_i64:expr $(, $($more:item)*)?) => {
+    ($type:ty, |$x:ident| $to_f32:expr, $to_i64:expr, $from_f32:expr, $from_i64:expr $(, $more:item)*) => {
         impl Stored for $type {
             #[inline(always)]
             fn to_f32(self) -> f32 { let $x = self; $to_f32 }
@@ -51,7 +51,7 @@ macro_rules! stored {
             fn from_f32($x: f32) -> Self { $from_f32 }
             #[inline(always)]
             fn from_i64($x: i64) -> Self { $from_i64 }
-            $($($more)*)?
+            $($more)*
         }
     };
 }
