@@ -1,9 +1,33 @@
-//! x
+//! An actor-based multi-device tensor runtime.
+//!
+//! Each [`Device`] has an actor: a thread that owns the device and works through a mailbox. An operation on a
+//! [`Tensor`] queues a message and returns at once, so one thread can keep many devices busy, and many threads can
+//! share one. Errors travel with tensors, and come back when you read.
+//!
+//! ```
+//! use consort::{Device, Tensor, get_client};
+//!
+//! let (here, there): (Device, Device) = ("cpu:0".parse()?, "cpu:1".parse()?);
+//! consort::seed(42); // A broadcast: it reaches every actor, even those yet to start.
+//!
+//! let x = Tensor::from_vec(vec![1.0f32, 2.0, 3.0, 4.0], [2, 2], here);
+//! let y = (x.matmul(&x.transpose(0, 1)) * 0.5 + &x).to(there);
+//! get_client(there)?.sync()?; // A barrier: everything queued on `there` has finished.
+//! assert_eq!(y.to_vec::<f32>()?, [3.5, 7.5, 8.5, 16.5]);
+//! # Ok::<(), consort::Error>(())
+//! ```
+//!
+//! [`nn`] has modules and layers, [`train`] has optimizers and [`DataParallel`](train::DataParallel), and
+//! [`library`] reads and writes files.
+
 mod actors;
 mod devices;
 mod error;
+pub mod library;
+pub mod nn;
 mod ops;
 mod tensor;
+pub mod train;
 
 #[cfg(feature = "fault-injection")]
 pub use actors::faults;

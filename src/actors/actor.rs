@@ -78,7 +78,7 @@ impl<E: Engine> Actor<E> {
         match message {
             Message::Run { ref op, ref inputs, ref outputs, ref mut origin } => {
                 let outcome = self.attempt(origin, inputs, |actor| actor.execute(op, inputs, outputs));
-                self.finish(inputs, outputs, outcome, if matches!(op, Op::Update(_)) { op.edited() } else { 0 });
+                self.finish(inputs, outputs, outcome, op.preserved());
             }
             Message::Send { input, reply, mut origin } => {
                 let inputs = [input];

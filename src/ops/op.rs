@@ -55,6 +55,8 @@ pub(crate) enum Op {
     Concat {
         dim: usize,
     },
+    /// Old values and new ones of the same shape and dtype: the new.
+    Replace,
     /// Values and a condition: the values, or a failure with this text if the condition is false anywhere.
     Check(&'static str),
     /// `[n, c, h, w]` to `[n, c, kernel positions, places]`, with zeros for padding.
@@ -123,7 +125,7 @@ impl Op {
         self.is_elementwise()
             || matches!(self, Fill(_) | Iota(_) | Random(_) | Reduce { .. } | Cumsum { .. } | Sort { .. } | Matmul)
             || matches!(self, Gather { .. } | ScatterAdd { .. } | Assign(_) | Concat { .. } | Check(_))
-            || matches!(self, Unfold(_) | Fold(_))
+            || matches!(self, Replace | Unfold(_) | Fold(_))
     }
 
     /// Each output element depends only on the inputs' elements at its own index, so it may overwrite one of them.
@@ -136,6 +138,16 @@ impl Op {
         use Op::*;
         matches!(self, Gather { .. } | ScatterAdd { .. } | CrossEntropy { .. } | Check(_))
             || matches!(self, Binary(op) | BinaryScalar { op, .. } if matches!(op, BinaryOp::Remainder))
+    }
+
+    /// How many of the first outputs are state: if the operation fails, they keep the values of the inputs with the
+    /// same numbers, which are dense.
+    pub(crate) fn preserved(&self) -> usize {
+        match self {
+            Op::Replace => 1,
+            Op::Update(_) => self.edited(),
+            _ => 0,
+        }
     }
 
     /// How many of the first outputs start out as the input with the same number, for the kernel to edit in place.

@@ -101,6 +101,10 @@ impl sealed::Pair for [usize; 2] {
     }
 }
 
+pub(crate) fn pair(sizes: impl Pair) -> [usize; 2] {
+    sizes.pair()
+}
+
 /// A dimension of a tensor of this rank. As in PyTorch, a rank-0 tensor accepts 0 and -1.
 pub(super) fn axis(dim: impl Integer, rank: usize) -> Result<usize> {
     let (dim, count) = (dim.get(), rank.max(1) as i64);

@@ -80,6 +80,10 @@ impl Tensor {
         self.node.is_some()
     }
 
+    pub(crate) fn leaf_id(&self) -> Option<u64> {
+        self.node.as_ref().map(|node| node.id)
+    }
+
     pub(super) fn linked(&self, kind: Kind, inputs: SmallVec<[Option<Arc<Node>>; 3]>) -> Tensor {
         let node = Node { id: next_id(), spec: self.spec(), device: self.device(), site: scope::site(), kind, inputs };
         Self { node: Some(Arc::new(node)), ..self.detach() }

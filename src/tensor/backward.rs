@@ -16,7 +16,7 @@ pub struct Gradients(HashMap<u64, Tensor>);
 impl Gradients {
     /// The gradient of a parameter or of a tensor from [`Tensor::requires_grad`], if the result depended on it.
     pub fn get(&self, leaf: &Tensor) -> Option<&Tensor> {
-        self.0.get(&leaf.node.as_ref()?.id)
+        self.0.get(&leaf.leaf_id()?)
     }
 
     /// Adds the gradients of another pass to these.

@@ -32,6 +32,7 @@ mod window;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+pub(crate) use arguments::pair;
 pub use arguments::{Integer, Integers, Pair};
 pub use arithmetic::Operand;
 pub use attention::AttentionOptions;
@@ -160,6 +161,11 @@ impl Tensor {
             Home::Slot { client, slot, .. } => Ok((client, *slot)),
             Home::Failed { error, .. } => Err(error.clone()),
         }
+    }
+
+    /// The tensor's error, if it failed before it could be queued.
+    pub(crate) fn queued(&self) -> Result<()> {
+        self.slot().map(drop)
     }
 
     fn operand(&self, slot: Slot) -> ops::Operand {

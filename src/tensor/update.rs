@@ -1,4 +1,4 @@
-//! The instruction behind an optimizer's step.
+//! Changes to state, which leave it as it was if they fail.
 
 use super::launch::launch;
 use super::{Tensor, operation};
@@ -6,6 +6,14 @@ use crate::DType;
 use crate::ops::{Dims, Op, Spec, UpdateRule};
 
 impl Tensor {
+    /// `new`, of the same shape, in this tensor's dtype; or this tensor's own values if `new` fails.
+    pub(crate) fn replaced_by(&self, new: &Tensor) -> Tensor {
+        let old = self.detach().into_dense();
+        let replaced =
+            launch(Op::Replace, &[&old, &new.detach().cast(self.dtype())], &[old.spec()], &[], None).swap_remove(0);
+        if replaced.slot().is_ok() { replaced } else { old }
+    }
+
     /// Updates dense parameters, each followed by its state in `state`, in place where they have no other handle.
     ///
     /// Returns the new state and a receipt. If the receipt fails, so that the step did not happen, the new state

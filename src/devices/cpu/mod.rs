@@ -130,6 +130,7 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
         Op::ScatterAdd { dim } => index::scatter_add(*dim, x[1], x[2], out),
         Op::Assign(part) => copy::assign(part, x[1], out),
         Op::Concat { dim } => copy::concat(*dim, x, out),
+        Op::Replace => copy::copy(x[1], out),
         Op::Check(message) => reduce::check(message, x[1]),
         Op::Unfold(window) => unfold::unfold(window, x[0], out),
         Op::Fold(window) => unfold::fold(window, x[0], out),

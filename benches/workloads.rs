@@ -1,0 +1,122 @@
+//! Times the workloads of docs/performance.md through the public API, and prints a line of JSON for each.
+//!
+//!     cargo bench --bench workloads -- [NAME...]
+//!
+//! `CONSORT_BENCH_DEVICES` lists the devices, with commas between; the default is `cpu`.
+
+#[allow(dead_code, reason = "only the command checks image sizes")]
+#[path = "../src/bin/consort/models.rs"]
+mod models;
+
+use std::time::Instant;
+
+use consort::train::{AdamW, DataParallel, Optimizer};
+use consort::{DType, Device, Error, ErrorKind, Result, Tensor};
+use models::{Classifier, Cnn, Mlp};
+
+type Workload = fn(Device) -> Result<f64>;
+
+const WORKLOADS: [(&str, Workload); 8] = [
+    ("dispatch", dispatch),
+    ("roundtrip", roundtrip),
+    ("chain", chain),
+    ("matmul", matmul),
+    ("mlp", |device| step::<Mlp>(device, 100)),
+    ("cnn", |device| step::<Cnn>(device, 20)),
+    ("mlp-dp2", |_| parallel_step::<Mlp>(100)),
+    ("cnn-dp2", |_| parallel_step::<Cnn>(20)),
+];
+
+/// The median time of `run`, after two to warm up. What it returns is kept until it has been timed.
+fn median_seconds<T>(repeats: usize, mut run: impl FnMut() -> Result<T>) -> Result<f64> {
+    let mut times = Vec::new();
+    for _ in 0..repeats + 2 {
+        let start = Instant::now();
+        let _result = run()?;
+        times.push(start.elapsed().as_secs_f64());
+    }
+    times[2..].sort_by(f64::total_cmp);
+    Ok(times[2 + repeats / 2])
+}
+
+fn dispatch(device: Device) -> Result<f64> {
+    let y = Tensor::ones([16], DType::F32, device);
+    let seconds = median_seconds(9, || {
+        let x = (0..100_000).fold(Tensor::zeros([16], DType::F32, device), |x, _| &x + &y);
+        assert_eq!(x.to_vec::<f32>()?[0], 100_000.0);
+        Ok(())
+    })?;
+    Ok(seconds / 100_000.0)
+}
+
+fn roundtrip(device: Device) -> Result<f64> {
+    let y = Tensor::ones([1], DType::F32, device);
+    let seconds = median_seconds(9, || {
+        let mut x = Tensor::zeros([1], DType::F32, device);
+        for count in 1..=10_000 {
+            x = &x + &y;
+            assert_eq!(x.item::<f32>()?, count as f32);
+        }
+        Ok(())
+    })?;
+    Ok(seconds / 10_000.0)
+}
+
+fn computed(tensor: Tensor) -> Result<Tensor> {
+    tensor.wait().map(|()| tensor)
+}
+
+fn chain(device: Device) -> Result<f64> {
+    let [x, a, b] = [(); 3].map(|()| Tensor::randn([1 << 22], device));
+    median_seconds(21, || {
+        let y = ((&x * &a + &b).tanh() * 0.5 + &x).relu() * &a - &b;
+        computed(y)
+    })
+}
+
+fn matmul(device: Device) -> Result<f64> {
+    let [a, b] = [(); 2].map(|()| Tensor::randn([1024, 1024], device));
+    median_seconds(21, || computed(a.matmul(&b)))
+}
+
+fn batch(device: Device) -> (Tensor, Tensor) {
+    (Tensor::rand([128, 1, 28, 28], device), Tensor::randint(0..10, [128], device))
+}
+
+fn step<M: Classifier>(device: Device, steps: usize) -> Result<f64> {
+    let (mut model, (images, labels)) = (M::new([28, 28], 10, device), batch(device));
+    let mut optimizer = Optimizer::new(AdamW::new(1e-3));
+    let mut step = || {
+        let grads = model.logits(&images).cross_entropy(&labels).backward()?;
+        optimizer.step(&mut model, &grads)
+    };
+    Ok(median_seconds(9, || (0..steps).try_for_each(|_| step()))? / steps as f64)
+}
+
+fn parallel_step<M: Classifier>(steps: usize) -> Result<f64> {
+    let devices = [Device::Cpu(0), Device::Cpu(1)];
+    let (mut trainer, batch) =
+        (DataParallel::new(M::new([28, 28], 10, devices[0]), AdamW::new(1e-3), &devices)?, batch(devices[0]));
+    let mut step = || trainer.step(&batch, |model, shard| model.logits(&shard.batch.0).cross_entropy(&shard.batch.1));
+    Ok(median_seconds(9, || (0..steps).try_for_each(|_| step().map(drop)))? / steps as f64)
+}
+
+fn main() -> Result<()> {
+    let asked: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();
+    let names = WORKLOADS.map(|(name, _)| name);
+    if let Some(unknown) = asked.iter().find(|name| !names.contains(&name.as_str())) {
+        return Err(Error::new(ErrorKind::Invalid, format!("no workload is called {unknown}; there are {names:?}")));
+    }
+    for device in std::env::var("CONSORT_BENCH_DEVICES").unwrap_or("cpu".into()).split(',') {
+        let device: Device = device.parse()?;
+        for (name, workload) in
+            WORKLOADS.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|asked| asked == name))
+        {
+            consort::seed(0);
+            let (seconds, on) =
+                (workload(device)?, if name.ends_with("dp2") { "cpu:0,cpu:1".into() } else { device.to_string() });
+            println!(r#"{{"peer": "consort", "workload": "{name}", "seconds": {seconds:e}, "device": "{on}"}}"#);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! Linear maps, convolutions, embeddings and dropout.
+
+use super::{Mode, Param};
+use crate::{ConvOptions, Device, Pair, Tensor, module};
+
+/// A parameter drawn uniformly from `-bound` to `bound`.
+#[track_caller]
+pub(super) fn uniform(shape: &[usize], bound: f64, device: Device) -> Param {
+    Param::new(Tensor::rand(shape, device) * (2.0 * bound) - bound)
+}
+
+/// PyTorch's default for a weight `[outputs, ..]` and its bias: within one over the root of the fan-in.
+#[track_caller]
+fn weight_and_bias(shape: &[usize], device: Device) -> (Param, Option<Param>) {
+    let fan_in: f64 = shape[1..].iter().map(|&size| size as f64).product();
+    let bound = if fan_in > 0.0 { fan_in.sqrt().recip() } else { 0.0 };
+    (uniform(shape, bound, device), Some(uniform(&shape[..1], bound, device)))
+}
+
+/// The channels that one filter sees. A count that does not divide is reported by the convolution.
+fn per_group(channels: usize, options: ConvOptions) -> usize {
+    channels / options.groups.max(1)
+}
+
+/// `x * weightᵀ + bias`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Linear {
+    /// `[outputs, inputs]`.
+    pub weight: Param,
+    /// `[outputs]`.
+    pub bias: Option<Param>,
+}
+
+module!(Linear { weight, bias });
+
+impl Linear {
+    /// A layer with random weights and bias.
+    #[track_caller]
+    pub fn new(inputs: usize, outputs: usize, device: Device) -> Self {
+        let (weight, bias) = weight_and_bias(&[outputs, inputs], device);
+        Self { weight, bias }
+    }
+
+    /// A layer with these parameters; for example, with a weight that is tied to an embedding's.
+    pub fn from_parts(weight: Param, bias: Option<Param>) -> Self {
+        Self { weight, bias }
+    }
+
+    /// The layer without its bias.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+
+    /// From `[.., inputs]` to `[.., outputs]`.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        x.linear(&self.weight, self.bias.as_deref())
+    }
+}
+
+macro_rules! convolution {
+    ($(#[$doc:meta])* $name:ident, $method:ident, $kernel:ty, $sizes:expr) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug)]
+        pub struct $name {
+            /// `[outputs, inputs / groups, ..kernel]`.
+            pub weight: Param,
+            /// `[outputs]`.
+            pub bias: Option<Param>,
+            options: ConvOptions,
+        }
+
+        module!($name { weight, bias });
+
+        impl $name {
+            /// A layer from `inputs` channels to `outputs`, with random weights and bias.
+            #[track_caller]
+            pub fn new(inputs: usize, outputs: usize, kernel: $kernel, options: ConvOptions, device: Device) -> Self {
+                let shape = [&[outputs, per_group(inputs, options)][..], &$sizes(kernel)].concat();
+                let (weight, bias) = weight_and_bias(&shape, device);
+                Self { weight, bias, options }
+            }
+
+            /// The layer without its bias.
+            #[must_use]
+            pub fn without_bias(self) -> Self {
+                Self { bias: None, ..self }
+            }
+
+            #[doc = concat!("See [`Tensor::", stringify!($method), "`].")]
+            #[track_caller]
+            pub fn forward(&self, x: &Tensor) -> Tensor {
+                x.$method(&self.weight, self.bias.as_deref(), self.options)
+            }
+        }
+    };
+}
+
+convolution! {
+    /// A convolution over `[batch, channels, length]`.
+    Conv1d, conv1d, usize, |width| [width]
+}
+
+convolution! {
+    /// A convolution over `[batch, channels, height, width]`.
+    Conv2d, conv2d, impl Pair, crate::tensor::pair
+}
+
+/// A table of vectors, looked up by id.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Embedding {
+    /// `[count, width]`.
+    pub weight: Param,
+}
+
+module!(Embedding { weight });
+
+impl Embedding {
+    /// A table of standard normal values.
+    #[track_caller]
+    pub fn new(count: usize, width: usize, device: Device) -> Self {
+        Self { weight: Param::new(Tensor::randn([count, width], device)) }
+    }
+
+    /// From integer ids `[..]` to `[.., width]`.
+    #[track_caller]
+    pub fn forward(&self, ids: &Tensor) -> Tensor {
+        self.weight.embedding(ids)
+    }
+}
+
+/// [`Tensor::dropout`] in training, and nothing in evaluation.
+#[derive(Clone, Debug)]
+pub struct Dropout {
+    p: f64,
+    mode: Mode,
+}
+
+module!(Dropout { mode });
+
+impl Dropout {
+    /// A layer that drops elements with probability `p`.
+    pub fn new(p: f64) -> Self {
+        Self { p, mode: Mode::default() }
+    }
+
+    /// The probability in the current mode.
+    pub(super) fn p(&self) -> f64 {
+        if self.mode.is_training() { self.p } else { 0.0 }
+    }
+
+    /// Keeps the shape.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        x.dropout(self.p())
+    }
+}

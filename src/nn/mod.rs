@@ -1,0 +1,19 @@
+//! Modules and layers, with PyTorch's parameter names, layouts and initializers.
+//!
+//! A model is a plain struct of layers with a `forward` method of its own. [`module!`](crate::module) lists its
+//! fields, which makes it a [`Module`]: something that can be trained, moved, saved and loaded.
+
+mod attention;
+mod layers;
+mod module;
+mod norms;
+mod parts;
+mod state;
+mod weights;
+
+pub use attention::{KvCache, MultiHeadAttention};
+pub use layers::{Conv1d, Conv2d, Dropout, Embedding, Linear};
+pub use module::Module;
+pub use norms::{BatchNorm2d, LayerNorm, RmsNorm};
+pub use parts::{Parts, PartsMut};
+pub use state::{Buffer, Mode, Param, ParamId};

@@ -1,0 +1,146 @@
+//! What can be done to any model, given the list of its parts.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use super::{Buffer, Param, ParamId, Parts, PartsMut, weights};
+use crate::library::safetensors;
+use crate::{DType, Device, Error, Result, Tensor};
+
+/// A layer or a model. Implement it with [`module!`](crate::module).
+pub trait Module {
+    /// Lists each field that is itself a module, with [`Parts::add`].
+    fn parts<'a>(&'a self, parts: &mut Parts<'a>);
+
+    /// Lists the same fields, under the same names and in the same order.
+    fn parts_mut<'a>(&'a mut self, parts: &mut PartsMut<'a>);
+
+    /// Every parameter with its name, frozen ones too. A tied one appears under each of its names.
+    fn parameters(&self) -> Vec<(String, &Param)> {
+        Parts::of(self).params
+    }
+
+    /// The same, to be changed.
+    fn parameters_mut(&mut self) -> Vec<(String, &mut Param)> {
+        PartsMut::of(self).params
+    }
+
+    /// Every buffer with its name.
+    fn buffers(&self) -> Vec<(String, &Buffer)> {
+        Parts::of(self).buffers
+    }
+
+    /// Puts every layer in training mode, as it is at first.
+    fn train(&mut self) {
+        PartsMut::of(self).modes.into_iter().for_each(|mode| mode.evaluating = false);
+    }
+
+    /// Puts every layer in evaluation mode: no dropout, and batch norm by its running statistics.
+    fn eval(&mut self) {
+        PartsMut::of(self).modes.into_iter().for_each(|mode| mode.evaluating = true);
+    }
+
+    /// Leaves every parameter out of training. Gradients still flow through the module to its inputs.
+    fn freeze(&mut self) {
+        change(self, |value| value.detach(), Tensor::clone);
+    }
+
+    /// Makes every float parameter trainable.
+    fn unfreeze(&mut self) {
+        change(self, |value| if value.is_tracked() { value.clone() } else { Param::leaf(value, true) }, Tensor::clone);
+    }
+
+    /// A snapshot that tracks nothing, for evaluation and serving. It shares memory until the original is updated.
+    #[must_use]
+    fn detached(&self) -> Self
+    where
+        Self: Clone,
+    {
+        changed(self, Tensor::detach, Tensor::clone)
+    }
+
+    /// A copy whose parameters have new identities, so that it can sit beside the original in one model without
+    /// being tied to it. Ties within it are kept.
+    #[must_use]
+    fn untied(&self) -> Self
+    where
+        Self: Clone,
+    {
+        let (mut copy, mut ids) =
+            (changed(self, |value| Param::leaf(value, value.is_tracked()), Tensor::clone), HashMap::new());
+        for (_, param) in copy.parameters_mut() {
+            param.id = *ids.entry(param.id).or_insert_with(ParamId::fresh);
+        }
+        copy
+    }
+
+    /// A copy on another device, with the same identities.
+    #[must_use]
+    fn to_device(&self, device: Device) -> Self
+    where
+        Self: Clone,
+    {
+        changed(self, |value| Param::leaf(&value.to(device), value.is_tracked()), |value| value.to(device))
+    }
+
+    /// A copy with its floats in another dtype, with the same identities.
+    #[must_use]
+    fn to_dtype(&self, dtype: DType) -> Self
+    where
+        Self: Clone,
+    {
+        let cast = |value: &Tensor| if value.dtype().is_float() { value.cast(dtype) } else { value.clone() };
+        changed(self, |value| Param::leaf(&cast(value), value.is_tracked()), cast)
+    }
+
+    /// Every parameter and buffer by name, untracked.
+    fn state_dict(&self) -> BTreeMap<String, Tensor> {
+        let Parts { params, buffers, .. } = Parts::of(self);
+        let params = params.into_iter().map(|(name, param)| (name, param.detach()));
+        params.chain(buffers.into_iter().map(|(name, buffer)| (name, buffer.get()))).collect()
+    }
+
+    /// Sets every parameter and buffer from the tensor of its name, converted to its dtype and device. One name is
+    /// enough for a tied parameter.
+    ///
+    /// # Errors
+    ///
+    /// Names what is missing, unexpected or of another shape. The module is then unchanged.
+    fn load_state_dict(&mut self, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
+        weights::load(PartsMut::of(self), tensors)
+    }
+
+    /// Writes the [`state_dict`](Self::state_dict) as a safetensors file, which appears whole or not at all.
+    fn save(&self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        safetensors::save(path, &self.state_dict())
+    }
+
+    /// Reads a safetensors file, as [`load_state_dict`](Self::load_state_dict) does.
+    fn load(&mut self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        let tensors = safetensors::load(&path, Device::default())?;
+        self.load_state_dict(&tensors)
+            .map_err(|error| Error::new(error.kind(), format!("{}: {error}", path.as_ref().display())))
+    }
+}
+
+/// Maps every parameter and buffer. Tied parameters are mapped once, and so stay tied.
+fn change(module: &mut (impl Module + ?Sized), param: impl Fn(&Tensor) -> Tensor, buffer: impl Fn(&Tensor) -> Tensor) {
+    let (parts, mut done) = (PartsMut::of(module), HashMap::new());
+    for (_, Param { id, value }) in parts.params {
+        let (old, new) = done.entry(*id).or_insert_with(|| (value.clone(), param(value)));
+        *value = if old.is(value) && old.is_tracked() == value.is_tracked() { new.clone() } else { param(value) };
+    }
+    parts.buffers.iter().for_each(|(_, state)| state.set(&buffer(&state.get())));
+}
+
+fn changed<M: Module + Clone>(module: &M, param: impl Fn(&Tensor) -> Tensor, buffer: impl Fn(&Tensor) -> Tensor) -> M {
+    let mut copy = module.clone();
+    change(&mut copy, param, buffer);
+    copy
+}

@@ -1,0 +1,123 @@
+//! What modules are made of: parameters, buffers and the training mode.
+
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::error::ensure;
+use crate::{Result, Tensor};
+
+/// The identity of a parameter, which lasts across updates, devices and clones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ParamId(u64);
+
+impl ParamId {
+    pub(super) fn fresh() -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        Self(IDS.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// A tensor that an optimizer updates. It dereferences to its current value.
+///
+/// A clone has the same identity. In another model it is a copy that goes its own way; in the same model it is a
+/// *tie*, which is updated, moved and loaded as one with the original.
+#[derive(Clone, Debug)]
+pub struct Param {
+    pub(super) id: ParamId,
+    /// Dense, and a leaf unless it is frozen.
+    pub(crate) value: Tensor,
+}
+
+impl Param {
+    /// A new parameter, trainable if it holds floats.
+    #[track_caller]
+    pub fn new(value: Tensor) -> Self {
+        Self { id: ParamId::fresh(), value: Self::leaf(&value, true) }
+    }
+
+    #[track_caller]
+    pub(crate) fn leaf(value: &Tensor, trainable: bool) -> Tensor {
+        let value = value.detach().contiguous();
+        if trainable && value.dtype().is_float() { value.requires_grad() } else { value }
+    }
+
+    /// The parameter's identity.
+    pub fn id(&self) -> ParamId {
+        self.id
+    }
+
+    /// Whether it is left out of training.
+    pub fn is_frozen(&self) -> bool {
+        !self.value.is_tracked()
+    }
+
+    /// Replaces the values by others of the same shape, converted to this dtype and device. To change a tied
+    /// parameter, set one and clone it to the others.
+    #[track_caller]
+    pub fn set(&mut self, value: &Tensor) -> Result<()> {
+        value.check()?;
+        ensure!(
+            value.shape() == self.shape(),
+            Shape,
+            "a parameter of {:?} cannot be set to {:?}",
+            self.shape(),
+            value.shape()
+        );
+        let value = Self::leaf(&value.cast(self.dtype()).to(self.device()), !self.is_frozen());
+        value.wait()?;
+        self.value = value;
+        Ok(())
+    }
+}
+
+impl Deref for Param {
+    type Target = Tensor;
+
+    fn deref(&self) -> &Tensor {
+        &self.value
+    }
+}
+
+/// State that is saved and moved with a module but not trained, such as running statistics. `forward(&self)` may
+/// update it. A clone is independent.
+#[derive(Debug)]
+pub struct Buffer(Mutex<Tensor>);
+
+impl Buffer {
+    /// A buffer with these values.
+    pub fn new(value: Tensor) -> Self {
+        Self(Mutex::new(value.detach()))
+    }
+
+    /// The current values.
+    pub fn get(&self) -> Tensor {
+        self.0.lock().clone()
+    }
+
+    /// Replaces the values. They are not tracked.
+    pub fn set(&self, value: &Tensor) {
+        let _old = std::mem::replace(&mut *self.0.lock(), value.detach());
+    }
+}
+
+impl Clone for Buffer {
+    fn clone(&self) -> Self {
+        Self::new(self.get())
+    }
+}
+
+/// Whether a layer is training, as it is at first, or evaluating. [`Module::train`](super::Module::train) and
+/// [`Module::eval`](super::Module::eval) set every field of this type.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mode {
+    pub(super) evaluating: bool,
+}
+
+impl Mode {
+    /// Whether the layer is training.
+    pub fn is_training(self) -> bool {
+        !self.evaluating
+    }
+}

@@ -1,0 +1,75 @@
+//! What a loss closure returns.
+
+use crate::error::ensure;
+use crate::{DType, Result, Tensor};
+
+/// A shard's mean loss, and how much it counts for beside the other shards'.
+#[derive(Clone, Debug)]
+pub struct Loss {
+    pub(super) value: Tensor,
+    weight: Weight,
+}
+
+#[derive(Clone, Debug)]
+enum Weight {
+    Rows,
+    Known(f64),
+    Counted(Tensor),
+}
+
+impl Loss {
+    /// A mean over `weight` things, where that is not the shard's rows.
+    pub fn weighted(mean: Tensor, weight: f64) -> Self {
+        Self { value: mean, weight: Weight::Known(weight) }
+    }
+
+    /// A mean over a number of things that is counted on the device, such as `labels.ne(-100).sum_all()`.
+    pub fn counted(mean: Tensor, count: &Tensor) -> Self {
+        Self { value: mean, weight: Weight::Counted(count.detach().cast(DType::F32)) }
+    }
+
+    pub(super) fn weight(&self, rows: usize) -> Result<f64> {
+        self.value.check()?;
+        ensure!(
+            self.value.numel() == 1,
+            Shape,
+            "a loss must be one value, the shard's mean, not {:?}",
+            self.value.shape()
+        );
+        let weight = match &self.weight {
+            Weight::Rows => rows as f64,
+            Weight::Known(weight) => *weight,
+            Weight::Counted(count) => count.item::<f32>()?.into(),
+        };
+        ensure!(
+            weight.is_finite() && weight >= 0.0,
+            Invalid,
+            "a loss's weight must be finite and not negative, not {weight}"
+        );
+        Ok(weight)
+    }
+}
+
+/// A [`Loss`]; a `Tensor`, which is a mean over the shard's rows; or a `Result` of either.
+pub trait IntoLoss {
+    /// The loss, or an error that ends the step.
+    fn into_loss(self) -> Result<Loss>;
+}
+
+impl IntoLoss for Loss {
+    fn into_loss(self) -> Result<Loss> {
+        Ok(self)
+    }
+}
+
+impl IntoLoss for Tensor {
+    fn into_loss(self) -> Result<Loss> {
+        Ok(Loss { value: self, weight: Weight::Rows })
+    }
+}
+
+impl<L: IntoLoss> IntoLoss for Result<L> {
+    fn into_loss(self) -> Result<Loss> {
+        self?.into_loss()
+    }
+}
