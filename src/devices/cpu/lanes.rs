@@ -55,6 +55,7 @@ pub(super) fn fold<T: Copy, const N: usize>(
         }
         total = lanes[0];
     }
+    #[allow(clippy::needless_range_loop, reason = "the index is into each input, not into the list of them")]
     for i in len - len % LANES..len {
         total = combine(total, term(from_fn(|input| inputs[input][i])));
     }

@@ -79,8 +79,9 @@ fn max_row<C: Number>(window: &Window, x: &[C], image: [usize; 2], row: usize, m
         let columns = window.covered(1, column, image[1]);
         let mut best = (C::LEAST, (rows.start * image[1] + columns.start) as i32);
         for start in rows.clone().map(|row| row * image[1]) {
-            for pixel in start + columns.start..start + columns.end {
-                best = challenge(best, x[pixel], pixel as i32);
+            let pixels = start + columns.start..start + columns.end;
+            for (pixel, &value) in pixels.clone().zip(&x[pixels]) {
+                best = challenge(best, value, pixel as i32);
             }
         }
         (*maximum, *winner) = best;
