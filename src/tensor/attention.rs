@@ -43,8 +43,8 @@ impl AttentionOptions {
 impl Tensor {
     /// Scaled dot-product attention of these queries, all as `[batch, heads, length, width]`.
     ///
-    /// Keys and values may have fewer heads, each shared by neighbouring query heads. A query that sees no key gives
-    /// zeros.
+    /// Keys and values may have fewer heads, each shared by neighbouring query heads. A batch of 1 broadcasts. A query
+    /// that sees no key gives zeros.
     #[track_caller]
     pub fn attention(&self, key: &Tensor, value: &Tensor, options: AttentionOptions) -> Tensor {
         let operands: Vec<&Tensor> = [self, key, value].into_iter().chain(&options.mask).collect();
@@ -55,13 +55,14 @@ impl Tensor {
                 if mask.dtype() == DType::Bool { mask.where_cond(0.0, f32::NEG_INFINITY) } else { mask.clone() }
             };
             let mask = options.mask.as_ref().map(additive);
-            let inputs: Vec<&Tensor> = [self, key, value].into_iter().chain(&mask).collect();
+            let [query, key, value] = &with_one_batch([self, key, value]);
+            let inputs: Vec<&Tensor> = [query, key, value].into_iter().chain(&mask).collect();
             if options.dropout != 0.0 {
                 rules::outputs(&Op::Attention(settings), &inputs.iter().map(|input| input.spec()).collect::<Vec<_>>())?;
                 return with_dropout(settings, &inputs, options.dropout);
             }
             let (y, count) = (apply(Op::Attention(settings), &inputs)?, inputs.len());
-            Ok(y.record_jointly(&inputs, [self, key, value, inputs[count - 1]], move |grad, saved, wanted| {
+            Ok(y.record_jointly(&inputs, [query, key, value, inputs[count - 1]], move |grad, saved, wanted| {
                 let mut outputs: Vec<Spec> = saved[..3].iter().map(Tensor::spec).collect();
                 if wanted.get(3) == Some(&true) {
                     outputs.push(Spec { dtype: DType::F32, shape: outputs[0].shape.with(3, outputs[1].shape[2]) });
@@ -113,6 +114,15 @@ impl Tensor {
             }))
         })
     }
+}
+
+/// Expands each batch of 1 to the size of the others. Whatever else is amiss is left to the shape rule.
+fn with_one_batch(operands: [&Tensor; 3]) -> [Tensor; 3] {
+    let batch = operands.iter().filter_map(|x| x.shape().first()).find(|&&batch| batch != 1);
+    operands.map(|x| match (x.shape(), batch) {
+        (&[1, heads, length, width], Some(&batch)) => x.expand([batch, heads, length, width]),
+        _ => x.clone(),
+    })
 }
 
 fn with_dropout(settings: AttentionOp, inputs: &[&Tensor], p: f64) -> Result<Tensor> {

@@ -9,12 +9,17 @@ use crate::{DType, Result};
 
 impl Tensor {
     /// For each position of `indices`, the element there, but with its position along `dim` replaced by the index.
-    /// `indices` has the same rank, and is no larger in the other dimensions.
+    /// `indices` has the same rank, and is no larger in the other dimensions, unless it is empty.
     #[track_caller]
     pub fn gather(&self, dim: impl Integer, indices: &Tensor) -> Tensor {
         operation("gather", &[self, indices], || {
             let (dim, lifted) = (axis(dim, self.rank())?, indices.lifted());
-            let source = self.lifted().slice(&*corner(&self.lifted_shape(), lifted.shape(), Some(dim))?);
+            let source = match corner(&self.lifted_shape(), lifted.shape(), Some(dim)) {
+                Err(_) if indices.numel() == 0 => {
+                    return Ok(self.reshape(self.numel()).gather(0, &indices.reshape(0)).reshape(indices.shape()));
+                }
+                corner => self.lifted().slice(&*corner?),
+            };
             let spec = source.spec();
             let picked = apply(Op::Gather { dim }, &[&source, &lifted])?.record(
                 &[&source],

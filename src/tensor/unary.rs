@@ -87,6 +87,9 @@ impl Tensor {
 
 fn unary(op: UnaryOp, x: &Tensor) -> Result<Tensor> {
     use UnaryOp::*;
+    if op == Sign && x.dtype() == DType::Bool {
+        return Ok(x.clone());
+    }
     ensure!(!op.keeps_integers() || x.dtype() != DType::Bool, DType, "not defined for bool");
     if !op.keeps_integers() && !x.dtype().is_float() {
         return unary(op, &x.cast(DType::F32));

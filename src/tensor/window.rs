@@ -2,9 +2,9 @@
 
 use super::launch::{apply, apply_all, produce};
 use super::{Pair, Tensor, operation};
-use crate::Result;
 use crate::error::{ensure, error};
-use crate::ops::{Conv, Op, Regions, Window};
+use crate::ops::{Conv, Op, Regions, Spec, Window, rules};
+use crate::{DType, Result};
 
 /// The settings of a convolution. The defaults are PyTorch's: stride 1, no padding, no dilation, one group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,6 +138,9 @@ fn convolve(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOpt
     let (ConvOptions { stride, padding, dilation, groups }, [_, _, height, width]) = (options, weight.sizes()?);
     let conv = Conv { window: Window { kernel: [height, width], stride, padding, dilation }, groups };
     let inputs: Vec<&Tensor> = [x, weight].into_iter().chain(bias).collect();
+    if x.dtype().is_integer() && inputs.iter().all(|input| input.dtype() == x.dtype()) {
+        return convolve_integers(conv, &inputs);
+    }
     Ok(apply(Op::Conv(Box::new(conv)), &inputs)?.record(&inputs, [x, weight], move |input, grad, [x, weight]| {
         Ok(match input {
             0 => produce(Op::ConvBackwardInput(Box::new(conv)), &[grad, weight], x.spec()),
@@ -145,6 +148,16 @@ fn convolve(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOpt
             _ => grad.sum([0, 2, 3]),
         })
     }))
+}
+
+/// Convolution kernels take floats alone, so this is a product with the unfolded windows.
+fn convolve_integers(conv: Conv, inputs: &[&Tensor]) -> Result<Tensor> {
+    let floats: Vec<Spec> = inputs.iter().map(|input| Spec { dtype: DType::F32, ..input.spec() }).collect();
+    let shape = rules::outputs(&Op::Conv(Box::new(conv)), &floats)?[0].shape;
+    let ([batch, filters, places], [_, _, size]) = (shape.around(1), floats[1].shape.around(0));
+    let patches = apply(Op::Unfold(Box::new(conv.window)), &inputs[..1])?.reshape([batch, conv.groups, size, places]);
+    let y = inputs[1].reshape([conv.groups, filters / conv.groups, size]).matmul(&patches).reshape(&*shape);
+    Ok(inputs.get(2).into_iter().fold(y, |y, bias| y + bias.reshape([filters, 1, 1])))
 }
 
 fn average(x: &Tensor, regions: Regions) -> Result<Tensor> {
