@@ -207,10 +207,14 @@ pub(super) fn binary(name: &'static str, op: BinaryOp, a: Operand, b: Operand) -
         };
         let negative_power = op == BinaryOp::Pow && !dtype.is_float() && scalar.to_i64() < 0;
         ensure!(!negative_power, Invalid, "integers cannot be raised to a negative power");
-        // A number is compared at the tensor's precision, so that `half(0.1) == 0.1`.
+        // A number is compared at the tensor's precision, so that `half(0.1) == 0.1`. An integer wraps, as in PyTorch.
+        let wraps = op.is_comparison() || op == BinaryOp::Remainder;
         let scalar = match dtype {
             DType::F16 if op.is_comparison() => f16::from_f64(scalar.to_f64()).into(),
             DType::BF16 if op.is_comparison() => bf16::from_f64(scalar.to_f64()).into(),
+            DType::I32 if wraps => (scalar.to_i64() as i32).into(),
+            DType::I8 if wraps => (scalar.to_i64() as i8).into(),
+            DType::U8 if wraps => (scalar.to_i64() as u8).into(),
             _ => scalar,
         };
         let x = x.to_tensor(dtype, beside);
@@ -233,16 +237,25 @@ fn record_pair(op: BinaryOp, y: &Tensor, a: &Tensor, b: &Tensor) -> Tensor {
             (Div, 0) => grad / b,
             (Div, _) => -grad * (a / b / b),
             // Where the power does not vary, as at 0 to the 0, the gradient is 0 rather than NaN.
-            (Pow, 0) => grad * (b * a.pow((b - 1).masked_fill(&b.eq(0), 0))),
+            // In a half type, taking 1 from the exponent could round it to a whole number.
+            (Pow, 0) => grad * (b * a.cast(DType::F32).pow((b.cast(DType::F32) - 1).masked_fill(&b.eq(0), 0))),
             (Pow, _) => grad * (a.pow(b) * a.masked_fill(&a.eq(0).logical_and(b.ge(0)), 1).log()),
             (Remainder, 0) => grad.clone(),
-            (Remainder, _) => -grad * ((a - a.remainder(b)) / b).round(),
+            (Remainder, _) => -grad * floored_quotient(&a.cast(DType::F32), &b.cast(DType::F32)),
             // Equal operands share the gradient.
             (Maximum, _) => own.eq(other).where_cond(grad * 0.5, grad).masked_fill(&own.lt(other), 0),
             (Minimum, _) => own.eq(other).where_cond(grad * 0.5, grad).masked_fill(&own.gt(other), 0),
             _ => unreachable!("{op:?} has no gradient"),
         })
     })
+}
+
+/// The whole number that goes with `a.remainder(b)`. Flooring `a / b` would be one too many where that rounds up.
+fn floored_quotient(a: &Tensor, b: &Tensor) -> Tensor {
+    let (quotient, remainder) = (a / b, a.remainder(b));
+    // The remainder is infinite only for an infinite divisor of the other sign.
+    let whole = (&quotient - &remainder / b).round().masked_fill(&remainder.isinf(), -1);
+    b.eq(0).where_cond(quotient, whole)
 }
 
 fn record_scalar(op: BinaryOp, y: &Tensor, x: &Tensor, scalar: f64, reversed: bool) -> Tensor {

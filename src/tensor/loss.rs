@@ -82,7 +82,7 @@ impl Tensor {
                 },
             );
             Ok(match options.reduction {
-                Reduction::Mean => (losses.sum_all() / list.ne(ignore).sum_all()).cast(self.dtype()),
+                Reduction::Mean => (losses.sum_all() / list.cast(DType::I64).ne(ignore).sum_all()).cast(self.dtype()),
                 reduction => reduction.apply(losses.reshape(expected), self.dtype()),
             })
         })
@@ -107,19 +107,14 @@ impl Tensor {
             let (p, target) =
                 (unit(&p, "a probability is not from 0 to 1")?, unit(&target, "a target is not from 0 to 1")?);
             // The floors are applied first, so that no infinity is made on the way.
-            let logs = |p: &Tensor| {
-                let (never, always) = (p.eq(0), p.eq(1));
-                let yes = p.masked_fill(&never, 1).log().masked_fill(&never, -100).clamp_min(-100);
-                (yes, (-p.masked_fill(&always, 0)).log1p().masked_fill(&always, -100))
-            };
-            let ((yes, no), t) = (logs(&p.detach()), target.detach());
-            let losses = ((&t - 1) * no - t * yes).record(&[&p, &target], [&p, &target], move |input, grad, [p, t]| {
+            let (x, t, never, always) = (p.detach(), target.detach(), p.eq(0), p.eq(1));
+            let yes = x.masked_fill(&never, 1).log().masked_fill(&never, -100).clamp_min(-100);
+            let no = (-x.masked_fill(&always, 0)).log1p().masked_fill(&always, -100);
+            let losses = ((&t - 1) * no - t * yes).record(&[&p, &target], [&p, &target], |input, grad, [p, t]| {
                 Ok(match input {
                     0 => grad * (p - t) / (p * (1.0 - p)).clamp_min(1e-12),
-                    _ => {
-                        let (yes, no) = logs(p);
-                        grad * (no - yes)
-                    }
+                    // As in PyTorch, the target's gradient has no floor.
+                    _ => grad * ((-p).log1p() - p.log()),
                 })
             });
             Ok(reduction.apply(losses, self.dtype()))

@@ -41,10 +41,10 @@ reductions! {
     amax, amax_keepdim, amax_all => |x, dims| reduce(ReduceOp::Max, x, dims);
     /// The least value over dimensions, or NaN if there is one. Equal minima share the gradient.
     amin, amin_keepdim, amin_all => |x, dims| reduce(ReduceOp::Min, x, dims);
-    /// Whether any value is nonzero, over dimensions.
-    any, any_keepdim, any_all => |x, dims| Ok(reduce(ReduceOp::Sum, &x.cast(DType::Bool), dims)?.gt(0));
-    /// Whether every value is nonzero, over dimensions.
-    all, all_keepdim, all_all => |x, dims| Ok(reduce(ReduceOp::Sum, &x.logical_not(), dims)?.eq(0));
+    /// Whether any value is nonzero, over dimensions. As in PyTorch, `u8` gives `u8` and the rest `bool`.
+    any, any_keepdim, any_all => |x, dims| Ok(reduce(ReduceOp::Sum, &x.cast(DType::Bool), dims)?.gt(0).cast(truth(x)));
+    /// Whether every value is nonzero, over dimensions. As in PyTorch, `u8` gives `u8` and the rest `bool`.
+    all, all_keepdim, all_all => |x, dims| Ok(reduce(ReduceOp::Sum, &x.logical_not(), dims)?.eq(0).cast(truth(x)));
 }
 
 impl Tensor {
@@ -143,6 +143,11 @@ impl Tensor {
     }
 }
 
+/// The dtype that `any` and `all` give.
+fn truth(x: &Tensor) -> DType {
+    if x.dtype() == DType::U8 { DType::U8 } else { DType::Bool }
+}
+
 fn count(x: &Tensor, dims: Dims) -> usize {
     dims.iter().map(|&dim| x.shape()[dim]).product()
 }
@@ -167,5 +172,8 @@ fn variance(x: &Tensor, dims: Dims, correction: f64) -> Result<Tensor> {
     // The deviations sum to zero, so no gradient flows through the mean.
     let deviations = &wide - reduce(ReduceOp::Mean, &wide.detach(), dims)?;
     let freedom = (count(x, dims) as f64 - correction).max(0.0);
-    Ok((reduce(ReduceOp::Sum, &deviations.pow(2), dims)? / freedom).cast(x.dtype()))
+    // Shrinking by a power of two is exact, and keeps the squares from overflowing unless the variance does.
+    let shrink = 0.5f64.powi(freedom.max(1.0).sqrt().log2().ceil() as i32);
+    let squares = reduce(ReduceOp::Sum, &(deviations * shrink).pow(2), dims)?;
+    Ok((squares / (freedom * shrink * shrink)).cast(x.dtype()))
 }

@@ -152,7 +152,8 @@ pub(super) fn gelu_tanh(x: f32) -> f32 {
 
 #[inline(always)]
 pub(super) fn gelu_tanh_slope(x: f32) -> f32 {
-    let x = clamp(x, -20.0, 20.0);
+    // The slope is flat beyond these bounds. At infinity it is NaN, as in PyTorch and for the exact form.
+    let x = clamp(x, -20.0, 20.0) + 0.0 * x;
     let gate = sigmoid(x * (GELU_A + GELU_B * x * x));
     gate + x * gate * (1.0 - gate) * (GELU_A + 3.0 * GELU_B * x * x)
 }
