@@ -69,8 +69,12 @@ def topk(x: Tensor, k: int, dim: int) -> list[Tensor]:
 def batch_norm(x: Tensor, *affine: Tensor, eps: float) -> list[Tensor]:
     weight, bias = (*affine, None, None)[:2]
     wide = x.detach().to(torch.promote_types(x.dtype, F32))
-    variance, mean = torch.var_mean(wide, dim=[0, *range(2, x.dim())], correction=0)
-    return [F.batch_norm(x, None, None, weight, bias, training=True, eps=eps), mean, variance]
+    dims = [0, *range(2, x.dim())]
+    return [
+        F.batch_norm(x, None, None, weight, bias, training=True, eps=eps),
+        wide.mean(dims),
+        wide.var(dims, correction=0),
+    ]
 
 
 def batch_norm_with(x: Tensor, mean: Tensor, variance: Tensor, *affine: Tensor, eps: float) -> Tensor:
@@ -167,7 +171,7 @@ def evaluate(case: Case, inputs: Sequence[Tensor], cotangent: Tensor | None) -> 
     result = OPERATORS[case.op](*inputs, **case.args)
     outputs = [result] if isinstance(result, Tensor) else result
     if cotangent is not None and outputs[0].requires_grad:
-        outputs[0].backward(cotangent.to(outputs[0].dtype))
+        torch.autograd.backward(outputs[0], cotangent.to(outputs[0].dtype))
     gradients = {f"grad{k}": x.grad for k, x in enumerate(inputs) if x.grad is not None}
     return {f"out{k}": output.detach() for k, output in enumerate(outputs)} | gradients
 
@@ -200,7 +204,8 @@ def solve(case: Case) -> tuple[dict[str, Tensor], float]:
 
 def write(folder: Path, solved: Iterable[tuple[Case, tuple[dict[str, Tensor], float]]]) -> int:
     counts: Counter[str] = Counter()
-    lines, stored = [], {}
+    lines = []
+    stored: dict[str, Tensor] = {}
     for case, (tensors, tolerance) in solved:
         name = f"{case.op}.{counts[case.op]}"
         counts[case.op] += 1
@@ -234,6 +239,8 @@ def unary_cases() -> Iterator[Case]:
     yield case("clamp", torch.tensor([-2, -1, 0, 0.5, 1]), min=-1, max=0.5)
     for op in ["abs", "relu", "sqrt"]:
         yield case(op, torch.tensor([0.0, 1, -1]))
+    yield case("sign", values(BOOL, 4))
+    yield case("gelu", torch.tensor([INF, -INF, 30, -30]), approximate="tanh")
     for source in DTYPES.values():
         for target in DTYPES:
             # A negative float has no defined value as a `u8`.
@@ -261,6 +268,11 @@ def binary_cases() -> Iterator[Case]:
     for op in ["maximum", "minimum"]:
         yield case(op, torch.tensor([1.0, 2, 3]), torch.tensor([3.0, 2, 1]))
     yield case("pow", torch.tensor([[0.0], [2]]), torch.tensor([0.0, 1, 2]))
+    yield case("pow", torch.tensor([-1.5, 2], dtype=BF16), torch.tensor(-0.995, dtype=F16))
+    yield case("remainder", torch.tensor([[-3.0], [3]]), torch.tensor([0, INF, -INF, 0.7]))
+    yield case("remainder", torch.tensor([-65504, 1], dtype=F16), torch.tensor([50, -65504], dtype=F16))
+    for op in ["eq", "lt", "remainder"]:
+        yield case(op, torch.tensor([0, 253, 255], dtype=U8), scalar=-3)
     yield case("remainder", values(I64, 9), -positives(I64, 9))
     for op in ["add", "mul"]:
         yield case(op, torch.tensor([127, -128, 100], dtype=I8), torch.tensor([1, -1, 100], dtype=I8))
@@ -287,13 +299,14 @@ def reduction_cases() -> Iterator[Case]:
         yield case(op, values(BF16, 3, 4), dims=[1], keepdim=False, **extra)
         yield case(op, odd, dims=[1], keepdim=False, gradients=False, **extra)
         if op not in ["mean", "var"]:
-            for dtype in [I8, BOOL]:
+            for dtype in [I8, U8, BOOL]:
                 yield case(op, values(dtype, 3, 4), dims=[1], keepdim=False)
         if op not in ["amax", "amin", "var"]:
             yield case(op, values(F32, 0, 3), dims=[0], keepdim=False)
     for op in ["amax", "amin"]:
         yield case(op, odd[2:], dims=[1], keepdim=False)
     yield case("var", values(F32, 3, 9) + 100, dims=[1], keepdim=False, correction=1)
+    yield case("var", torch.tensor([3e19, *range(8)]), dims=[0], keepdim=False, correction=1)
     yield case("sum", positives(BF16, 3001), dims=[0], keepdim=False, gradients=False)
     for x in [values(F32, 3, 19), values(F32), values(F32, 0, 3), values(F16, 4, 3), values(BF16, 3, 4), odd]:
         for op in ["argmax", "argmin"]:
@@ -347,6 +360,7 @@ def movement_cases() -> Iterator[Case]:
         yield case("repeat", x, repeats=[2, 3])
         yield case("index_select", x, indices(1, 1), dim=-1)
     yield case("slice", values(F32, 4, 2), slices=[[3, 1, 1]])
+    yield case("gather", values(F32, 3), indices(3, 4, 0), dim=0)
     yield case("chunk", values(F32, 5), chunks=4, dim=0)
     yield case("cat", values(F16, 2), values(I64, 3), values(F32, 1), dim=0)
     yield case("embedding", values(F32, 3, 2), indices(3, 0))
@@ -380,7 +394,7 @@ def product_cases() -> Iterator[Case]:
 
 
 def window_cases() -> Iterator[Case]:
-    plain: dict[str, Any] = {"stride": [1, 1], "padding": [0, 0], "dilation": [1, 1], "groups": 1}
+    plain: dict[str, Any] = {"stride": [1, 1], "padding": [0, 0], "dilation": [1, 1]}
     for dtype in TOLERANCES:
         x, weight, bias = values(dtype, 2, 4, 5, 6), values(dtype, 6, 2, 3, 2), values(dtype, 6)
         yield case("conv2d", x, weight, bias, stride=[2, 1], padding=[1, 2], dilation=[1, 2], groups=2)
@@ -388,9 +402,11 @@ def window_cases() -> Iterator[Case]:
         for op in ["max_pool2d", "avg_pool2d"]:
             yield case(op, x[:, :2], kernel_size=[3, 2], stride=[2, 1], padding=[1, 1])
         yield case("adaptive_avg_pool2d", x[0], output_size=[3, 4])
-    yield case("conv2d", values(F32, 3, 4, 4), values(F32, 2, 3, 1, 1), **plain)
-    yield case("conv2d", values(F32, 1, 3, 5, 5), values(F32, 3, 1, 3, 3), **plain | {"groups": 3})
-    yield case("conv2d", values(F32, 0, 2, 4, 4), values(F32, 2, 2, 3, 3), values(F32, 2), **plain)
+    yield case("conv2d", values(F32, 3, 4, 4), values(F32, 2, 3, 1, 1), groups=1, **plain)
+    yield case("conv2d", values(F32, 1, 3, 5, 5), values(F32, 3, 1, 3, 3), groups=3, **plain)
+    yield case("conv2d", values(F32, 0, 2, 4, 4), values(F32, 2, 2, 3, 3), values(F32, 2), groups=1, **plain)
+    for dtype in [I64, I8]:
+        yield case("conv2d", values(dtype, 2, 4, 3, 4), values(dtype, 2, 2, 2, 3), values(dtype, 2), groups=2, **plain)
     ties = torch.tensor([[[1, 1, NAN, 0, -INF, -INF], [1, 1, 2, 0, -INF, -INF]]])
     for x in [ties, values(F32, 0, 1, 4, 4)]:
         for op in ["max_pool2d", "avg_pool2d"]:
@@ -426,6 +442,7 @@ def loss_cases() -> Iterator[Case]:
         (values(F32, 5), indices(5)),
         (values(F32, 2, 3, 4), indices(3, 2, 4)),
         (values(F32, 0, 3), indices(3, 0)),
+        (values(F32, 2, 157), torch.tensor([156, 0], dtype=U8)),
         (values(F32, 2, 3), torch.tensor([-100, -100])),
         (torch.tensor([[1000, -INF, 0], [-INF, 1, 2]]), torch.tensor([2, 1])),
     ]:
@@ -434,7 +451,7 @@ def loss_cases() -> Iterator[Case]:
         yield case(op, values(F32).sigmoid(), values(F32).sigmoid(), reduction="mean")
         yield case(op, values(F32, 0), values(F32, 0), reduction="sum")
     target = torch.tensor([0.0, 1, 0, 1])
-    yield case("binary_cross_entropy", torch.tensor([0.0, 0, 1, 1]), target, reduction="none", gradients=False)
+    yield case("binary_cross_entropy", torch.tensor([0.0, 0, 1, 1]), target, reduction="none")
     yield case("binary_cross_entropy_with_logits", torch.tensor([-200.0, -200, 200, 0]), target, reduction="none")
 
 
@@ -452,6 +469,9 @@ def attention_cases() -> Iterator[Case]:
             yield case("rope", values(dtype, 2, 2, 3, 10), angles.cos(), angles.sin(), interleaved=interleaved)
     for queries, keys in [(1, 9), (3, 7), (4, 2), (0, 3)]:
         yield case("attention", *qkv(F32, queries, keys), causal=True)
+    q, k, v = qkv(F32, 2, 3)
+    yield case("attention", q[:1], k, v, causal=False)
+    yield case("attention", q, k[:1], v[:1], causal=True)
     yield case("attention", *qkv(F32, 3, 5), blinding, causal=True)
     yield case("attention", *qkv(F32, 3, 5), torch.where(blinding, 0.5, -INF), causal=False, scale=2.0)
     yield case("attention", values(F32, 1, 1, 67, 2), values(F32, 1, 1, 301, 2), values(F32, 1, 1, 301, 1), causal=True)

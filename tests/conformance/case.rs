@@ -25,7 +25,10 @@ pub(crate) struct Case {
 
 impl Case {
     fn parse(line: &str, tensors: &SafeTensors) -> Outcome<Self> {
-        let fields = Arguments(serde_json::from_str::<Value>(line)?);
+        // Python writes these bare, which JSON does not allow.
+        let quote = |line: String, word| line.replace(&format!(": {word}"), &format!(": \"{word}\""));
+        let line = ["Infinity", "-Infinity", "NaN"].into_iter().fold(line.into(), quote);
+        let fields = Arguments(serde_json::from_str::<Value>(&line)?);
         let id = fields.text("id")?;
         let find = |name: &str| tensors.tensor(&format!("{id}/{name}")).ok().map(|view| Array::stored(&view));
         let numbered = |prefix| (0..).map_while(|k| find(&format!("{prefix}{k}"))).collect::<Outcome<Vec<_>>>();
