@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Writes the project's own operator cases: seeded inputs, and PyTorch's results for them.
 
     python scripts/make_cases.py [FOLDER]
