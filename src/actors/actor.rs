@@ -8,10 +8,12 @@ use std::sync::Arc;
 use std::task::Wake;
 use std::time::Instant;
 
+use tracing::level_filters::LevelFilter;
+
 use super::backlog::{Backlog, Ticket};
 use super::client::Shared;
 use super::mailbox::{Batch, Postage};
-use super::message::{Message, Origin};
+use super::message::{Map, Message, Origin, Run};
 use super::slots::{Slots, Value};
 use super::{Memory, executor, faults, ledger};
 use crate::devices::{Engine, HostBuffer};
@@ -41,45 +43,81 @@ impl<E: Engine> Actor<E> {
             self.shared.mailbox.take(&mut batch, released, set_aside, || self.engine.set_busy(false));
             self.engine.set_busy(true);
             for message in &batch.messages {
-                self.slots.admit(message.inputs(), message.outputs());
-            }
-            batch.frees.drain(..).for_each(|slot| self.slots.let_go(slot));
-            for message in batch.messages.drain(..) {
-                self.tickets += 1;
-                let mut next = Some((self.tickets, message));
-                while let Some((ticket, message)) = next {
-                    // Engines' panics are caught further in. This catches ours, and those of users' wakers.
-                    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.handle(ticket, message))) {
-                        self.lose(Error::from_panic(ErrorKind::DeviceLost, "the device is lost: its actor", &*panic));
-                    }
-                    next = self.backlog.resume();
+                match message {
+                    Message::Map(map) => self.slots.admit_alike(&map.inputs[..map.op.inputs()], map.output),
+                    _ => self.slots.admit(message.inputs(), message.outputs()),
                 }
             }
+            batch.frees.drain(..).for_each(|slot| self.slots.let_go(slot));
+            for message in &mut batch.messages {
+                if let Message::Map(map) = message {
+                    if self.map(map) {
+                        continue;
+                    }
+                    *message = Message::Run(map.generalize(*self.slots.spec(map.output)));
+                }
+                self.tickets += 1;
+                self.handle(self.tickets, message);
+                while let Some((ticket, mut message)) = self.backlog.resume() {
+                    self.handle(ticket, &mut message);
+                }
+            }
+            batch.messages.clear();
             self.shared.forget_failures(&self.slots.released);
         }
     }
 
-    fn handle(&mut self, ticket: Ticket, mut message: Message) {
-        if self.lost.is_none() {
-            let absent = message
-                .inputs()
-                .iter()
-                .map(|input| input.slot)
-                .find(|&slot| matches!(self.slots.value(slot), Value::Absent));
-            let waits = match &message {
-                Message::Receive { data, .. } => !data.is_ready(&Arc::new(Arrival(self.shared, ticket)).into()),
-                Message::Barrier(_) => self.backlog.has_earlier(ticket),
-                _ => absent.is_some(),
-            };
-            if waits {
-                return self.backlog.set_aside(ticket, message, absent);
-            }
+    /// Runs a [`Map`] the short way, unless it needs something that only the general way has.
+    #[inline(always)]
+    fn map(&mut self, map: &Map) -> bool {
+        if faults::any() || LevelFilter::current() == LevelFilter::TRACE || self.lost.is_some() {
+            return false;
         }
-        match message {
-            Message::Run { ref op, ref inputs, ref outputs, ref mut origin } => {
-                let outcome = self.attempt(origin, inputs, |actor| actor.execute(op, inputs, outputs));
-                self.finish(inputs, outputs, outcome, op.preserved());
+        guarded(|| executor::map(&mut self.engine, &mut self.slots, map)).unwrap_or_else(|error| {
+            let mut run = map.generalize(*self.slots.spec(map.output));
+            let error = self.blame(error, &mut run.origin, &run.inputs);
+            self.finish(&run.inputs, &run.outputs, Some((error, 0)));
+            true
+        })
+    }
+
+    fn handle(&mut self, ticket: Ticket, message: &mut Message) {
+        // Engines' panics are caught further in. This catches ours, and those of users' wakers.
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            if !self.sets_aside(ticket, message) {
+                self.carry_out(message);
             }
+        }));
+        if let Err(panic) = outcome {
+            self.lose(Error::from_panic(ErrorKind::DeviceLost, "the device is lost: its actor", &*panic));
+        }
+    }
+
+    /// Moves a message to the backlog if it has to wait for another device.
+    #[inline]
+    fn sets_aside(&mut self, ticket: Ticket, message: &mut Message) -> bool {
+        let mut inputs = message.inputs().iter().map(|input| input.slot);
+        let absent = inputs.find(|&slot| matches!(self.slots.value(slot), Value::Absent));
+        let waits = match message {
+            _ if self.lost.is_some() => false,
+            Message::Receive { data, .. } => !data.is_ready(&Arc::new(Arrival(self.shared, ticket)).into()),
+            Message::Barrier(_) => self.backlog.has_earlier(ticket),
+            _ => absent.is_some(),
+        };
+        if waits {
+            self.backlog.set_aside(ticket, std::mem::replace(message, Message::Taken), absent);
+        }
+        waits
+    }
+
+    #[inline]
+    fn carry_out(&mut self, message: &mut Message) {
+        if let Message::Run(run) = message {
+            let Run { op, inputs, outputs, origin } = &mut **run;
+            let outcome = self.attempt(origin, inputs, |actor| actor.execute(op, inputs, outputs));
+            return self.finish(inputs, outputs, outcome.err().map(|error| (error, op.preserved())));
+        }
+        match std::mem::replace(message, Message::Taken) {
             Message::Send { input, reply, mut origin } => {
                 let inputs = [input];
                 let data = self.attempt(&mut origin, &inputs, |actor| actor.download(&inputs[0]));
@@ -87,14 +125,16 @@ impl<E: Engine> Actor<E> {
                 reply.send(data);
             }
             Message::Receive { data, output, mut origin } => {
-                let outcome = self.attempt(&mut origin, &[], |actor| actor.upload(data.take(), output));
-                self.finish(&[], &[output], outcome, 0);
+                let outcome = self.attempt(&mut origin, &[], |actor| actor.upload(data.take(), output.slot));
+                self.finish(&[], &[*output], outcome.err().map(|error| (error, 0)));
             }
             Message::Barrier(reply) => reply.send(self.barrier()),
             Message::Arrived(ticket) => self.backlog.wake(ticket),
+            Message::Map(_) | Message::Run(_) | Message::Taken => {}
         }
     }
 
+    #[inline]
     fn execute(&mut self, op: &Op, inputs: &[Operand], outputs: &[Target]) -> Result<()> {
         if op.is_core() || (self.engine.has_kernel(op) && !faults::hides_fused_kernels(self.shared.device)) {
             executor::execute(&mut self.engine, &mut self.slots, op, inputs, outputs)
@@ -108,9 +148,9 @@ impl<E: Engine> Actor<E> {
         self.engine.download(input.buffer.expect("the input is ready"), input.dtype, input.layout)
     }
 
-    fn upload(&mut self, data: Option<Result<HostBuffer>>, output: Target) -> Result<()> {
+    fn upload(&mut self, data: Option<Result<HostBuffer>>, slot: Slot) -> Result<()> {
         let data = data.unwrap_or_else(|| Err(error!(Device, "the sending device is lost")))?;
-        self.slots.replace(output.slot, Value::Ready(self.engine.upload(data)?));
+        self.slots.replace(slot, Value::Ready(self.engine.upload(data)?));
         Ok(())
     }
 
@@ -125,6 +165,7 @@ impl<E: Engine> Actor<E> {
     }
 
     /// Does `work` unless an input has failed, whose error is then inherited. A new error is tied to `origin`.
+    #[inline]
     fn attempt<T>(
         &mut self,
         origin: &mut Origin,
@@ -136,8 +177,8 @@ impl<E: Engine> Actor<E> {
                 return Err(error.clone());
             }
         }
-        let (device, site) = (self.shared.device, origin.site);
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
+        let (device, site) = (self.shared.device, &origin.site);
+        let outcome = guarded(|| {
             if let Some(lost) = &self.lost {
                 return Err(lost.repeat(None));
             }
@@ -149,8 +190,7 @@ impl<E: Engine> Actor<E> {
                 tracing::trace!(%device, operation, backward, ?shapes, ?elapsed, at = %site.location, "ran");
             }
             Ok(value)
-        }));
-        let outcome = outcome.unwrap_or_else(|panic| Err(Error::from_panic(ErrorKind::Engine, "the engine", &*panic)));
+        });
         outcome.map_err(|error| self.blame(error, origin, inputs))
     }
 
@@ -164,7 +204,8 @@ impl<E: Engine> Actor<E> {
         let error = origin.backtrace.take().map_or(error.clone(), |backtrace| error.repeat(Some(*backtrace)));
         // An error that came with a transfer already has an origin, and is not this device's fault.
         if error.attribute(origin.site, device, || self.shapes(inputs)) {
-            tracing::warn!(%device, %error, "operation failed");
+            // A subscriber's panic must not hide the failure that it was being told of.
+            let _ = catch_unwind(AssertUnwindSafe(|| tracing::warn!(%device, %error, "operation failed")));
             if error.kind() == ErrorKind::DeviceLost {
                 self.lose(error.clone());
             }
@@ -175,8 +216,9 @@ impl<E: Engine> Actor<E> {
 
     /// Passes a failure on to the outputs, except that the first `kept` keep the values of their inputs: an
     /// optimizer step that did not happen must leave its state as it was.
-    fn finish(&mut self, inputs: &[Operand], outputs: &[Target], outcome: Result<()>, kept: usize) {
-        if let Err(error) = outcome {
+    #[inline]
+    fn finish(&mut self, inputs: &[Operand], outputs: &[Target], failure: Option<(Error, usize)>) {
+        if let Some((error, kept)) = failure {
             for (number, output) in outputs.iter().enumerate() {
                 match inputs[..kept].get(number).and_then(|input| self.slots.input(input).buffer.cloned()) {
                     Some(buffer) => drop(self.slots.replace(output.slot, Value::Ready(buffer))),
@@ -200,6 +242,13 @@ impl<E: Engine> Actor<E> {
             self.lost = Some(cause);
         }
     }
+}
+
+/// Turns a panic in the engine into an error.
+#[inline(always)]
+fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|panic| Err(Error::from_panic(ErrorKind::Engine, "the engine", &*panic)))
 }
 
 /// Tells an actor that data it set a message aside for has come.

@@ -43,6 +43,7 @@ impl Backlog {
         self.woken.push(Reverse(ticket));
     }
 
+    #[inline]
     pub(super) fn filled(&mut self, slot: Slot) {
         if !self.readers.is_empty() {
             self.woken.extend(self.readers.remove(&slot).into_iter().flatten().map(Reverse));
@@ -55,7 +56,12 @@ impl Backlog {
     }
 
     /// The earliest message that is worth trying again.
+    #[inline]
     pub(super) fn resume(&mut self) -> Option<(Ticket, Message)> {
+        if self.messages.is_empty() {
+            self.woken.clear();
+            return None;
+        }
         while let Some(Reverse(ticket)) = self.woken.pop() {
             if let Some(message) = self.messages.remove(&ticket) {
                 self.bytes = self.bytes.wrapping_sub(message.bytes());

@@ -12,12 +12,12 @@ use smallvec::SmallVec;
 
 use super::ledger::{self, Caller};
 use super::mailbox::{Load, Mailbox, Postage};
-use super::message::{Message, Origin};
+use super::message::{Map, Message, Origin, Run};
 use super::sync::{IS_ACTOR, may_block};
 use super::{Generator, reply};
 use crate::devices::HostBuffer;
 use crate::error::{Site, error};
-use crate::ops::{Op, Operand, Slot, Spec, Target};
+use crate::ops::{MapOp, Op, Operand, Slot, Spec, Target};
 use crate::{DType, Device, Error, Result};
 
 const MAILBOX_LIMIT: Load = Load { messages: 1024, bytes: 32 << 20 };
@@ -135,27 +135,46 @@ impl Client {
         &self.0.generator
     }
 
-    /// Queues an operation, and writes the slots of its outputs into `outputs`. The handles of `given_up` end in the
-    /// same step, so that the actor is sure to see that this is their last use.
-    #[inline]
+    /// Queues an operation, and returns the slots of its outputs. The handles of `given_up` end in the same step, so
+    /// that the actor is sure to see that this is their last use.
     pub(crate) fn run(
         &self,
         op: Op,
         inputs: SmallVec<[Operand; 3]>,
-        outputs: &mut [Target],
+        outputs: &[Spec],
         given_up: &[Slot],
         site: Site,
-    ) {
+    ) -> SmallVec<[Slot; 4]> {
         let mut origin = Origin::new(site);
         if op.checks_values() {
             origin.backtrace = Some(Box::new(Backtrace::capture()));
         }
-        let pressing = !op.is_elementwise() && outputs[0].spec.bytes() >= COSTLY;
+        let pressing = !op.is_elementwise() && outputs[0].bytes() >= COSTLY;
+        let outputs = outputs.iter().map(|&spec| Target { slot: 0, spec }).collect();
+        let mut run = Box::new(Run { op, inputs, outputs, origin });
         self.0.mailbox.send(Postage { bytes: 0, pressing, waits: !IS_ACTOR.get() }, |queue| {
-            outputs.iter_mut().for_each(|output| output.slot = queue.new_slot());
-            queue.batch.messages.push(Message::Run { op, inputs, outputs: SmallVec::from_slice(outputs), origin });
+            run.outputs.iter_mut().for_each(|output| output.slot = queue.new_slot());
+            let slots = run.outputs.iter().map(|output| output.slot).collect();
+            queue.batch.messages.push(Message::Run(run));
             queue.batch.frees.extend_from_slice(given_up);
-        });
+            slots
+        })
+    }
+
+    /// As [`run`](Self::run), for the operations that a [`Map`] can hold. It allocates nothing.
+    #[inline(always)]
+    pub(crate) fn map(&self, op: MapOp, inputs: [Slot; 2], given_up: [bool; 2], site: Site) -> Slot {
+        let (caller, waits) = (Caller::current(), !IS_ACTOR.get());
+        self.0.mailbox.send(
+            Postage { bytes: 0, pressing: false, waits },
+            #[inline(always)]
+            |queue| {
+                let output = queue.new_slot();
+                queue.batch.messages.push(Message::Map(Map { op, inputs, output, site, caller }));
+                (0..2).filter(|&input| given_up[input]).for_each(|input| queue.batch.frees.push(inputs[input]));
+                output
+            },
+        )
     }
 
     /// Asks for a view's elements. A read always passes; a transfer `waits` for room.
@@ -171,7 +190,11 @@ impl Client {
         let (origin, bytes) = (Origin::new(site), spec.bytes());
         self.0.mailbox.send(Postage { bytes, pressing: bytes >= COSTLY, waits: !IS_ACTOR.get() }, |queue| {
             let slot = queue.new_slot();
-            queue.batch.messages.push(Message::Receive { data: data.0, output: Target { slot, spec }, origin });
+            queue.batch.messages.push(Message::Receive {
+                data: data.0,
+                output: Box::new(Target { slot, spec }),
+                origin,
+            });
             slot
         })
     }

@@ -1,11 +1,14 @@
 //! Runs one operation on an engine: finds buffers for its outputs, reusing dead inputs, and decomposes it if the
 //! engine has no kernel for it.
 
+use std::slice::from_mut;
+
 use smallvec::SmallVec;
 
+use super::message::Map;
 use super::slots::{Slots, Value};
 use crate::Result;
-use crate::devices::{Engine, Output};
+use crate::devices::Engine;
 use crate::ops::{Op, Operand, Slot, Spec, Target, decompose};
 
 /// Fills the outputs' slots. The inputs must all be ready, and are left so if this fails before the kernel starts.
@@ -16,44 +19,107 @@ pub(super) fn execute<E: Engine>(
     inputs: &[Operand],
     targets: &[Target],
 ) -> Result<()> {
+    if op.is_elementwise() {
+        elementwise(engine, slots, op, inputs, targets[0].slot)
+    } else {
+        run(engine, slots, op, inputs, targets)
+    }
+}
+
+/// Runs any operation. The outputs that it edits take over their inputs' buffers if those are dead, or else start as copies.
+fn run<E: Engine>(
+    engine: &mut E,
+    slots: &mut Slots<E::Buffer>,
+    op: &Op,
+    inputs: &[Operand],
+    targets: &[Target],
+) -> Result<()> {
     let edited = op.edited();
-    let mut fresh = SmallVec::<[std::result::Result<E::Buffer, Slot>; 3]>::new();
-    for (number, target) in targets.iter().enumerate() {
-        let candidates = match number {
-            _ if number < edited => &inputs[number..=number],
-            0 if op.is_elementwise() => inputs,
-            _ => &[],
-        };
-        let dead = |input: &&Operand| slots.reusable(input, target).is_some_and(|buffer| engine.is_exclusive(buffer));
-        fresh.push(match candidates.iter().find(dead) {
-            Some(donor) => Err(donor.slot),
-            None => {
-                let mut output = [Output { buffer: engine.allocate(&target.spec)?, spec: &target.spec }];
-                if number < edited && target.spec.bytes() > 0 {
-                    engine.execute(&Op::Copy, &[slots.input(&inputs[number])], &mut output)?;
-                }
-                let [Output { buffer, .. }] = output;
-                Ok(buffer)
-            }
-        });
+    let mut fresh = SmallVec::<[Option<E::Buffer>; 3]>::new();
+    for (number, &Target { slot, .. }) in targets.iter().enumerate() {
+        if number < edited && is_dead(engine, slots, &inputs[number], slot) {
+            fresh.push(None);
+            continue;
+        }
+        let mut output = slots.output(slot, engine.allocate(slots.spec(slot))?);
+        if number < edited && slots.bytes(slot) > 0 {
+            engine.execute(&Op::Copy, &[slots.input(&inputs[number])], from_mut(&mut output))?;
+        }
+        fresh.push(Some(output.buffer));
     }
-    let mut outputs = SmallVec::<[Output<E::Buffer>; 3]>::new();
-    for (buffer, target) in fresh.drain(..).zip(targets) {
-        outputs.push(Output { buffer: buffer.unwrap_or_else(|donor| slots.take(donor)), spec: &target.spec });
+    for (buffer, input) in fresh.iter_mut().zip(inputs) {
+        buffer.get_or_insert_with(|| slots.take(input.slot));
     }
-    if !is_empty(targets) {
-        let mut views = SmallVec::<[_; 5]>::new();
-        inputs.iter().for_each(|input| views.push(slots.input(input)));
-        engine.execute(op, &views, &mut outputs)?;
+    let mut outputs: SmallVec<[_; 3]> = targets
+        .iter()
+        .zip(fresh.drain(..).flatten())
+        .map(|(target, buffer)| slots.output(target.slot, buffer))
+        .collect();
+    if !is_empty(slots, targets) {
+        engine.execute(
+            op,
+            &inputs.iter().map(|input| slots.input(input)).collect::<SmallVec<[_; 5]>>(),
+            &mut outputs,
+        )?;
     }
-    for (output, target) in outputs.drain(..).zip(targets) {
-        slots.replace(target.slot, Value::Ready(output.buffer));
+    fresh.extend(outputs.into_iter().map(|output| Some(output.buffer)));
+    for (target, buffer) in targets.iter().zip(fresh.into_iter().flatten()) {
+        slots.replace(target.slot, Value::Ready(buffer));
     }
     Ok(())
 }
 
-fn is_empty(targets: &[Target]) -> bool {
-    targets.iter().all(|target| target.spec.shape.contains(&0))
+/// Runs an elementwise operation, which has up to three inputs and may overwrite any of them.
+fn elementwise<E: Engine>(
+    engine: &mut E,
+    slots: &mut Slots<E::Buffer>,
+    op: &Op,
+    inputs: &[Operand],
+    slot: Slot,
+) -> Result<()> {
+    let buffer = match inputs.iter().find(|input| is_dead(engine, slots, input, slot)) {
+        Some(dead) => slots.take(dead.slot),
+        None => engine.allocate(slots.spec(slot))?,
+    };
+    let mut output = slots.output(slot, buffer);
+    if slots.bytes(slot) > 0 {
+        let input = |number: usize| slots.input(&inputs[number.min(inputs.len() - 1)]);
+        engine.execute(op, &[input(0), input(1), input(2)][..inputs.len()], from_mut(&mut output))?;
+    }
+    slots.replace(slot, Value::Ready(output.buffer));
+    Ok(())
+}
+
+/// Runs a [`Map`] and retires it. Returns false, having done nothing, if an input is not ready.
+#[inline(always)]
+pub(super) fn map<E: Engine>(engine: &mut E, slots: &mut Slots<E::Buffer>, map: &Map) -> Result<bool> {
+    let Map { op, inputs: [a, b], output, .. } = *map;
+    let (Some(first), Some(second)) = (slots.ready(a), slots.ready(b)) else { return Ok(false) };
+    let dead = |(buffer, last): (&E::Buffer, bool)| last && engine.is_exclusive(buffer);
+    let mut buffer = match () {
+        () if dead(first) => slots.take(a),
+        () if dead(second) => slots.take(b),
+        () => engine.allocate(slots.spec(output))?,
+    };
+    let input = |slot| slots.ready(slot).map(|(buffer, _)| buffer);
+    engine.map(op, [input(a), input(b)], &mut buffer, slots.spec(output))?;
+    slots.replace(output, Value::Ready(buffer));
+    slots.let_go(a);
+    if op.inputs() == 2 {
+        slots.let_go(b);
+    }
+    slots.let_go(output);
+    Ok(true)
+}
+
+/// Whether nobody could tell if the input's buffer became the output's.
+#[inline]
+fn is_dead<E: Engine>(engine: &E, slots: &Slots<E::Buffer>, input: &Operand, output: Slot) -> bool {
+    slots.reusable(input, output).is_some_and(|buffer| engine.is_exclusive(buffer))
+}
+
+fn is_empty<B>(slots: &Slots<B>, targets: &[Target]) -> bool {
+    targets.iter().all(|target| slots.bytes(target.slot) == 0)
 }
 
 /// As [`execute`], but as a program of core operations, in a table of its own.
@@ -64,7 +130,7 @@ pub(super) fn execute_decomposed<E: Engine>(
     inputs: &[Operand],
     targets: &[Target],
 ) -> Result<()> {
-    if is_empty(targets) {
+    if is_empty(slots, targets) {
         return execute(engine, slots, op, inputs, targets);
     }
     let (mut local, mut layouts) = (Slots::new(), Vec::new());

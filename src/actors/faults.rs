@@ -144,8 +144,13 @@ impl Drop for Injected {
     }
 }
 
+#[inline]
+pub(super) fn any() -> bool {
+    COUNT.load(SeqCst) > 0
+}
+
 fn active_on(device: Device) -> Vec<Arc<Active>> {
-    if COUNT.load(SeqCst) == 0 {
+    if !any() {
         return Vec::new();
     }
     ACTIVE.lock().iter().filter(|active| active.device == device).cloned().collect()

@@ -52,6 +52,7 @@ impl Drop for Account {
 }
 
 impl Caller {
+    #[inline]
     pub(crate) fn current() -> Self {
         thread_local!(static ACCOUNT: Account = Account::open());
         let next = |account: &Account| account.0.replace(Self { call: account.0.get().call + 1, ..account.0.get() });

@@ -11,15 +11,30 @@ use crossbeam_utils::CachePadded;
 use super::sync::{AtomicU8, Condvar, Mutex, Ordering, spin, wait};
 
 /// A batch of this many messages is worth taking at once.
-const FULL_BATCH: usize = 128;
+const FULL_BATCH: usize = 256;
 /// How long the actor lets a small batch grow. Taking each message alone would bounce the lock between cores.
 const LINGER: Duration = Duration::from_micros(10);
 /// How long the actor looks for more before it parks.
 const PATIENCE: Duration = Duration::from_micros(200);
 
+/// How many messages ahead a sender claims the memory that it will write.
+const PREFETCH: usize = 8;
+
 const EMPTY: u8 = 0;
 const FILLING: u8 = 1;
 const PRESSING: u8 = 2;
+
+/// Starts moving a place into this core's cache, for writing. The actor's core read it last, and unlocking would
+/// otherwise wait for each line to cross over.
+#[inline(always)]
+fn claim<T>(_place: &T) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..size_of::<T>()).step_by(64) {
+        let line = std::ptr::from_ref(_place).cast::<u8>().wrapping_add(offset);
+        // SAFETY: a prefetch changes no memory or register, and never faults.
+        unsafe { std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags)) };
+    }
+}
 
 /// An amount of queued work.
 #[derive(Clone, Copy, Debug, Default)]
@@ -107,13 +122,16 @@ impl<M> Mailbox<M> {
     }
 
     /// Lets `write` add a message or a free. It runs under the lock, so it must not drop a tensor.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send<R>(&self, postage: Postage, write: impl FnOnce(&mut Queue<M>) -> R) -> R {
         let mut queue = self.queue.lock();
         while postage.waits && !queue.has_room(self.limit) {
             queue = wait(&self.room, queue);
         }
         let result = write(&mut queue);
+        if let Some(ahead) = queue.batch.messages.spare_capacity_mut().get(PREFETCH) {
+            claim(ahead);
+        }
         queue.bytes = queue.bytes.saturating_add(postage.bytes);
         let signal = if postage.pressing || queue.batch.messages.len() >= FULL_BATCH { PRESSING } else { FILLING };
         if signal > queue.signalled {

@@ -2,7 +2,7 @@
 
 use std::backtrace::Backtrace;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::Memory;
 use super::backlog::Ticket;
@@ -11,7 +11,7 @@ use super::reply::{Receiver, Sender};
 use crate::Result;
 use crate::devices::HostBuffer;
 use crate::error::Site;
-use crate::ops::{Op, Operand, Target};
+use crate::ops::{MapOp, Op, Operand, Slot, Spec, Target};
 
 /// Who asked for something, and where.
 pub(super) struct Origin {
@@ -22,18 +22,46 @@ pub(super) struct Origin {
 }
 
 impl Origin {
+    #[inline]
     pub(super) fn new(site: Site) -> Self {
         Self { site, caller: Caller::current(), backtrace: None }
     }
 }
 
+/// The commonest instruction, in a form that is quick to write and to run: an elementwise operation on whole buffers
+/// of one dtype and shape, which its output shares. With one input, both slots are the same.
+pub(super) struct Map {
+    pub op: MapOp,
+    pub inputs: [Slot; 2],
+    pub output: Slot,
+    pub site: Site,
+    pub caller: Caller,
+}
+
+impl Map {
+    /// The same instruction in the general form, for when it must wait, fail or be traced.
+    #[cold]
+    pub(super) fn generalize(&self, spec: Spec) -> Box<Run> {
+        let inputs = self.inputs[..self.op.inputs()].iter().map(|&slot| Operand { slot, view: None }).collect();
+        let (outputs, origin) = (
+            smallvec![Target { slot: self.output, spec }],
+            Origin { site: self.site, caller: self.caller, backtrace: None },
+        );
+        Box::new(Run { op: self.op.into(), inputs, outputs, origin })
+    }
+}
+
+/// Any instruction.
+pub(super) struct Run {
+    pub op: Op,
+    pub inputs: SmallVec<[Operand; 3]>,
+    pub outputs: SmallVec<[Target; 1]>,
+    pub origin: Origin,
+}
+
 pub(super) enum Message {
-    Run {
-        op: Op,
-        inputs: SmallVec<[Operand; 3]>,
-        outputs: SmallVec<[Target; 1]>,
-        origin: Origin,
-    },
+    Map(Map),
+    Run(Box<Run>),
     /// A read, or the first half of a transfer.
     Send {
         input: Operand,
@@ -43,19 +71,21 @@ pub(super) enum Message {
     /// An upload, or the second half of a transfer.
     Receive {
         data: Receiver<Result<HostBuffer>>,
-        output: Target,
+        output: Box<Target>,
         origin: Origin,
     },
     /// Answered when all earlier messages have finished.
     Barrier(Sender<Result<Memory>>),
     /// The data for a `Receive` that was set aside is there.
     Arrived(Ticket),
+    /// What is left where the actor has moved a message out of its batch.
+    Taken,
 }
 
 impl Message {
     pub(super) fn inputs(&self) -> &[Operand] {
         match self {
-            Self::Run { inputs, .. } => inputs,
+            Self::Run(run) => &run.inputs,
             Self::Send { input, .. } => std::slice::from_ref(input),
             _ => &[],
         }
@@ -63,7 +93,7 @@ impl Message {
 
     pub(super) fn outputs(&self) -> &[Target] {
         match self {
-            Self::Run { outputs, .. } => outputs,
+            Self::Run(run) => &run.outputs,
             Self::Receive { output, .. } => std::slice::from_ref(output),
             _ => &[],
         }

@@ -29,6 +29,10 @@ pub use registry::{get_client, seed, sync_all};
 mod faults {
     use crate::{Device, Result};
 
+    pub(super) fn any() -> bool {
+        false
+    }
+
     pub(super) fn at_start(_: Device) -> Result<()> {
         Ok(())
     }

@@ -3,9 +3,11 @@
 //! A whole batch is admitted before any of it runs. So when an instruction runs, the table knows whether it is the
 //! last that will ever read an input.
 
+use std::rc::Rc;
+
 use crate::Error;
-use crate::devices::Input;
-use crate::ops::{DType, Layout, Operand, Slot, Target};
+use crate::devices::{Input, Output};
+use crate::ops::{Layout, Operand, Slot, Spec, Target};
 
 pub(super) enum Value<B> {
     /// Not made yet, or given up to an output.
@@ -14,11 +16,16 @@ pub(super) enum Value<B> {
     Failed(Error),
 }
 
-struct Entry<B> {
-    value: Value<B>,
-    dtype: DType,
+/// What is known of a buffer before it is made. A chain of elementwise results shares one.
+struct Form {
+    spec: Spec,
     layout: Layout,
     bytes: usize,
+}
+
+struct Entry<B> {
+    value: Value<B>,
+    form: Rc<Form>,
     /// One for the handle, and one for each mention in a message that has not run.
     holds: usize,
 }
@@ -42,26 +49,47 @@ impl<B> Slots<B> {
             self.entries[input.slot as usize].holds += 1;
         }
         for Target { slot, spec } in outputs {
-            let entry = || Entry {
-                value: Value::Absent,
-                dtype: spec.dtype,
-                layout: Layout::dense(spec.shape),
-                bytes: spec.bytes(),
-                holds: 2,
-            };
-            match self.entries.get_mut(*slot as usize) {
-                Some(old) => *old = entry(),
-                None => self.entries.resize_with(*slot as usize + 1, entry),
-            }
+            self.expect(*slot, Rc::new(Form { spec: *spec, layout: Layout::dense(spec.shape), bytes: spec.bytes() }));
         }
     }
 
+    /// As [`admit`](Self::admit), for an output that is like the first input.
+    #[inline(always)]
+    pub(super) fn admit_alike(&mut self, inputs: &[Slot], output: Slot) {
+        for &input in inputs {
+            self.entries[input as usize].holds += 1;
+        }
+        self.expect(output, self.entries[inputs[0] as usize].form.clone());
+    }
+
+    #[inline(always)]
+    fn expect(&mut self, slot: Slot, form: Rc<Form>) {
+        match self.entries.get_mut(slot as usize) {
+            Some(entry) => (entry.form, entry.holds) = (form, 2),
+            None => self.grow(slot, form),
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self, slot: Slot, form: Rc<Form>) {
+        self.entries.resize_with(slot as usize + 1, || Entry { value: Value::Absent, form: form.clone(), holds: 2 });
+    }
+
+    /// The slot's buffer if it is ready, and whether this is the last use of it.
+    #[inline(always)]
+    pub(super) fn ready(&self, slot: Slot) -> Option<(&B, bool)> {
+        let Entry { value, holds, .. } = &self.entries[slot as usize];
+        if let Value::Ready(buffer) = value { Some((buffer, *holds == 1)) } else { None }
+    }
+
     /// Notes that an admitted instruction has run.
+    #[inline]
     pub(super) fn retire(&mut self, inputs: &[Operand], outputs: &[Target]) {
         inputs.iter().for_each(|input| self.let_go(input.slot));
         outputs.iter().for_each(|output| self.let_go(output.slot));
     }
 
+    #[inline(always)]
     pub(super) fn let_go(&mut self, slot: Slot) {
         let holds = &mut self.entries[slot as usize].holds;
         *holds -= 1;
@@ -75,15 +103,25 @@ impl<B> Slots<B> {
         &self.entries[slot as usize].value
     }
 
+    pub(super) fn spec(&self, slot: Slot) -> &Spec {
+        &self.entries[slot as usize].form.spec
+    }
+
+    pub(super) fn bytes(&self, slot: Slot) -> usize {
+        self.entries[slot as usize].form.bytes
+    }
+
+    #[inline(always)]
     pub(super) fn replace(&mut self, slot: Slot, value: Value<B>) -> Value<B> {
         let entry = &mut self.entries[slot as usize];
-        let bytes = |value: &Value<B>| if matches!(value, Value::Ready(_)) { entry.bytes } else { 0 };
+        let bytes = |value: &Value<B>| if matches!(value, Value::Ready(_)) { entry.form.bytes } else { 0 };
         self.live_bytes = self.live_bytes + bytes(&value) - bytes(&entry.value);
         self.peak_bytes = self.peak_bytes.max(self.live_bytes);
         std::mem::replace(&mut entry.value, value)
     }
 
     /// Removes a buffer that is known to be there.
+    #[inline(always)]
     pub(super) fn take(&mut self, slot: Slot) -> B {
         match self.replace(slot, Value::Absent) {
             Value::Ready(buffer) => buffer,
@@ -91,20 +129,27 @@ impl<B> Slots<B> {
         }
     }
 
+    #[inline]
     pub(super) fn input<'a>(&'a self, operand: &'a Operand) -> Input<'a, B> {
-        let entry = &self.entries[operand.slot as usize];
-        let buffer = if let Value::Ready(buffer) = &entry.value { Some(buffer) } else { None };
-        Input { buffer, dtype: entry.dtype, layout: operand.view.as_deref().unwrap_or(&entry.layout) }
+        let Entry { value, form, .. } = &self.entries[operand.slot as usize];
+        let buffer = if let Value::Ready(buffer) = value { Some(buffer) } else { None };
+        let layout = operand.view.as_deref().unwrap_or(&form.layout);
+        Input { buffer, dtype: form.spec.dtype, layout }
+    }
+
+    pub(super) fn output(&self, slot: Slot, buffer: B) -> Output<'_, B> {
+        Output { buffer, spec: self.spec(slot) }
     }
 
     /// The input's buffer, if this is the last use of it and its elements lie exactly where the output's will.
-    pub(super) fn reusable(&self, input: &Operand, output: &Target) -> Option<&B> {
-        let entry = &self.entries[input.slot as usize];
-        let fits = entry.holds == 1
-            && entry.dtype == output.spec.dtype
-            && entry.bytes == output.spec.bytes()
-            && input.view.as_ref().is_none_or(|view| view.covers(entry.layout.elements()));
-        if let (true, Value::Ready(buffer)) = (fits, &entry.value) { Some(buffer) } else { None }
+    #[inline]
+    pub(super) fn reusable(&self, input: &Operand, output: Slot) -> Option<&B> {
+        let Entry { value, form, holds } = &self.entries[input.slot as usize];
+        let fits = *holds == 1
+            && form.spec.dtype == self.spec(output).dtype
+            && form.bytes == self.bytes(output)
+            && input.view.as_ref().is_none_or(|view| view.covers(form.layout.elements()));
+        if let (true, Value::Ready(buffer)) = (fits, value) { Some(buffer) } else { None }
     }
 
     /// The slots that hold a buffer.

@@ -2,7 +2,7 @@
 
 use super::HostBuffer;
 use crate::Result;
-use crate::ops::{DType, Layout, Op, Spec};
+use crate::ops::{DType, Layout, MapOp, Op, Spec};
 
 /// Buffers and kernels. An engine is built on its actor's thread and never leaves it.
 pub(crate) trait Engine {
@@ -27,6 +27,16 @@ pub(crate) trait Engine {
 
     /// Runs an operation whose inputs passed its shape rule. At least one output has elements.
     fn execute(&mut self, op: &Op, inputs: &[Input<Self::Buffer>], outputs: &mut [Output<Self::Buffer>]) -> Result<()>;
+
+    /// Runs an elementwise operation on whole buffers, which all have the output's `spec` and may be empty. An input
+    /// that is `None` is in the output.
+    fn map(
+        &mut self,
+        op: MapOp,
+        inputs: [Option<&Self::Buffer>; 2],
+        output: &mut Self::Buffer,
+        spec: &Spec,
+    ) -> Result<()>;
 
     /// Told `true` when the actor takes up work, and `false` when its mailbox has run dry.
     fn set_busy(&mut self, busy: bool);

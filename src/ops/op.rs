@@ -160,6 +160,31 @@ impl Op {
     }
 }
 
+/// An elementwise operation on floats that gives the same dtype, small enough to pass in a register.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum MapOp {
+    Unary(UnaryOp),
+    Binary(BinaryOp),
+    /// With a number on the right.
+    Scalar(BinaryOp, f32),
+}
+
+impl MapOp {
+    pub(crate) fn inputs(self) -> usize {
+        if matches!(self, Self::Binary(_)) { 2 } else { 1 }
+    }
+}
+
+impl From<MapOp> for Op {
+    fn from(op: MapOp) -> Self {
+        match op {
+            MapOp::Unary(op) => Op::Unary(op),
+            MapOp::Binary(op) => Op::Binary(op),
+            MapOp::Scalar(op, scalar) => Op::BinaryScalar { op, scalar: scalar.into(), reversed: false },
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum UnaryOp {
     Neg,

@@ -8,6 +8,7 @@
 #[inline(always)]
 pub(crate) fn blocks<const N: usize>(key: u64, draw: u64, first: u64) -> [[u32; N]; 4] {
     let mut words = [[0; N]; 4];
+    let [first_words, second_words, third_words, fourth_words] = &mut words;
     for lane in 0..N {
         let number = first.wrapping_add(lane as u64);
         let [mut a, mut b, mut c, mut d] = [number, number >> 32, draw, draw >> 32].map(|word| word as u32);
@@ -17,7 +18,7 @@ pub(crate) fn blocks<const N: usize>(key: u64, draw: u64, first: u64) -> [[u32; 
             (a, b, c, d) = ((q >> 32) as u32 ^ b ^ low, q as u32, (p >> 32) as u32 ^ d ^ high, p as u32);
             (low, high) = (low.wrapping_add(0x9E37_79B9), high.wrapping_add(0xBB67_AE85));
         }
-        (words[0][lane], words[1][lane], words[2][lane], words[3][lane]) = (a, b, c, d);
+        (first_words[lane], second_words[lane], third_words[lane], fourth_words[lane]) = (a, b, c, d);
     }
     words
 }

@@ -14,7 +14,7 @@ const MAX_ELEMENTS: usize = isize::MAX as usize / 16;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Dims {
     values: [usize; MAX_RANK],
-    rank: u8,
+    rank: usize,
 }
 
 impl Dims {
@@ -36,7 +36,7 @@ impl Dims {
     }
 
     pub(crate) fn push(&mut self, value: usize) {
-        self.values[usize::from(self.rank)] = value;
+        self.values[self.rank] = value;
         self.rank += 1;
     }
 
@@ -76,13 +76,13 @@ impl Deref for Dims {
     type Target = [usize];
 
     fn deref(&self) -> &[usize] {
-        &self.values[..usize::from(self.rank)]
+        &self.values[..self.rank]
     }
 }
 
 impl DerefMut for Dims {
     fn deref_mut(&mut self) -> &mut [usize] {
-        &mut self.values[..usize::from(self.rank)]
+        &mut self.values[..self.rank]
     }
 }
 

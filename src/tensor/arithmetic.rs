@@ -4,10 +4,10 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use super::launch::{apply, apply_giving};
+use super::launch::{apply, apply_alike, apply_giving};
 use super::{Tensor, operation};
-use crate::error::ensure;
-use crate::ops::{BinaryOp, Op};
+use crate::error::{Site, ensure};
+use crate::ops::{BinaryOp, MapOp, Op};
 use crate::{DType, Result, Scalar, bf16, f16};
 
 /// The other side of an elementwise operation: a `Tensor`, a `&Tensor` or a number, through `From`.
@@ -179,6 +179,24 @@ impl Tensor {
 /// At least one operand is a tensor.
 #[track_caller]
 pub(super) fn binary(name: &'static str, op: BinaryOp, a: Operand, b: Operand) -> Tensor {
+    let (site, owned) = (Site::here(name), |tensor: &Cow<Tensor>| matches!(tensor, Cow::Owned(_)));
+    let alike = match (&a.0, &b.0) {
+        _ if !matches!(op, BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div) => None,
+        (Side::Tensor(a), Side::Tensor(b)) => apply_alike(MapOp::Binary(op), [a, b], [owned(a), owned(b)], site),
+        (Side::Tensor(x), &Side::Number(scalar @ (Scalar::Float(_) | Scalar::Int(_)))) => {
+            apply_alike(MapOp::Scalar(op, scalar.to_f64() as f32), [x, x], [owned(x), false], site)
+        }
+        _ => None,
+    };
+    match alike {
+        Some(result) => result,
+        None => promoted(name, op, &a, &b),
+    }
+}
+
+#[track_caller]
+#[inline(never)]
+fn promoted(name: &'static str, op: BinaryOp, a: &Operand, b: &Operand) -> Tensor {
     let (mut operands, mut spent) = (SmallVec::<[&Tensor; 2]>::new(), SmallVec::<[&Tensor; 2]>::new());
     for side in [&a.0, &b.0] {
         if let Side::Tensor(tensor) = side {
@@ -194,11 +212,11 @@ pub(super) fn binary(name: &'static str, op: BinaryOp, a: Operand, b: Operand) -
     operation(name, &operands, || {
         let has_bool = a.claim().0 == DType::Bool || b.claim().0 == DType::Bool;
         ensure!(op != BinaryOp::Sub || !has_bool, DType, "not defined for bool; use `logical_not` or `bitwise_xor`");
-        let dtype = if op == BinaryOp::Div { promote(&a, &b).or_f32() } else { promote(&a, &b) };
+        let dtype = if op == BinaryOp::Div { promote(a, b).or_f32() } else { promote(a, b) };
         let beside = operands[0];
         let (x, scalar, reversed) = match (&a.0, &b.0) {
-            (_, Side::Number(scalar)) if !matches!(op, BinaryOp::Maximum | BinaryOp::Minimum) => (&a, *scalar, false),
-            (Side::Number(scalar), _) => (&b, *scalar, true),
+            (_, Side::Number(scalar)) if !matches!(op, BinaryOp::Maximum | BinaryOp::Minimum) => (a, *scalar, false),
+            (Side::Number(scalar), _) => (b, *scalar, true),
             _ => {
                 let (a, b) = (a.to_tensor(dtype, beside), b.to_tensor(dtype, beside));
                 let y = apply_giving(Op::Binary(op), &[&a, &b], spent)?;

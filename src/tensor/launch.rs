@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering;
 
 use smallvec::SmallVec;
 
-use super::{Home, Tensor, check, scope};
-use crate::error::ensure;
-use crate::ops::{Op, Spec, Target, rules};
+use super::{Home, Storage, Tensor, check, scope};
+use crate::error::{Site, ensure};
+use crate::ops::{MapOp, Op, Slot, Spec, rules};
 use crate::{Client, Device, Result, get_client};
 
 pub(super) type Tensors = SmallVec<[Tensor; 3]>;
@@ -79,24 +79,44 @@ fn queue(op: Op, inputs: &[&Tensor], outputs: &[Spec], spent: &[&Tensor], device
         let other = input.slot()?.0;
         ensure!(client.is(other), Device, "operands are on {device} and {}; move one with `to`", other.device());
     }
-    let mut targets = SmallVec::<[Target; 3]>::new();
-    for spec in outputs {
-        supported(&client, spec)?;
-        targets.push(Target { slot: 0, spec: *spec });
+    outputs.iter().try_for_each(|spec| supported(&client, spec))?;
+    let given_up: SmallVec<[_; 4]> = spent.iter().filter_map(|tensor| give_up(tensor, &client)).collect();
+    let slots = client.run(op, operands, outputs, &given_up, scope::site());
+    Ok(slots.into_iter().zip(outputs).map(|(slot, spec)| Tensor::in_slot(&client, slot, spec)).collect())
+}
+
+/// If this is the only handle to a slot on `client`, makes the caller responsible for freeing it.
+#[inline]
+fn give_up(tensor: &Tensor, client: &Client) -> Option<Slot> {
+    let Home::Slot { client: own, slot, given_up } = &tensor.storage.home else { return None };
+    (own.is(client) && Arc::strong_count(&tensor.storage) == 1)
+        .then(|| given_up.store(true, Ordering::Relaxed))
+        .map(|()| *slot)
+}
+
+/// The short way for the commonest instruction: arithmetic on untracked floats of one dtype, shape and device, none
+/// of them a view. There is nothing to convert, check or record. A single operand is passed twice. Returns `None` if the operands are of another kind.
+#[inline(always)]
+pub(super) fn apply_alike(op: MapOp, [a, b]: [&Tensor; 2], spent: [bool; 2], site: Site) -> Option<Tensor> {
+    let (first, second) = (&*a.storage, &*b.storage);
+    let (Home::Slot { client, slot: left, .. }, Home::Slot { client: other, slot: right, .. }) =
+        (&first.home, &second.home)
+    else {
+        return None;
+    };
+    let plain = |x: &Tensor| x.view.is_none() && x.node.is_none();
+    let alike = client.is(other) && first.dtype == second.dtype && first.layout.shape == second.layout.shape;
+    if !(plain(a) && plain(b) && alike && first.dtype.is_float() && check::mode() == check::Mode::Off) {
+        return None;
     }
-    let mut given_up = SmallVec::<[_; 4]>::new();
-    for tensor in spent.iter().filter(|tensor| Arc::strong_count(&tensor.storage) == 1) {
-        if let Home::Slot { client: own, slot, given_up: flag } = &tensor.storage.home
-            && own.is(&client)
-        {
-            flag.store(true, Ordering::Relaxed);
-            given_up.push(*slot);
-        }
-    }
-    client.run(op, operands, &mut targets, &given_up, scope::site());
-    let mut tensors = Tensors::new();
-    targets.iter().for_each(|target| tensors.push(Tensor::in_slot(&client, target.slot, &target.spec)));
-    Ok(tensors)
+    let given_up = [spent[0] && give_up(a, client).is_some(), spent[1] && give_up(b, client).is_some()];
+    let slot = client.map(op, [*left, *right], given_up, scope::outermost(site));
+    let home = Home::Slot { client: client.clone(), slot, given_up: false.into() };
+    Some(Tensor {
+        storage: Arc::new(Storage { home, dtype: first.dtype, layout: first.layout.clone() }),
+        view: None,
+        node: None,
+    })
 }
 
 pub(super) fn supported(client: &Client, spec: &Spec) -> Result<()> {

@@ -79,7 +79,8 @@ pub struct Tensor {
 struct Storage {
     home: Home,
     dtype: DType,
-    layout: Layout,
+    /// Dense. A chain of elementwise results shares one.
+    layout: Arc<Layout>,
 }
 
 enum Home {
@@ -143,7 +144,7 @@ impl Tensor {
     }
 
     fn new(home: Home, spec: &Spec) -> Self {
-        let storage = Storage { home, dtype: spec.dtype, layout: Layout::dense(spec.shape) };
+        let storage = Storage { home, dtype: spec.dtype, layout: Arc::new(Layout::dense(spec.shape)) };
         Self { storage: Arc::new(storage), view: None, node: None }
     }
 
@@ -198,7 +199,7 @@ impl Tensor {
     fn viewed(&self, layout: Layout) -> Self {
         Self {
             storage: self.storage.clone(),
-            view: (layout != self.storage.layout).then(|| Arc::new(layout)),
+            view: (layout != *self.storage.layout).then(|| Arc::new(layout)),
             node: None,
         }
     }

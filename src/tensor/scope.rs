@@ -15,7 +15,13 @@ thread_local!(static SITE: Cell<Option<Site>> = const { Cell::new(None) });
 /// The call that the thread is in.
 #[track_caller]
 pub(super) fn site() -> Site {
-    SITE.get().unwrap_or(Site::here("operation"))
+    outermost(Site::here("operation"))
+}
+
+/// The call that the thread is in, or else `site`.
+#[inline]
+pub(super) fn outermost(site: Site) -> Site {
+    SITE.get().unwrap_or(site)
 }
 
 /// Runs `body` as part of a call, or of none.

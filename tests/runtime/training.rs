@@ -53,9 +53,9 @@ fn assert_close(got: &[f32], want: &[f32]) {
 fn optimizers_take_the_steps_of_pytorch() {
     // Three steps on sum(w³) from [1, -2].
     let cases = [
-        (Optimizer::new(Sgd::new(0.01)), [0.915165, -2.407360]),
+        (Optimizer::new(Sgd::new(0.01)), [0.915165, -2.40736]),
         (Optimizer::new(Sgd::new(0.01).momentum(0.9).weight_decay(0.1)), [0.834766, -2.735712]),
-        (Optimizer::new(Sgd::new(0.01).momentum(0.9).nesterov(true)), [0.781588, -3.203990]),
+        (Optimizer::new(Sgd::new(0.01).momentum(0.9).nesterov(true)), [0.781588, -3.20399]),
         (Optimizer::new(AdamW::new(0.1)), [0.701520, -2.294198]),
     ];
     for (mut optimizer, want) in cases {

@@ -12,7 +12,8 @@ use crate::ops::Layout;
 const BAND: usize = 16;
 
 pub(super) fn copy(x: View, out: &mut Out) -> Result<()> {
-    if !x.is_in_place() {
+    // With no bytes of its own, the input is already in the output.
+    if !x.bytes.is_empty() {
         pack(x, out.bytes);
     }
     Ok(())

@@ -14,9 +14,10 @@ use super::view::{Out, View, load, store};
 use super::{math, pool};
 use crate::Result;
 use crate::error::ensure;
-use crate::ops::{BinaryOp, DType, Layout, Scalar, UnaryOp};
+use crate::ops::{BinaryOp, DType, Layout, MapOp, Scalar, UnaryOp};
 
 const TILE: usize = 1024;
+const TINY: usize = 32;
 
 enum Source<'a, C> {
     Dense(&'a [C]),
@@ -28,16 +29,15 @@ enum Source<'a, C> {
 
 impl<'a, C: Number> Source<'a, C> {
     fn new(view: View<'a, 'a>, out: &Out) -> Self {
-        if view.is_in_place() {
+        // An output has elements, so its inputs do; one that has no bytes has been moved there.
+        if view.bytes.is_empty() {
             return Self::InPlace;
         }
-        if view.dtype == C::DTYPE
-            && view.layout.elements() == out.shape.elements()
-            && let Some(values) = view.contiguous()
-        {
-            return Self::Dense(values);
+        let alike = view.dtype == C::DTYPE && view.layout.elements() == out.shape.elements();
+        match alike.then(|| view.contiguous()).flatten() {
+            Some(values) => Self::Dense(values),
+            None => Self::Strided(view, Box::new(view.layout.expand(*out.shape).coalesce())),
         }
-        Self::Strided(view, Box::new(view.layout.expand(*out.shape).coalesce()))
     }
 
     /// The values for the tile at `start`, whose output is `bytes`.
@@ -64,7 +64,7 @@ fn sized<C: Number>(spare: &mut Vec<C>, len: usize) -> &mut [C] {
 type Kernel<'a, C, const N: usize> = &'a (dyn Fn(&mut [C], [&[C]; N]) + Sync);
 
 /// Runs `kernel`, which takes about `cost` cheap operations an element, over every tile.
-fn tiled<C: Number, const N: usize>(sources: [Source<C>; N], out: &mut Out, cost: usize, kernel: Kernel<C, N>) {
+fn tiled<C: Number, const N: usize>(sources: &[Source<C>; N], out: &mut Out, cost: usize, kernel: Kernel<C, N>) {
     let (dtype, size, len) = (out.dtype, out.dtype.size(), out.shape.elements());
     let piece = pool::per_piece(cost).next_multiple_of(TILE);
     let run = |mut start: usize, bytes: &mut [u8]| {
@@ -72,7 +72,7 @@ fn tiled<C: Number, const N: usize>(sources: [Source<C>; N], out: &mut Out, cost
         for bytes in bytes.chunks_mut(TILE * size) {
             let count = TILE.min(len - start);
             let mut inputs: [&[C]; N] = [&[]; N];
-            for ((input, source), spare) in inputs.iter_mut().zip(&sources).zip(&mut spares) {
+            for ((input, source), spare) in inputs.iter_mut().zip(sources).zip(&mut spares) {
                 *input = source.tile(start, count, bytes, dtype, spare);
             }
             if dtype == C::DTYPE {
@@ -84,21 +84,34 @@ fn tiled<C: Number, const N: usize>(sources: [Source<C>; N], out: &mut Out, cost
             start += count;
         }
     };
-    if len <= TILE {
-        return run(0, out.bytes);
-    }
     pool::for_each(len * cost, out.bytes.chunks_mut(piece * size).enumerate(), |(number, bytes)| {
         run(number * piece, bytes)
     });
 }
 
+/// Runs an operation on a few whole `f32` values, for which tiling would take longer than the work. Returns false if
+/// there are too many. An input that has no bytes is in the output.
+#[inline(always)]
+pub(super) fn tiny(op: MapOp, [a, b]: [&[u8]; 2], out: &mut [u8]) -> bool {
+    let (out, mut old): (&mut [f32], _) = (cast_slice_mut(out), [0.0; TINY]);
+    let Some(old) = old.get_mut(..out.len()) else { return false };
+    old.copy_from_slice(out);
+    let values = |bytes| if <[u8]>::is_empty(bytes) { &*old } else { bytemuck::cast_slice(bytes) };
+    match op {
+        MapOp::Unary(op) => unary_floats(op, out, [values(a)]),
+        MapOp::Binary(op) => binary_floats(op, out, [values(a), values(b)]),
+        MapOp::Scalar(op, scalar) => binary_floats(op, out, [values(a), &[scalar; TINY]]),
+    }
+    true
+}
+
 pub(super) fn cast(x: View, out: &mut Out) -> Result<()> {
-    with_number!(x.dtype, C => tiled::<C, 1>([Source::new(x, out)], out, 1, &|out, [x]| out.copy_from_slice(x)));
+    with_number!(x.dtype, C => tiled::<C, 1>(&[Source::new(x, out)], out, 1, &|out, [x]| out.copy_from_slice(x)));
     Ok(())
 }
 
 pub(super) fn select(inputs: [View; 3], out: &mut Out) -> Result<()> {
-    with_number!(out.dtype, C => tiled::<C, 3>(inputs.map(|view| Source::new(view, out)), out, 2, &|out, inputs| {
+    with_number!(out.dtype, C => tiled::<C, 3>(&inputs.map(|view| Source::new(view, out)), out, 2, &|out, inputs| {
         vectorized!(map(out, inputs, |[condition, a, b]| if condition != C::default() { a } else { b }))
     }));
     Ok(())
@@ -107,16 +120,16 @@ pub(super) fn select(inputs: [View; 3], out: &mut Out) -> Result<()> {
 pub(super) fn unary(op: UnaryOp, x: View, out: &mut Out) -> Result<()> {
     if x.dtype.is_float() {
         let cost = if op.keeps_integers() { 1 } else { 6 };
-        tiled([Source::new(x, out)], out, cost, &|out, x| unary_floats(op, out, x));
+        tiled(&[Source::new(x, out)], out, cost, &|out, x| unary_floats(op, out, x));
     } else {
-        tiled([Source::new(x, out)], out, 1, &|out, x| unary_integers(op, out, x));
+        tiled(&[Source::new(x, out)], out, 1, &|out, x| unary_integers(op, out, x));
     }
     Ok(())
 }
 
 pub(super) fn binary(op: BinaryOp, a: View, b: View, out: &mut Out) -> Result<()> {
     if a.dtype.is_float() {
-        floats(op, [Source::new(a, out), Source::new(b, out)], out)
+        floats(op, &[Source::new(a, out), Source::new(b, out)], out)
     } else {
         integers(op, [Source::new(a, out), Source::new(b, out)], out)
     }
@@ -128,13 +141,13 @@ pub(super) fn with_scalar(op: BinaryOp, x: View, scalar: Scalar, reversed: bool,
         if reversed { [scalar, x] } else { [x, scalar] }
     }
     if x.dtype.is_float() {
-        floats(op, pair(x, f32::of_scalar(scalar), reversed, out), out)
+        floats(op, &pair(x, f32::of_scalar(scalar), reversed, out), out)
     } else {
         integers(op, pair(x, scalar.to_i64(), reversed, out), out)
     }
 }
 
-fn floats(op: BinaryOp, sources: [Source<f32>; 2], out: &mut Out) -> Result<()> {
+fn floats(op: BinaryOp, sources: &[Source<f32>; 2], out: &mut Out) -> Result<()> {
     use BinaryOp::*;
     let cost = if matches!(op, Pow | Remainder | SiluBackward | GeluBackward | GeluTanhBackward) { 12 } else { 1 };
     match sources[1] {
@@ -146,7 +159,7 @@ fn floats(op: BinaryOp, sources: [Source<f32>; 2], out: &mut Out) -> Result<()> 
 
 fn integers(op: BinaryOp, sources: [Source<i64>; 2], out: &mut Out) -> Result<()> {
     let by_zero = AtomicBool::new(false);
-    tiled(sources, out, 2, &|out, x| {
+    tiled(&sources, out, 2, &|out, x| {
         if op == BinaryOp::Remainder && x[1].contains(&0) {
             by_zero.store(true, Ordering::Relaxed);
         } else {

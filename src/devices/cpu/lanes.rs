@@ -7,22 +7,36 @@ const LANES: usize = 16;
 /// Sums carry on in `f64` after this many terms, which keeps the error of long ones flat.
 const BLOCK: usize = 2048;
 
+/// Calls `visit` with each element of `out`, and the inputs' elements at the same index.
+#[inline(always)]
+fn zip<T: Copy, U, const N: usize>(out: &mut [U], inputs: [&[T]; N], visit: impl Fn(&mut U, [T; N])) {
+    assert!(inputs.iter().all(|input| input.len() >= out.len()));
+    for (i, out) in out.iter_mut().enumerate() {
+        // SAFETY: the lengths were checked above. A check here would keep the loop's last stretch from vectorizing.
+        visit(out, from_fn(|input| unsafe { *inputs[input].get_unchecked(i) }));
+    }
+}
+
 /// Sets each element of `out` from the inputs' elements at the same index.
 #[inline(always)]
 pub(super) fn map<T: Copy, U, const N: usize>(out: &mut [U], inputs: [&[T]; N], f: impl Fn([T; N]) -> U) {
-    let inputs: [&[T]; N] = from_fn(|input| &inputs[input][..out.len()]);
-    for (i, out) in out.iter_mut().enumerate() {
-        *out = f(from_fn(|input| inputs[input][i]));
-    }
+    zip(
+        out,
+        inputs,
+        #[inline(always)]
+        |out, values| *out = f(values),
+    );
 }
 
 /// As [`map`], with the element's old value too.
 #[inline(always)]
 pub(super) fn edit<T: Copy, const N: usize>(out: &mut [T], inputs: [&[T]; N], f: impl Fn(T, [T; N]) -> T) {
-    let inputs: [&[T]; N] = from_fn(|input| &inputs[input][..out.len()]);
-    for (i, out) in out.iter_mut().enumerate() {
-        *out = f(*out, from_fn(|input| inputs[input][i]));
-    }
+    zip(
+        out,
+        inputs,
+        #[inline(always)]
+        |out, values| *out = f(*out, values),
+    );
 }
 
 /// Combines one term for each index. `start` must not change the result however often it is combined.

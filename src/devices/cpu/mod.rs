@@ -33,7 +33,7 @@ use smallvec::SmallVec;
 use self::view::{Out, View};
 use super::{Block, Engine, HostBuffer, Input, Output};
 use crate::Result;
-use crate::ops::{DType, Layout, Op, Spec};
+use crate::ops::{DType, Layout, MapOp, Op, Spec};
 
 /// The threads and the instruction set in use, or what is wrong with their settings.
 pub(crate) fn describe() -> Result<String> {
@@ -80,21 +80,28 @@ impl Engine for CpuEngine {
             return Ok(buffer.clone());
         }
         let mut block = Block::new(layout.elements() * dtype.size())?;
-        copy::pack(View::new(buffer.bytes(), dtype, layout), block.bytes_mut());
+        copy::pack(View { bytes: buffer.bytes(), dtype, layout }, block.bytes_mut());
         Ok(Arc::new(block))
     }
 
     fn execute(&mut self, op: &Op, inputs: &[Input<HostBuffer>], outputs: &mut [Output<HostBuffer>]) -> Result<()> {
-        let mut views = SmallVec::<[View; 5]>::new();
-        for input in inputs {
-            views.push(View::new(input.buffer.map_or(&[], |buffer| buffer.bytes()), input.dtype, input.layout));
+        let views: SmallVec<[_; 5]> = inputs.iter().map(View::of).collect();
+        run(op, &views, &mut outputs.iter_mut().map(Out::of).collect::<SmallVec<[_; 3]>>())
+    }
+
+    #[inline(always)]
+    fn map(&mut self, op: MapOp, inputs: [Option<&HostBuffer>; 2], output: &mut HostBuffer, spec: &Spec) -> Result<()> {
+        let ([a, b], bytes) = (inputs, Arc::get_mut(output).expect("outputs are exclusive").bytes_mut());
+        let inputs: [&[u8]; 2] = [a.map_or(&[], |a| a.bytes()), b.map_or(&[], |b| b.bytes())];
+        if bytes.is_empty() || (spec.dtype == DType::F32 && elementwise::tiny(op, inputs, bytes)) {
+            return Ok(());
         }
-        let mut outs = SmallVec::<[Out; 3]>::new();
-        for Output { buffer, spec } in outputs {
-            let bytes = Arc::get_mut(buffer).expect("outputs are exclusive").bytes_mut();
-            outs.push(Out { bytes, dtype: spec.dtype, shape: &spec.shape });
-        }
-        run(op, &views, &mut outs)
+        let (layout, dtype) = (Layout::dense(spec.shape), spec.dtype);
+        run(
+            &op.into(),
+            &inputs.map(|bytes| View { bytes, dtype, layout: &layout }),
+            &mut [Out { bytes, dtype, shape: &spec.shape }],
+        )
     }
 
     fn set_busy(&mut self, busy: bool) {

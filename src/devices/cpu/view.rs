@@ -8,7 +8,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use super::number::{Number, with_stored};
 use super::pool;
 use crate::Result;
-use crate::devices::Block;
+use crate::devices::{Block, HostBuffer, Input, Output};
 use crate::ops::{DType, Dims, Layout, MAX_RANK};
 
 #[derive(Clone, Copy)]
@@ -20,17 +20,14 @@ pub(super) struct View<'a, 'l> {
 }
 
 impl<'a, 'l> View<'a, 'l> {
-    pub(super) fn new(bytes: &'a [u8], dtype: DType, layout: &'l Layout) -> Self {
-        Self { bytes, dtype, layout }
+    #[inline]
+    pub(super) fn of(input: &Input<'a, HostBuffer>) -> View<'a, 'a> {
+        let Input { buffer, dtype, layout } = *input;
+        View { bytes: buffer.map_or(&[], |buffer| buffer.bytes()), dtype, layout }
     }
 
     pub(super) fn shape(&self) -> &'l Dims {
         &self.layout.shape
-    }
-
-    /// Whether the values are in the output, waiting to be overwritten.
-    pub(super) fn is_in_place(&self) -> bool {
-        self.bytes.is_empty() && self.layout.elements() > 0
     }
 
     pub(super) fn with_layout<'b>(&self, layout: &'b Layout) -> View<'a, 'b> {
@@ -168,7 +165,13 @@ pub(super) struct Out<'a> {
     pub shape: &'a Dims,
 }
 
-impl Out<'_> {
+impl<'a> Out<'a> {
+    #[inline]
+    pub(super) fn of(Output { buffer, spec }: &'a mut Output<HostBuffer>) -> Self {
+        let bytes = std::sync::Arc::get_mut(buffer).expect("outputs are exclusive").bytes_mut();
+        Self { bytes, dtype: spec.dtype, shape: &spec.shape }
+    }
+
     /// The elements as `C`, to be overwritten.
     pub(super) fn staged<C: Number>(&mut self) -> Result<Staged<'_, C>> {
         let copy = (self.dtype != C::DTYPE).then(|| Scratch::new(self.shape.elements())).transpose()?;
