@@ -34,9 +34,7 @@ impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shortened = self.numel() > THRESHOLD;
         let cut: Vec<bool> = self.shape().iter().map(|&size| shortened && size > 2 * EDGE).collect();
-        let shown = (0..self.rank()).filter(|&dim| cut[dim]).fold(self.detach(), |x, dim| {
-            Tensor::cat(&[x.narrow(dim, 0, EDGE), x.narrow(dim, -(EDGE as i64), EDGE)], dim)
-        });
+        let shown = edges(self.detach(), &cut);
         let cells = match cells(&shown, f.precision()) {
             Ok(cells) => cells,
             Err(error) => return write!(f, "{OPENING}failed: {error})"),
@@ -59,6 +57,12 @@ impl fmt::Display for Tensor {
             if self.is_tracked() { ", tracked" } else { "" }
         )
     }
+}
+
+/// The two ends of each dimension that is `cut`. All are narrowed before any is joined, so the rest is never copied.
+fn edges(x: Tensor, cut: &[bool]) -> Tensor {
+    let Some(dim) = cut.iter().rposition(|&cut| cut) else { return x };
+    Tensor::cat(&[0, -(EDGE as i64)].map(|start| edges(x.narrow(dim, start, EDGE), &cut[..dim])), dim)
 }
 
 fn cells(x: &Tensor, precision: Option<usize>) -> Result<Vec<String>> {
