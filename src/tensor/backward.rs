@@ -106,6 +106,9 @@ pub(super) fn propagate(root: Arc<Node>, seed: Tensor, floor: u64, retain: bool)
             || error!(Autograd, "an earlier pass released its saved tensors; use `backward_retaining` there");
         let grads = scope::within(Some(site), || rule.ok_or_else(released)?(grad.shaped()?, &wanted));
         let grads = grads.inspect_err(scope::explain(site, &grad))?;
+        for error in grads.iter().flatten().filter_map(|failed| failed.queued().err()) {
+            scope::raise(&error, site, node.device, &[&grad]);
+        }
         drop(grad);
         for (input, grad) in node.inputs.iter().zip(grads) {
             if let (Some(input), Some(grad)) = (input, grad) {

@@ -9,6 +9,7 @@ use super::autograd::{Kind, Rule, next_id};
 use super::backward::propagate;
 use super::{Tensor, operation, random, scope};
 use crate::error::{Site, ensure};
+use crate::ops::{Dims, Layout};
 
 impl Tensor {
     /// The same values, with a gradient of your own. `rule` gets the gradient of this tensor, and returns one for
@@ -48,7 +49,14 @@ impl Tensor {
                         "gradient {number} is {given:?} on {place}, but its input is {shape:?} on {device}"
                     );
                 }
-                Ok(grads.iter().map(|grad| Some(grad.detach())).collect())
+                // Zero, unless `grad` fails: a rule that ignores it must not lose its error.
+                let zero = grad.viewed(Layout::dense(Dims::of(&[0]))).sum_all();
+                let guarded = |given: Tensor| {
+                    let (zero, float) = (zero.to(given.device()), given.detach().cast(given.dtype().or_f32()));
+                    drop(given);
+                    Some(float - zero)
+                };
+                Ok(grads.into_iter().map(guarded).collect())
             }))
         })
     }
