@@ -1,10 +1,10 @@
 //! Multi-head attention, and the cache of keys and values that makes generation linear.
 
-use super::layers::uniform;
+use super::layers::{constant, uniform};
 use super::{Dropout, Linear, Param};
 use crate::error::ensure;
 use crate::tensor::operation;
-use crate::{AttentionOptions, DType, Device, Result, Tensor, module};
+use crate::{AttentionOptions, Device, Result, Tensor, module};
 
 /// Attention with learned projections, on inputs of `[batch, length, width]`. Its parameters are those of PyTorch's
 /// `MultiheadAttention`; its masks are those of [`Tensor::attention`], where `true` means *seen*.
@@ -26,13 +26,15 @@ impl MultiHeadAttention {
     /// A layer with random weights, whose `width` is split among `heads`.
     #[track_caller]
     pub fn new(width: usize, heads: usize, device: Device) -> Self {
-        let (stacked, xavier) = (width.saturating_mul(3), (1.5 / width.max(1) as f64).sqrt());
-        let [in_bias, out_bias] =
-            [stacked, width].map(|len| Some(Param::new(Tensor::zeros([len], DType::F32, device))));
+        const NAME: &str = "MultiHeadAttention::new";
+        let (stacked, fan_in) = (width.saturating_mul(3), width.max(1) as f64);
         Self {
-            in_proj_weight: uniform(&[stacked, width], xavier, device),
-            in_proj_bias: in_bias,
-            out_proj: Linear::from_parts(Linear::new(width, width, device).weight, out_bias),
+            in_proj_weight: uniform(NAME, &[stacked, width], (1.5 / fan_in).sqrt(), device),
+            in_proj_bias: Some(Param::new(constant(NAME, stacked, 0, device))),
+            out_proj: Linear::from_parts(
+                uniform(NAME, &[width, width], fan_in.sqrt().recip(), device),
+                Some(Param::new(constant(NAME, width, 0, device))),
+            ),
             heads,
             dropout: Dropout::new(0.0),
         }
@@ -59,13 +61,18 @@ impl MultiHeadAttention {
         })
     }
 
-    /// Self-attention of new tokens, which are added to `cache`, to all the tokens in it.
+    /// Self-attention of new tokens, which are added to `cache`, to all the tokens in it. A call that is refused,
+    /// as for a mask of the wrong shape, adds none.
     #[track_caller]
     pub fn forward_cached(&self, x: &Tensor, cache: &mut KvCache, options: AttentionOptions) -> Tensor {
         operation("multi_head_attention", &[x], || {
             let [query, key, value] = self.project([x; 3])?;
-            let (keys, values) = cache.append(&key, &value);
-            Ok(self.attend(&query, &keys, &values, options))
+            let (before, (keys, values)) = (cache.len(), cache.append(&key, &value));
+            let y = self.attend(&query, &keys, &values, options);
+            if y.queued().is_err() {
+                cache.truncate(before);
+            }
+            Ok(y)
         })
     }
 
@@ -145,16 +152,13 @@ impl KvCache {
         operation("append", &[key, value], || {
             let (new, [batch, heads, added, _]) = ([key, value], key.sizes()?);
             ensure!(value.sizes::<4>()?[..3] == [batch, heads, added], Shape, "value and key may differ only in width");
+            let device = self.room.as_ref().map_or(key, |[keys, _]| keys).device();
+            ensure!(new.iter().all(|new| new.device() == device), Device, "keys and values must all be on {device}");
             for (old, new) in self.room.iter().flatten().zip(new) {
-                let form = |x: &Tensor| {
-                    x.sizes().map(|[batch, heads, _, width]| ([batch, heads, width], x.dtype(), x.device()))
-                };
+                let form = |x: &Tensor| x.sizes().map(|[batch, heads, _, width]| [batch, heads, width]);
                 let (held, given) = (form(old)?, form(new)?);
-                ensure!(
-                    held == given,
-                    Shape,
-                    "the cache holds [batch, heads, width], dtype and device {held:?}, not {given:?}"
-                );
+                ensure!(held == given, Shape, "the cache holds [batch, heads, width] of {held:?}, not {given:?}");
+                ensure!(old.dtype() == new.dtype(), DType, "the cache holds {}, not {}", old.dtype(), new.dtype());
             }
             new.iter().try_for_each(|new| new.queued())?;
             let (start, end) = (self.len, self.len + added);

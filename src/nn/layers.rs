@@ -1,20 +1,33 @@
 //! Linear maps, convolutions, embeddings and dropout.
 
 use super::{Mode, Param};
-use crate::{ConvOptions, Device, Pair, Tensor, module};
+use crate::tensor::operation;
+use crate::{ConvOptions, DType, Device, Pair, Tensor, module};
+
+/// A tensor that a layer starts with. If it fails, the error names the `constructor` that the user called.
+#[track_caller]
+pub(super) fn initial(constructor: &'static str, make: impl FnOnce() -> Tensor) -> Tensor {
+    operation(constructor, &[], || Ok(make()))
+}
 
 /// A parameter drawn uniformly from `-bound` to `bound`.
 #[track_caller]
-pub(super) fn uniform(shape: &[usize], bound: f64, device: Device) -> Param {
-    Param::new(Tensor::rand(shape, device) * (2.0 * bound) - bound)
+pub(super) fn uniform(constructor: &'static str, shape: &[usize], bound: f64, device: Device) -> Param {
+    Param::new(initial(constructor, || Tensor::rand(shape, device) * (2.0 * bound) - bound))
+}
+
+/// An `f32` vector with one value everywhere.
+#[track_caller]
+pub(super) fn constant(constructor: &'static str, width: usize, value: i64, device: Device) -> Tensor {
+    initial(constructor, || Tensor::full([width], value, DType::F32, device))
 }
 
 /// PyTorch's default for a weight `[outputs, ..]` and its bias: within one over the root of the fan-in.
 #[track_caller]
-fn weight_and_bias(shape: &[usize], device: Device) -> (Param, Option<Param>) {
+fn weight_and_bias(constructor: &'static str, shape: &[usize], device: Device) -> (Param, Option<Param>) {
     let fan_in: f64 = shape[1..].iter().map(|&size| size as f64).product();
     let bound = if fan_in > 0.0 { fan_in.sqrt().recip() } else { 0.0 };
-    (uniform(shape, bound, device), Some(uniform(&shape[..1], bound, device)))
+    (uniform(constructor, shape, bound, device), Some(uniform(constructor, &shape[..1], bound, device)))
 }
 
 /// The channels that one filter sees. A count that does not divide is reported by the convolution.
@@ -38,7 +51,7 @@ impl Linear {
     /// A layer with random weights and bias.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize, device: Device) -> Self {
-        let (weight, bias) = weight_and_bias(&[outputs, inputs], device);
+        let (weight, bias) = weight_and_bias("Linear::new", &[outputs, inputs], device);
         Self { weight, bias }
     }
 
@@ -79,7 +92,7 @@ macro_rules! convolution {
             #[track_caller]
             pub fn new(inputs: usize, outputs: usize, kernel: $kernel, options: ConvOptions, device: Device) -> Self {
                 let shape = [&[outputs, per_group(inputs, options)][..], &$sizes(kernel)].concat();
-                let (weight, bias) = weight_and_bias(&shape, device);
+                let (weight, bias) = weight_and_bias(concat!(stringify!($name), "::new"), &shape, device);
                 Self { weight, bias, options }
             }
 
@@ -122,7 +135,7 @@ impl Embedding {
     /// A table of standard normal values.
     #[track_caller]
     pub fn new(count: usize, width: usize, device: Device) -> Self {
-        Self { weight: Param::new(Tensor::randn([count, width], device)) }
+        Self { weight: Param::new(initial("Embedding::new", || Tensor::randn([count, width], device))) }
     }
 
     /// From integer ids `[..]` to `[.., width]`.

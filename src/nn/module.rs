@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use super::{Buffer, Param, ParamId, Parts, PartsMut, weights};
+use crate::error::{Site, ensure};
 use crate::library::safetensors;
 use crate::{DType, Device, Error, Result, Tensor};
 
@@ -76,20 +77,30 @@ pub trait Module {
 
     /// A copy on another device, with the same identities.
     #[must_use]
+    #[track_caller]
     fn to_device(&self, device: Device) -> Self
     where
         Self: Clone,
     {
-        changed(self, |value| Param::leaf(&value.to(device), value.is_tracked()), |value| value.to(device))
+        let site = Site::here("to_device");
+        let moved = |value: &Tensor| value.within_call(site, || Ok(value.to(device)));
+        changed(self, |value| Param::leaf(&moved(value), value.is_tracked()), moved)
     }
 
-    /// A copy with its floats in another dtype, with the same identities.
+    /// A copy with its floats in another float dtype, with the same identities.
     #[must_use]
+    #[track_caller]
     fn to_dtype(&self, dtype: DType) -> Self
     where
         Self: Clone,
     {
-        let cast = |value: &Tensor| if value.dtype().is_float() { value.cast(dtype) } else { value.clone() };
+        let site = Site::here("to_dtype");
+        let cast = |value: &Tensor| {
+            value.within_call(site, || {
+                ensure!(dtype.is_float(), DType, "weights can be cast only to floats, not to {dtype}");
+                Ok(if value.dtype().is_float() { value.cast(dtype) } else { value.clone() })
+            })
+        };
         changed(self, |value| Param::leaf(&cast(value), value.is_tracked()), cast)
     }
 

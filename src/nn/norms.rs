@@ -1,13 +1,10 @@
 //! Normalization layers.
 
+use super::layers::{constant, initial};
 use super::{Buffer, Mode, Param};
+use crate::error::ensure;
 use crate::tensor::operation;
 use crate::{DType, Device, Tensor, module};
-
-#[track_caller]
-fn constant(width: usize, value: i64, device: Device) -> Tensor {
-    Tensor::full([width], value, DType::F32, device)
-}
 
 /// [`Tensor::layer_norm`] with a learned scale and shift.
 #[derive(Clone, Debug)]
@@ -26,8 +23,8 @@ impl LayerNorm {
     #[track_caller]
     pub fn new(width: usize, device: Device) -> Self {
         Self {
-            weight: Param::new(constant(width, 1, device)),
-            bias: Some(Param::new(constant(width, 0, device))),
+            weight: Param::new(constant("LayerNorm::new", width, 1, device)),
+            bias: Some(Param::new(constant("LayerNorm::new", width, 0, device))),
             eps: 1e-5,
         }
     }
@@ -65,7 +62,7 @@ impl RmsNorm {
     /// A layer for a last dimension of this width.
     #[track_caller]
     pub fn new(width: usize, device: Device) -> Self {
-        Self { weight: Param::new(constant(width, 1, device)), eps: f32::EPSILON.into() }
+        Self { weight: Param::new(constant("RmsNorm::new", width, 1, device)), eps: f32::EPSILON.into() }
     }
 
     /// What is added to the mean square; `f32::EPSILON`, unless set.
@@ -106,11 +103,11 @@ impl BatchNorm2d {
     #[track_caller]
     pub fn new(channels: usize, device: Device) -> Self {
         Self {
-            weight: Param::new(constant(channels, 1, device)),
-            bias: Param::new(constant(channels, 0, device)),
-            running_mean: Buffer::new(constant(channels, 0, device)),
-            running_var: Buffer::new(constant(channels, 1, device)),
-            num_batches_tracked: Buffer::new(Tensor::zeros([], DType::I64, device)),
+            weight: Param::new(constant("BatchNorm2d::new", channels, 1, device)),
+            bias: Param::new(constant("BatchNorm2d::new", channels, 0, device)),
+            running_mean: Buffer::new(constant("BatchNorm2d::new", channels, 0, device)),
+            running_var: Buffer::new(constant("BatchNorm2d::new", channels, 1, device)),
+            num_batches_tracked: Buffer::new(initial("BatchNorm2d::new", || Tensor::zeros([], DType::I64, device))),
             eps: 1e-5,
             momentum: 0.1,
             mode: Mode::default(),
@@ -134,7 +131,10 @@ impl BatchNorm2d {
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         operation("batch_norm", &[x], || {
-            let [samples, _, height, width] = x.sizes()?;
+            let ([samples, _, height, width], channels) = (x.sizes()?, self.weight.sizes::<1>()?);
+            for statistic in [&self.running_mean, &self.running_var].map(Buffer::get) {
+                ensure!(statistic.sizes()? == channels, Shape, "the running statistics must be {channels:?}");
+            }
             let (weight, bias) = (Some(&*self.weight), Some(&*self.bias));
             if !self.mode.is_training() {
                 return Ok(x.batch_norm_with(

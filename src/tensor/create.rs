@@ -7,7 +7,7 @@ use super::scope::{self, creation};
 use super::{Tensor, check, operation};
 use crate::actors::Pending;
 use crate::devices::{Block, HostBuffer};
-use crate::error::ensure;
+use crate::error::{Site, ensure};
 use crate::ops::{Dims, Op, Spec};
 use crate::{DType, Device, Element, Result, Scalar, get_client};
 
@@ -25,7 +25,7 @@ impl Tensor {
     /// A tensor of a copy of these values.
     #[track_caller]
     pub fn from_slice<T: Element>(values: &[T], shape: impl AsRef<[usize]>, device: Device) -> Tensor {
-        Self::from_vec(values.to_vec(), shape, device)
+        creation("from_slice", device, || Ok(Self::from_vec(values.to_vec(), shape, device)))
     }
 
     #[track_caller]
@@ -121,6 +121,11 @@ impl Tensor {
         operation("contiguous", &[self], || Ok(self.clone().into_dense()))
     }
 
+    /// Converts this tensor as part of the call at `site`, for callers whose closures hide the user's line.
+    pub(crate) fn within_call(&self, site: Site, convert: impl FnOnce() -> Result<Tensor>) -> Tensor {
+        scope::framed(site, &[self], None, convert)
+    }
+
     /// A tensor that is all of its storage, in order.
     pub(super) fn into_dense(self) -> Tensor {
         if self.layout().covers(self.storage.layout.elements()) { self } else { self.copied(self.dtype()) }
@@ -137,7 +142,7 @@ impl Tensor {
         if device == source {
             return self.clone();
         }
-        scope::framed(crate::error::Site::here("to"), &[self], Some(device), || {
+        scope::framed(Site::here("to"), &[self], Some(device), || {
             let moved = match self.slot() {
                 Ok((client, slot)) => {
                     Self::receive(self.spec(), device, || Ok(client.send(self.operand(slot), true, scope::site())))
