@@ -1,0 +1,160 @@
+//! Inputs that tensor libraries are known to get wrong.
+
+use consort::nn::{Embedding, KvCache, Linear, Module, Param};
+use consort::train::{AdamW, Optimizer};
+use consort::{AttentionOptions, DType, Device, ErrorKind, Result, Tensor};
+
+use crate::values::{CPU, assert_close, failure, floats, list, live_bytes, wave};
+
+fn square() -> Tensor {
+    list(&[1.0, 2.0, 3.0, 4.0]).reshape([2, 2]) * 1
+}
+
+#[test]
+fn adding_a_transpose_to_its_own_tensor_reads_the_old_values() {
+    let (x, y, kept) = (square(), square(), square());
+    let (x_transposed, y_transposed) = (x.transpose(0, 1), y.transpose(0, 1));
+    for sum in [x + x_transposed, y_transposed + y, &kept + kept.transpose(0, 1), kept.clone() + kept.transpose(0, 1)] {
+        assert_eq!(floats(&sum), [2.0, 5.0, 5.0, 8.0]);
+    }
+    assert_eq!(floats(&kept), [1.0, 2.0, 3.0, 4.0]);
+}
+
+#[test]
+fn adam_steps_a_transposed_weight_as_it_does_a_dense_one() -> Result<()> {
+    let step = |weight: Tensor| -> Result<Tensor> {
+        let mut weight = Param::new(weight);
+        // The gradient is a transposed view too.
+        let grads = (weight.transpose(0, 1) * list(&[1.0, -2.0])).sum_all().backward()?;
+        Optimizer::new(AdamW::new(0.1).weight_decay(0.0)).step(&mut weight, &grads)?;
+        Ok(weight.detach())
+    };
+    let transposed = step(square().transpose(0, 1))?;
+    assert_close(&transposed, &[0.9, 2.9, 2.1, 4.1]);
+    assert_eq!(floats(&transposed), floats(&step(list(&[1.0, 3.0, 2.0, 4.0]).reshape([2, 2]))?));
+    Ok(())
+}
+
+#[test]
+fn empty_tensors_join_multiply_and_sum_but_have_no_maximum() {
+    let (x, empty) = (wave(&[2, 3], 0, CPU), Tensor::zeros([2, 0], DType::F32, CPU));
+    let joined = Tensor::cat(&[x.clone(), empty.clone()], 1);
+    assert_eq!((joined.shape(), floats(&joined)), (x.shape(), floats(&x)));
+    let product = empty.matmul(&Tensor::zeros([0, 3], DType::F32, CPU));
+    assert_eq!((product.shape(), floats(&product)), (x.shape(), vec![0.0; 6]));
+    assert_eq!(floats(&empty.sum_all()), [0.0]);
+    assert_eq!(failure(&empty.amax_all()).kind(), ErrorKind::Shape);
+}
+
+#[test]
+fn an_id_outside_an_embedding_is_named_with_the_bound() {
+    let table = Embedding::new(10, 3, CPU);
+    for id in [10i64, -1, 12] {
+        let error = failure(&table.forward(&Tensor::from_vec(vec![0, id], [2], CPU)));
+        assert_eq!((error.kind(), error.operation()), (ErrorKind::Index, Some("embedding")));
+        let text = error.to_string();
+        assert!(text.contains(&format!("index {id} ")) && text.contains("size 10"), "{text}");
+        assert_eq!(floats(&table.forward(&Tensor::from_vec(vec![9i64], [1], CPU))), floats(&table.weight)[27..]);
+    }
+}
+
+#[test]
+fn causal_attention_is_the_same_at_once_and_against_a_cache() {
+    let [query, key, value] = [0, 1, 2].map(|phase| wave(&[2, 2, 9, 4], phase, CPU));
+    let (causal, mut cache) = (AttentionOptions::default().causal(true), KvCache::new());
+    let pieces = [0..5, 5..6, 6..9].map(|tokens| {
+        let [query, key, value] = [&query, &key, &value].map(|x| x.slice((.., .., tokens.clone())));
+        let (keys, values) = cache.append(&key, &value);
+        query.attention(&keys, &values, causal.clone())
+    });
+    assert_close(&Tensor::cat(&pieces, 2), &floats(&query.attention(&key, &value, causal)));
+}
+
+#[test]
+fn a_query_that_sees_nothing_gives_zeros_and_finite_gradients() -> Result<()> {
+    let seen = Tensor::from_vec(vec![true, false, true], [3, 1], CPU);
+    for (mask, dropout) in [(seen.clone(), 0.0), (seen.where_cond(0.0, f32::NEG_INFINITY), 0.0), (seen, 0.1)] {
+        let inputs = [0, 1, 2].map(|phase| wave(&[1, 1, 3, 2], phase, CPU).requires_grad());
+        let y = inputs[0].attention(&inputs[1], &inputs[2], AttentionOptions::default().mask(&mask).dropout(dropout));
+        assert_eq!(floats(&y)[2..4], [0.0, 0.0]);
+        let grads = y.sum_all().backward()?;
+        assert!(inputs.iter().flat_map(|x| floats(grads.get(x).unwrap())).all(f32::is_finite));
+    }
+    Ok(())
+}
+
+#[test]
+fn tanh_and_gelu_saturate() {
+    assert_eq!(floats(&list(&[-100.0, 44.0, 100.0]).tanh()), [-1.0, 1.0, 1.0]);
+    assert_close(&list(&[-20.0, 20.0]).gelu(), &[0.0, 20.0]);
+    assert_close(&list(&[-20.0, 20.0]).gelu_tanh(), &[0.0, 20.0]);
+}
+
+#[test]
+fn halves_accumulate_in_f32() {
+    assert_eq!(floats(&Tensor::full([1024], 100, DType::F16, CPU).mean_all()), [100.0]);
+    assert_eq!(floats(&Tensor::ones([4096], DType::F16, CPU).sum_all()), [4096.0]);
+}
+
+#[test]
+fn an_integer_remainder_by_zero_fails_and_overflow_wraps() -> Result<()> {
+    let x = Tensor::from_vec(vec![i64::MAX, i64::MIN], [2], CPU);
+    for remainder in [x.remainder(0), x.remainder(x.zeros_like())] {
+        assert_eq!(failure(&remainder).kind(), ErrorKind::Invalid);
+    }
+    assert_eq!((&x + 1).to_vec::<i64>()?, [i64::MIN, i64::MIN + 1]);
+    assert_eq!((&x * &x).to_vec::<i64>()?, [1, 0]);
+    assert_eq!((-&x).to_vec::<i64>()?, [-i64::MAX, i64::MIN]);
+    assert_eq!(x.abs().to_vec::<i64>()?, [i64::MAX, i64::MIN]);
+    assert_eq!(x.remainder(-1).to_vec::<i64>()?, [0, 0]);
+    assert_eq!(x.slice(..1).expand(2).sum_all().item::<i64>()?, -2);
+    Ok(())
+}
+
+#[test]
+fn an_impossible_shape_fails_alone() {
+    assert_eq!(failure(&Tensor::zeros([1 << 40, 1 << 40], DType::F32, CPU)).kind(), ErrorKind::Shape);
+    assert_eq!(failure(&Tensor::zeros([1 << 55], DType::F32, CPU)).kind(), ErrorKind::OutOfMemory);
+    assert_eq!(floats(&Tensor::ones([2], DType::F32, CPU)), [1.0, 1.0]);
+}
+
+#[test]
+fn dropped_forward_passes_leave_no_memory_behind() {
+    let device = Device::Cpu(10);
+    let (layer, x) = (Linear::new(8, 8, device), wave(&[4, 8], 0, device));
+    let before = live_bytes(device);
+    for pass in 1..=10_000 {
+        assert!(layer.forward(&x).tanh().sum_all().is_tracked());
+        if pass % 1000 == 0 {
+            assert_eq!(live_bytes(device), before);
+        }
+    }
+}
+
+#[test]
+fn threads_that_share_a_parameter_get_their_own_gradients() {
+    let weight = wave(&[5, 5], 0, CPU).requires_grad();
+    let gradient = |thread| {
+        let grads = wave(&[3, 5], thread, CPU).matmul(&weight).tanh().sum_all().backward().unwrap();
+        floats(grads.get(&weight).unwrap())
+    };
+    std::thread::scope(|scope| {
+        for (thread, serial) in [1, 2, 3, 4].map(|thread| (thread, gradient(thread))) {
+            scope.spawn(move || (0..50).for_each(|_| assert_eq!(gradient(thread), serial)));
+        }
+    });
+}
+
+#[test]
+fn clones_of_an_unread_model_have_its_weights() {
+    let device = Device::Cpu(11);
+    let copies = [false, true].map(|printed| {
+        consort::get_client(device).unwrap().seed(3);
+        let model = Linear::new(3, 2, device);
+        if printed {
+            assert!(format!("{model:?} {}", *model.weight).contains("tensor([["));
+        }
+        [model.clone(), model.clone(), model].map(|copy| copy.state_dict().values().map(floats).collect::<Vec<_>>())
+    });
+    assert!(copies.as_flattened().iter().all(|copy| *copy == copies[0][0]));
+}

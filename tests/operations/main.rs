@@ -1,0 +1,20 @@
+//! Tensor operations, autograd and layers, through the public API.
+//!
+//! Any `cpu:N` is a device of its own. A test that injects a fault, seeds or measures memory takes an N that no other
+//! test uses.
+
+mod arguments;
+mod autograd;
+mod batching;
+mod check_modes;
+mod choices;
+mod differences;
+mod display;
+mod edge_cases;
+mod fusion;
+mod kv_cache;
+mod layers;
+mod modules;
+mod promotion;
+mod random;
+mod values;
