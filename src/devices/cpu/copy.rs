@@ -38,10 +38,17 @@ fn pack_as<T: Pod + Send + Sync>(data: &[T], layout: &Layout, out: &mut [T]) {
         });
         return pool::for_each(work, bands, |(row, out)| {
             let data = &data[layout.position(row * columns)..];
+            let (height, mut square) = (out.len() / columns, [[T::zeroed(); BAND]; BAND]);
             for first in (0..columns).step_by(BAND) {
-                for (row, out) in out.chunks_mut(columns).enumerate() {
-                    let part = out[first..].iter_mut().take(BAND);
-                    (first..).zip(part).for_each(|(column, out)| *out = data[row + column * stride]);
+                let width = BAND.min(columns - first);
+                for (column, line) in (first..first + width).zip(&mut square) {
+                    match data[column * stride..].first_chunk() {
+                        Some(values) => *line = *values,
+                        None => line[..height].copy_from_slice(&data[column * stride..][..height]),
+                    }
+                }
+                for (row, out) in (0..BAND).zip(out.chunks_mut(columns)) {
+                    out[first..first + width].iter_mut().zip(&square).for_each(|(out, line)| *out = line[row]);
                 }
             }
         });

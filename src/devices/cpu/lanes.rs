@@ -3,7 +3,7 @@
 
 use std::array::from_fn;
 
-const LANES: usize = 16;
+const LANES: usize = 32;
 /// Sums carry on in `f64` after this many terms, which keeps the error of long ones flat.
 const BLOCK: usize = 2048;
 
@@ -50,19 +50,18 @@ pub(super) fn fold<T: Copy, const N: usize>(
     let len = inputs[0].len();
     let mut total = start;
     if len >= LANES {
-        let groups: [&[[T; LANES]]; N] = from_fn(|input| &inputs[input].as_chunks().0[..len / LANES]);
         let mut lanes = [start; LANES];
-        (0..len / LANES).for_each(
-            #[inline(always)]
-            |group| {
-                for (lane, running) in lanes.iter_mut().enumerate() {
-                    *running = combine(*running, term(from_fn(|input| groups[input][group][lane])));
-                }
-            },
-        );
+        for first in (0..len / LANES).map(|group| group * LANES) {
+            edit(
+                &mut lanes,
+                from_fn::<_, N, _>(|input| &inputs[input][first..first + LANES]),
+                #[inline(always)]
+                |running, values| combine(running, term(values)),
+            );
+        }
         // Hiding where the lanes go stops the compiler from shuffling them about inside the loop above.
         let mut lanes = std::hint::black_box(lanes);
-        for width in [8, 4, 2, 1] {
+        for width in [16, 8, 4, 2, 1] {
             for lane in 0..width {
                 lanes[lane] = combine(lanes[lane], lanes[lane + width]);
             }
@@ -77,11 +76,11 @@ pub(super) fn fold<T: Copy, const N: usize>(
 }
 
 #[inline(always)]
-pub(super) fn sum<const N: usize>(inputs: [&[f32]; N], term: impl Fn([f32; N]) -> f32) -> f32 {
+pub(super) fn sum<const N: usize>(inputs: [&[f32]; N], term: impl Fn([f32; N]) -> f32 + Copy) -> f32 {
     let (len, mut total) = (inputs[0].len(), 0.0);
     for start in (0..len).step_by(BLOCK) {
         let block = from_fn(|input| &inputs[input][start..len.min(start + BLOCK)]);
-        total += f64::from(fold(block, 0.0, &term, |a, b| a + b));
+        total += f64::from(fold(block, 0.0, term, |a, b| a + b));
     }
     total as f32
 }

@@ -1,10 +1,16 @@
 //! Batched matrix products, cut into tiles for the threads.
 
+use std::ops::Range;
+
 use super::matrix::{self, Matrix, MatrixMut};
 use super::pool;
-use super::view::{Out, View};
+use super::view::{Out, Scratch, View};
 use crate::Result;
-use crate::ops::{Dims, Layout};
+use crate::ops::{DType, Dims, Layout};
+
+const FEW_ROWS: usize = 16;
+/// The elements of a half operand that are converted at a time, when there are few rows.
+const CONVERTED: usize = 1 << 15;
 
 pub(super) fn matmul(a: View, b: View, out: &mut Out) -> Result<()> {
     if out.dtype.is_float() { floats(a, b, None, out) } else { integers(a, b, out) }
@@ -39,20 +45,44 @@ fn tile_size(batch: usize, [m, n, k]: [usize; 3]) -> [usize; 2] {
 
 fn floats(a: View, b: View, bias: Option<&[f32]>, out: &mut Out) -> Result<()> {
     let (shape, [m, n, k]) = (out.shape, sizes(a, out.shape));
-    let ((a, a_layout), (b, b_layout)) = (a.strided::<f32>()?, b.strided::<f32>()?);
-    let (a_layout, b_layout) = (batched(a_layout, shape), batched(b_layout, shape));
+    let (a, a_layout) = a.strided::<f32>()?;
+    // Few rows use each value of `b` few times, so converting a half type is then most of the work: do it in cache.
+    let whole = (b.dtype == DType::F32 || m > FEW_ROWS).then(|| b.strided::<f32>()).transpose()?;
+    let (a_layout, b_layout) =
+        (batched(a_layout, shape), batched(whole.as_ref().map_or(*b.layout, |whole| whole.1), shape));
     let mut out = out.staged::<f32>()?;
     let batch = out.len() / (m * n);
-    let size = tile_size(batch, [m, n, k]);
+    let size = if whole.is_some() {
+        tile_size(batch, [m, n, k])
+    } else {
+        [m, (CONVERTED / k.max(1)).max(1).next_multiple_of(16)]
+    };
     let tiles = out.chunks_mut(m * n).enumerate();
     let tiles = tiles.flat_map(|(number, out)| MatrixMut::dense(out, m, n).tiles(size).map(move |tile| (number, tile)));
-    pool::for_each(matrix::work(m, n, k).saturating_mul(batch), tiles, |(number, (mut tile, rows, columns))| {
+    pool::try_for_each(matrix::work(m, n, k).saturating_mul(batch), tiles, |(number, (mut tile, rows, columns))| {
         if let Some(bias) = bias {
             (0..rows.len()).for_each(|row| tile.row(row).copy_from_slice(&bias[columns.clone()]));
         }
-        let (a, b) = (Matrix::of(&a, &a_layout, number), Matrix::of(&b, &b_layout, number));
-        tile.product(a.rows(rows), b.columns(columns), 1.0, bias.is_some());
-    });
+        let mut multiply =
+            |b: Matrix| tile.product(Matrix::of(&a, &a_layout, number).rows(rows.clone()), b, 1.0, bias.is_some());
+        match &whole {
+            Some((b, _)) => multiply(Matrix::of(b, &b_layout, number).columns(columns)),
+            None => converted(b.with_layout(&b_layout), number, columns, multiply)?,
+        }
+        Ok(())
+    })
+}
+
+/// Calls `then` with some columns of one of the matrices in `b`, converted in the order in which they lie.
+fn converted(b: View, number: usize, columns: Range<usize>, then: impl FnOnce(Matrix)) -> Result<()> {
+    let dim = b.shape().len() - 2;
+    let matrix = Layout { offset: b.layout.leading(dim).position(number), ..b.layout.permute(&[dim, dim + 1]) };
+    let (part, by_columns) = (matrix.narrow(1, columns.start, columns.len()), matrix.strides[0] < matrix.strides[1]);
+    let part = if by_columns { part.transpose(0, 1) } else { part };
+    let mut values = Scratch::new(part.elements())?;
+    b.with_layout(&part.coalesce()).read(0, &mut values);
+    let values = Matrix::dense(&values, part.shape[0], part.shape[1]);
+    then(if by_columns { values.t() } else { values });
     Ok(())
 }
 

@@ -68,7 +68,8 @@ fn channel_sum(
     channel: usize,
     term: impl Fn(std::ops::Range<usize>) -> f32,
 ) -> f32 {
-    let starts = (0..samples).map(|sample| (sample * channels + channel) * len);
+    // An empty tensor may claim any number of samples.
+    let starts = (0..if len == 0 { 0 } else { samples }).map(|sample| (sample * channels + channel) * len);
     starts.map(|start| f64::from(term(start..start + len))).sum::<f64>() as f32
 }
 

@@ -94,7 +94,16 @@ fn position_of_best<C: Number>(op: ReduceOp, dim: usize, x: View, out: &mut Out)
             ReduceOp::ArgMax => vectorized!(lanes::fold([row], row[0], |[x]| x, C::greater)),
             _ => vectorized!(lanes::fold([row], row[0], |[x]| x, C::lesser)),
         };
-        out[0] = row.iter().position(|&x| x == best || x.is_nan()).unwrap_or(0) as i64;
+        let wins = |x: &C| (*x == best) | x.is_nan();
+        // Looking through a stretch without stopping vectorizes, so only the winner's is searched singly.
+        let start = vectorized! {
+            let mut start = 0;
+            while start + 64 < len && !row[start..start + 64].iter().fold(false, |found, x| found | wins(x)) {
+                start += 64;
+            }
+            start
+        };
+        out[0] = (start + row[start..].iter().position(wins).unwrap_or(0)) as i64;
     });
     Ok(())
 }
@@ -122,6 +131,13 @@ fn running<C: Number, T: bytemuck::Pod>(
     let ([_, len, inner], values) = (x.shape().around(dim), x.dense::<C>()?);
     let (mut out, piece) = (out.staged::<C>()?, pool::per_piece(len * inner) * len * inner);
     pool::try_for_each(4 * values.len(), out.chunks_mut(piece).zip(values.chunks(piece)), |(out, values)| {
+        if inner == 1 {
+            for (out, values) in out.chunks_mut(len).zip(values.chunks(len)) {
+                let mut total = T::zeroed();
+                out.iter_mut().zip(values).for_each(|(out, &value)| (total, *out) = add(total, value));
+            }
+            return Ok(());
+        }
         let mut totals = Scratch::<T>::new(inner)?;
         let totals = &mut *totals;
         for (row, (out, values)) in out.chunks_mut(inner).zip(values.chunks(inner)).enumerate() {

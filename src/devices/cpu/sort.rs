@@ -13,15 +13,24 @@ pub(super) fn sort(dim: usize, descending: bool, x: View, outputs: &mut [Out]) -
         let slices = values.chunks(len * inner).zip(sorted.chunks_mut(keep * inner).zip(indices.chunks_mut(keep * inner)));
         pool::try_for_each(32 * values.len(), slices, |(values, (sorted, indices))| {
             // With its index as a tie-breaker, no two entries are equal, so an unstable sort is stable.
-            let mut entries = Scratch::<[i64; 2]>::new(len)?;
+            let mut entries = Scratch::<[i64; 2]>::new(len.min(2 * keep + 32))?;
+            let (entries, order) = (&mut *entries, |a: &[i64; 2], b: &[i64; 2]| (a[0], a[1]).cmp(&(b[0], b[1])));
             for column in 0..inner {
-                for (i, entry) in entries.iter_mut().enumerate() {
-                    let key = rank(values[i * inner + column]);
-                    *entry = [if descending { !key } else { key }, i as i64];
+                // Whenever the candidates fill their room, the first `keep` stay, and set a bar for the rest.
+                let (mut count, mut bar) = (0, None);
+                for i in 0..len {
+                    let key = if descending { !rank(values[i * inner + column]) } else { rank(values[i * inner + column]) };
+                    if bar.is_some_and(|bar| key >= bar) {
+                        continue;
+                    }
+                    if count == entries.len() {
+                        (count, bar) = (keep, Some(entries.select_nth_unstable_by(keep - 1, order).1[0]));
+                    }
+                    entries[count] = [key, i as i64];
+                    count += 1;
                 }
-                let order = |a: &[i64; 2], b: &[i64; 2]| (a[0], a[1]).cmp(&(b[0], b[1]));
-                if keep < len {
-                    entries.select_nth_unstable_by(keep, order);
+                if keep < count {
+                    entries[..count].select_nth_unstable_by(keep, order);
                 }
                 entries[..keep].sort_unstable_by(order);
                 for (i, &[_, index]) in entries[..keep].iter().enumerate() {
@@ -40,9 +49,6 @@ fn rank<C: Number>(value: C) -> i64 {
         return value.to_i64();
     }
     let (value, magnitude) = (value.to_f32(), i64::from(value.to_f32().abs().to_bits()));
-    match value {
-        _ if value.is_nan() => i64::MAX,
-        ..0.0 => -magnitude,
-        _ => magnitude,
-    }
+    let signed = std::hint::select_unpredictable(value < 0.0, -magnitude, magnitude);
+    if value.is_nan() { i64::MAX } else { signed }
 }
