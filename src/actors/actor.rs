@@ -15,6 +15,7 @@ use super::client::Shared;
 use super::mailbox::{Batch, Postage};
 use super::message::{Map, Message, Origin, Run};
 use super::slots::{Slots, Value};
+use super::sync::shielded;
 use super::{Memory, executor, faults, ledger};
 use crate::devices::{Engine, HostBuffer};
 use crate::error::error;
@@ -82,7 +83,7 @@ impl<E: Engine> Actor<E> {
     }
 
     fn handle(&mut self, ticket: Ticket, message: &mut Message) {
-        // Engines' panics are caught further in. This catches ours, and those of users' wakers.
+        // Engines' panics are caught further in. This catches our own.
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             if !self.sets_aside(ticket, message) {
                 self.carry_out(message);
@@ -122,13 +123,16 @@ impl<E: Engine> Actor<E> {
                 let inputs = [input];
                 let data = self.attempt(&mut origin, &inputs, |actor| actor.download(&inputs[0]));
                 self.slots.retire(&inputs, &[]);
-                reply.send(data);
+                shielded(|| reply.send(data));
             }
             Message::Receive { data, output, mut origin } => {
                 let outcome = self.attempt(&mut origin, &[], |actor| actor.upload(data.take(), output.slot));
                 self.finish(&[], &[*output], outcome.err().map(|error| (error, 0)));
             }
-            Message::Barrier(reply) => reply.send(self.barrier()),
+            Message::Barrier(reply) => {
+                let memory = guarded(|| self.barrier());
+                shielded(|| reply.send(memory));
+            }
             Message::Arrived(ticket) => self.backlog.wake(ticket),
             Message::Map(_) | Message::Run(_) | Message::Taken => {}
         }
@@ -159,7 +163,7 @@ impl<E: Engine> Actor<E> {
             return Err(lost.clone());
         }
         self.engine.finish()?;
-        tracing::trace!(device = %self.shared.device, "barrier");
+        shielded(|| tracing::trace!(device = %self.shared.device, "barrier"));
         let Slots { live_bytes, peak_bytes, .. } = self.slots;
         Ok(Memory { live_bytes, reserved_bytes: live_bytes + self.engine.cached_bytes(), peak_bytes })
     }
@@ -187,7 +191,9 @@ impl<E: Engine> Actor<E> {
             let value = work(self)?;
             if let Some(elapsed) = start.map(|start| start.elapsed()) {
                 let (operation, backward, shapes) = (site.operation, site.backward, self.shapes(inputs));
-                tracing::trace!(%device, operation, backward, ?shapes, ?elapsed, at = %site.location, "ran");
+                shielded(
+                    || tracing::trace!(%device, operation, backward, ?shapes, ?elapsed, at = %site.location, "ran"),
+                );
             }
             Ok(value)
         });
@@ -203,14 +209,14 @@ impl<E: Engine> Actor<E> {
         let device = self.shared.device;
         let error = origin.backtrace.take().map_or(error.clone(), |backtrace| error.repeat(Some(*backtrace)));
         // An error that came with a transfer already has an origin, and is not this device's fault.
-        if error.attribute(origin.site, device, || self.shapes(inputs)) {
-            // A subscriber's panic must not hide the failure that it was being told of.
-            let _ = catch_unwind(AssertUnwindSafe(|| tracing::warn!(%device, %error, "operation failed")));
+        let new = error.attribute(origin.site, device, || self.shapes(inputs));
+        if new {
+            shielded(|| tracing::warn!(%device, %error, "operation failed"));
             if error.kind() == ErrorKind::DeviceLost {
                 self.lose(error.clone());
             }
         }
-        ledger::record(origin.caller, device, &error);
+        ledger::record(origin.caller, device, &error, new);
         error
     }
 

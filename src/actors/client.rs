@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::ledger::{self, Caller};
 use super::mailbox::{Load, Mailbox, Postage};
 use super::message::{Map, Message, Origin, Run};
-use super::sync::{IS_ACTOR, may_block};
+use super::sync::{IS_ACTOR, may_block, shielded};
 use super::{Generator, reply};
 use crate::devices::HostBuffer;
 use crate::error::{Site, error};
@@ -50,8 +50,8 @@ impl Shared {
         if !failed.is_empty() {
             let errors: Vec<Error> = slots.iter().filter_map(|slot| failed.remove(slot)).collect();
             drop(failed);
-            // Dropping an unseen error runs the user's subscriber, whose panic must not end the actor.
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(errors)));
+            // Dropping an unseen error logs it.
+            shielded(|| drop(errors));
         }
     }
 }
@@ -126,6 +126,9 @@ impl Client {
     }
 
     pub(super) fn barrier(&self) -> Pending<Memory> {
+        if let Err(refusal) = may_block() {
+            return Pending::ready(Err(refusal));
+        }
         let (reply, answer) = reply::channel();
         self.0.mailbox.send(Postage::CONTROL, |queue| queue.batch.messages.push(Message::Barrier(reply)));
         Pending(answer)
@@ -177,10 +180,20 @@ impl Client {
         )
     }
 
-    /// Asks for a view's elements. A read always passes; a transfer `waits` for room.
-    pub(crate) fn send(&self, input: Operand, waits: bool, site: Site) -> Pending<HostBuffer> {
+    /// Asks for a view's elements. A read always passes, except on an actor's thread: there it is not even queued, or
+    /// a subscriber that reads at every event would feed itself for ever.
+    pub(crate) fn read(&self, input: Operand, site: Site) -> Pending<HostBuffer> {
+        may_block()
+            .map_or_else(|refusal| Pending::ready(Err(refusal)), |()| self.request(input, Postage::CONTROL, site))
+    }
+
+    /// As [`read`](Self::read), for another actor to receive. It waits for room.
+    pub(crate) fn send(&self, input: Operand, site: Site) -> Pending<HostBuffer> {
+        self.request(input, Postage { waits: !IS_ACTOR.get(), ..Postage::CONTROL }, site)
+    }
+
+    fn request(&self, input: Operand, postage: Postage, site: Site) -> Pending<HostBuffer> {
         let ((reply, answer), origin) = (reply::channel(), Origin::new(site));
-        let postage = Postage { waits: waits && !IS_ACTOR.get(), ..Postage::CONTROL };
         self.0.mailbox.send(postage, |queue| queue.batch.messages.push(Message::Send { input, reply, origin }));
         Pending(answer)
     }

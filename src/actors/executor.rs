@@ -11,7 +11,7 @@ use crate::Result;
 use crate::devices::Engine;
 use crate::ops::{Op, Operand, Slot, Spec, Target, decompose};
 
-/// Fills the outputs' slots. The inputs must all be ready, and are left so if this fails before the kernel starts.
+/// Fills the outputs' slots. The inputs must all be ready, and those that are state are left so after an error.
 pub(super) fn execute<E: Engine>(
     engine: &mut E,
     slots: &mut Slots<E::Buffer>,
@@ -26,7 +26,7 @@ pub(super) fn execute<E: Engine>(
     }
 }
 
-/// Runs any operation. The outputs that it edits take over their inputs' buffers if those are dead, or else start as copies.
+/// Runs any operation. An output that it edits takes over its input's buffer if that is dead, or else starts as a copy.
 fn run<E: Engine>(
     engine: &mut E,
     slots: &mut Slots<E::Buffer>,
@@ -55,18 +55,18 @@ fn run<E: Engine>(
         .zip(fresh.drain(..).flatten())
         .map(|(target, buffer)| slots.output(target.slot, buffer))
         .collect();
-    if !is_empty(slots, targets) {
-        engine.execute(
-            op,
-            &inputs.iter().map(|input| slots.input(input)).collect::<SmallVec<[_; 5]>>(),
-            &mut outputs,
-        )?;
-    }
+    let views: SmallVec<[_; 5]> = inputs.iter().map(|input| slots.input(input)).collect();
+    let outcome = if is_empty(slots, targets) { Ok(()) } else { engine.execute(op, &views, &mut outputs) };
+    drop(views);
     fresh.extend(outputs.into_iter().map(|output| Some(output.buffer)));
-    for (target, buffer) in targets.iter().zip(fresh.into_iter().flatten()) {
-        slots.replace(target.slot, Value::Ready(buffer));
+    for (number, buffer) in fresh.into_iter().flatten().enumerate() {
+        if outcome.is_ok() {
+            slots.replace(targets[number].slot, Value::Ready(buffer));
+        } else if number < op.preserved() && slots.ready(inputs[number].slot).is_none() {
+            slots.replace(inputs[number].slot, Value::Ready(buffer));
+        }
     }
-    Ok(())
+    outcome
 }
 
 /// Runs an elementwise operation, which has up to three inputs and may overwrite any of them.

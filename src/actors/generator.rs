@@ -2,7 +2,7 @@
 
 use parking_lot::Mutex;
 
-use crate::ops::{Distribution, Draw};
+use crate::ops::{Distribution, Draw, philox};
 
 /// A reproducible source of random tensors.
 ///
@@ -36,6 +36,13 @@ impl Generator {
     /// Goes to the start of a seed's stream.
     pub fn seed(&self, seed: u64) {
         *self.0.lock() = State { seed, draws: 0 };
+    }
+
+    /// Takes the next draw, as the seed of a stream of its own.
+    pub(crate) fn fork(&self) -> Self {
+        let Draw { key, counter, .. } = self.reserve(Distribution::Uniform);
+        let [[low], [high], ..] = philox::blocks(key, counter, 0);
+        Self::new(u64::from(high) << 32 | u64::from(low))
     }
 
     /// Takes the next draw. Every draw has counters of its own, whatever its size.

@@ -60,12 +60,14 @@ impl Caller {
     }
 }
 
-pub(crate) fn record(caller: Caller, device: Device, error: &Error) {
+/// Notes a `new` failure, or that one of the thread's own has spread to `device`. Another thread's stays that thread's.
+pub(crate) fn record(caller: Caller, device: Device, error: &Error, new: bool) {
     let mut accounts = ACCOUNTS.lock();
     let Some(failures) = accounts.get_mut(&caller.thread) else { return };
     failures.retain(|failure| failure.error.is_unreported());
     let kept = || failures.iter().filter(|failure| failure.device == device);
-    if error.is_unreported() && kept().count() < LIMIT && !kept().any(|failure| failure.error.is(error)) {
+    let own = new || failures.iter().any(|failure| failure.error.is(error));
+    if own && error.is_unreported() && kept().count() < LIMIT && !kept().any(|failure| failure.error.is(error)) {
         let place = failures.partition_point(|failure| failure.call < caller.call);
         failures.insert(place, Failure { call: caller.call, device, error: error.clone() });
     }

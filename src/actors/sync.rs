@@ -40,6 +40,11 @@ thread_local! {
     pub(super) static IS_ACTOR: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Runs users' code, in a subscriber or a waker. Its panic, which the hook has printed, must cost the device nothing.
+pub(super) fn shielded(foreign: impl FnOnce()) {
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(foreign));
+}
+
 /// Refuses to wait on an actor's thread, where it could be for that same actor.
 pub(super) fn may_block() -> Result<()> {
     ensure!(!IS_ACTOR.get(), Blocking, "cannot wait for a device on an actor's thread; wait on another thread");

@@ -26,6 +26,7 @@ pub(crate) trait Engine {
     fn download(&mut self, buffer: &Self::Buffer, dtype: DType, layout: &Layout) -> Result<HostBuffer>;
 
     /// Runs an operation whose inputs passed its shape rule. At least one output has elements.
+    /// An [`Op::Update`] may return an error only before it has changed anything.
     fn execute(&mut self, op: &Op, inputs: &[Input<Self::Buffer>], outputs: &mut [Output<Self::Buffer>]) -> Result<()>;
 
     /// Runs an elementwise operation on whole buffers, which all have the output's `spec` and may be empty. An input

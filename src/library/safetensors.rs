@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
@@ -11,6 +11,8 @@ use crate::devices::Block;
 use crate::error::Site;
 use crate::ops::{Dims, Spec};
 use crate::{DType, Device, Error, Result, Tensor, get_client};
+
+const MAX_LINKS: usize = 40;
 
 const DTYPES: [(DType, Dtype); 8] = [
     (DType::F32, Dtype::F32),
@@ -69,6 +71,17 @@ fn diagnose(bytes: &[u8], cause: SafeTensorError) -> String {
     }
 }
 
+/// The file that a rename should replace: not a link to it, and never a device or a pipe.
+fn destination(path: &Path) -> Result<PathBuf, &'static str> {
+    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    let end = std::iter::successors(Some(path.to_owned()), follow).take(MAX_LINKS).last().unwrap_or_default();
+    if fs::symlink_metadata(&end).is_ok_and(|existing| !existing.is_file()) {
+        Err("it is not a regular file")
+    } else {
+        Ok(end)
+    }
+}
+
 /// Writes tensors to a file. It is written beside `path`, flushed to disk and then renamed, so a failure leaves any
 /// earlier file whole.
 #[track_caller]
@@ -85,6 +98,7 @@ pub fn save(path: impl AsRef<Path>, tensors: &BTreeMap<String, Tensor>) -> Resul
             let (_, dtype) = DTYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype()).ok_or("unknown dtype")?;
             views.push((name, TensorView::new(*dtype, tensor.shape().to_vec(), data.bytes())?));
         }
+        let path = &destination(path)?;
         let folder = path.parent().unwrap_or(path);
         let draft = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
         // The library writes a file that only its owner can read; ours gets the usual permissions.

@@ -107,6 +107,9 @@ impl MultiHeadAttention {
 /// Appending writes the new tokens in place, so long as the tensors from the last append have been dropped. Only when
 /// its room runs out does the cache move, to twice the size; one made [`with_capacity`](Self::with_capacity) never
 /// moves below that. A clone is a snapshot.
+///
+/// Tokens that fail on the device, as after a bad id, fail every later use too, until the cache is emptied with
+/// [`truncate(0)`](Self::truncate).
 #[derive(Clone, Debug, Default)]
 pub struct KvCache {
     room: Option<[Tensor; 2]>,

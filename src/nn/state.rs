@@ -1,12 +1,13 @@
 //! What modules are made of: parameters, buffers and the training mode.
 
-use std::ops::Deref;
+use std::fmt;
+use std::ops::{self, Deref};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
 use crate::error::ensure;
-use crate::{Result, Tensor};
+use crate::{Operand, Result, Tensor};
 
 /// The identity of a parameter, which lasts across updates, devices and clones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -77,6 +78,33 @@ impl Deref for Param {
 
     fn deref(&self) -> &Tensor {
         &self.value
+    }
+}
+
+impl<'a> From<&'a Param> for Operand<'a> {
+    fn from(param: &'a Param) -> Self {
+        (&param.value).into()
+    }
+}
+
+macro_rules! operators {
+    ($($trait:ident $method:ident),*) => {$(
+        impl<'a, R: Into<Operand<'a>>> ops::$trait<R> for &Param {
+            type Output = Tensor;
+
+            #[track_caller]
+            fn $method(self, right: R) -> Tensor {
+                ops::$trait::$method(&self.value, right)
+            }
+        }
+    )*};
+}
+
+operators!(Add add, Sub sub, Mul mul, Div div);
+
+impl fmt::Display for Param {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.value.fmt(f)
     }
 }
 

@@ -89,7 +89,11 @@ impl Mode {
 
     fn examine(self, queue: impl FnOnce() -> Result<Tensors>, allowed: impl FnOnce() -> Worst) -> Result<Tensors> {
         if self == Self::Mistyped {
-            return Err(error!(Invalid, "CONSORT_CHECK must be `panic`, `nan` or empty"));
+            return Err(error!(
+                Invalid,
+                "CONSORT_CHECK is {:?}, but must be `panic`, `nan` or empty",
+                std::env::var_os("CONSORT_CHECK").unwrap_or_default()
+            ));
         }
         let outputs = queue()?;
         if self == Self::Panic {

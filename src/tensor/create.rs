@@ -16,9 +16,11 @@ impl Tensor {
     #[track_caller]
     pub fn from_vec<T: Element>(values: Vec<T>, shape: impl AsRef<[usize]>, device: Device) -> Tensor {
         creation("from_vec", device, || {
-            let shape = Dims::checked(shape.as_ref())?;
-            ensure!(values.len() == shape.elements(), Shape, "{} values do not fill the shape {shape:?}", values.len());
-            Ok(Self::from_block(Block::from_vec(values), Spec { dtype: T::DTYPE, shape }, device))
+            Ok(Self::made(shape.as_ref(), T::DTYPE, device, |spec| {
+                let (count, shape) = (values.len(), spec.shape);
+                ensure!(count == shape.elements(), Shape, "{count} values do not fill the shape {shape:?}");
+                Ok(Self::from_block(Block::from_vec(values), spec, device))
+            }))
         })
     }
 
@@ -31,6 +33,18 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn from_block(block: Block, spec: Spec, device: Device) -> Tensor {
         creation("upload", device, || Ok(Self::receive(spec, device, || Ok(Pending::ready(Ok(Arc::new(block)))))))
+    }
+
+    /// What `make` gives, or a failed tensor that still has the dtype and, if it is valid, the shape.
+    pub(super) fn made(
+        shape: &[usize],
+        dtype: DType,
+        device: Device,
+        make: impl FnOnce(Spec) -> Result<Tensor>,
+    ) -> Tensor {
+        let shape = Dims::checked(shape);
+        let made = shape.clone().and_then(|shape| make(Spec { dtype, shape }));
+        made.unwrap_or_else(|error| Self::failed(error, device, dtype, shape.ok()))
     }
 
     fn receive(spec: Spec, device: Device, send: impl FnOnce() -> Result<Pending<HostBuffer>>) -> Tensor {
@@ -49,7 +63,7 @@ impl Tensor {
     #[track_caller]
     pub fn full(shape: impl AsRef<[usize]>, value: impl Into<Scalar>, dtype: DType, device: Device) -> Tensor {
         creation("full", device, || {
-            Ok(generate(fill(value.into(), dtype)?, Spec { dtype, shape: Dims::checked(shape.as_ref())? }, device))
+            Ok(Self::made(shape.as_ref(), dtype, device, |spec| Ok(generate(fill(value.into(), dtype)?, spec, device))))
         })
     }
 
@@ -145,7 +159,7 @@ impl Tensor {
         scope::framed(Site::here("to"), &[self], Some(device), || {
             let moved = match self.slot() {
                 Ok((client, slot)) => {
-                    Self::receive(self.spec(), device, || Ok(client.send(self.operand(slot), true, scope::site())))
+                    Self::receive(self.spec(), device, || Ok(client.send(self.operand(slot), scope::site())))
                 }
                 Err(error) => Self::failed(error, device, self.dtype(), Some(self.spec().shape)),
             };

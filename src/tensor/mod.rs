@@ -39,6 +39,7 @@ pub use attention::AttentionOptions;
 pub use backward::Gradients;
 pub use custom::recompute;
 pub use loss::{CrossEntropyOptions, Reduction};
+pub(crate) use random::sharded;
 pub(crate) use scope::operation;
 pub use slice::{Slice, Slices};
 pub use window::{ConvOptions, PoolOptions};

@@ -8,11 +8,17 @@ use super::launch::generate;
 use super::scope::creation;
 use super::{Tensor, operation};
 use crate::error::{ensure, error};
-use crate::ops::{Dims, Distribution, Draw, Op, Spec};
+use crate::ops::{Distribution, Draw, Op};
 use crate::{DType, Device, Generator, Result, get_client};
 
-/// The draws of a block that will be run twice.
+/// Where the draws of the block that a thread is in come from, or go.
 enum Tape {
+    /// Some rows of a batch, which draw their part of what the whole batch would.
+    Sharded {
+        generator: Generator,
+        rows: Range<usize>,
+    },
+    /// A block that will be run twice.
     Recording(Vec<Draw>),
     Replaying(VecDeque<Draw>),
 }
@@ -43,13 +49,30 @@ pub(super) fn replaying<T>(draws: &[Draw], block: impl FnOnce() -> T) -> T {
     with_tape(Tape::Replaying(draws.iter().copied().collect()), block).0
 }
 
+/// Runs `block` for some `rows` of a batch. In it, `generator` stands in for the devices' default ones, and a draw
+/// that has a whole number of elements for each row starts at the first row's place.
+pub(crate) fn sharded<T>(generator: Generator, rows: Range<usize>, block: impl FnOnce() -> T) -> T {
+    with_tape(Tape::Sharded { generator, rows }, block).0
+}
+
+struct Request<'a> {
+    generator: &'a Generator,
+    is_default: bool,
+    distribution: Distribution,
+    elements: usize,
+}
+
 /// The next draw on the tapes, innermost last, or else from the generator.
-fn next_draw(tapes: &mut [Tape], generator: &Generator, distribution: Distribution) -> Result<Draw> {
+fn next_draw(tapes: &mut [Tape], request: &Request) -> Result<Draw> {
+    let Request { generator, is_default, distribution, elements } = *request;
     match tapes {
         [] => Ok(generator.reserve(distribution)),
-        [outer @ .., Tape::Recording(draws)] => {
-            next_draw(outer, generator, distribution).inspect(|draw| draws.push(*draw))
+        [.., Tape::Sharded { generator, rows }] if is_default => {
+            let per_row = if elements.is_multiple_of(rows.len()) { elements / rows.len() } else { 0 };
+            Ok(Draw { offset: (rows.start as u64).wrapping_mul(per_row as u64), ..generator.reserve(distribution) })
         }
+        [outer @ .., Tape::Sharded { .. }] => next_draw(outer, request),
+        [outer @ .., Tape::Recording(draws)] => next_draw(outer, request).inspect(|draw| draws.push(*draw)),
         [.., Tape::Replaying(draws)] => {
             let draw = draws.pop_front().filter(|draw| draw.distribution == distribution);
             draw.ok_or_else(|| error!(Autograd, "a recomputed block drew other random numbers when it was run again"))
@@ -65,14 +88,14 @@ fn sample(
     device: Device,
 ) -> Result<Tensor> {
     let dtype = if matches!(distribution, Distribution::Integer { .. }) { DType::I64 } else { DType::F32 };
-    let spec = Spec { dtype, shape: Dims::checked(shape)? };
-    let generator = match generator.map_or_else(|| get_client(device).map(|client| client.generator()), Ok) {
-        Ok(generator) => generator,
-        Err(error) => return Ok(Tensor::failed(error, device, dtype, Some(spec.shape))),
-    };
-    let draw = TAPES.try_with(|tapes| next_draw(&mut tapes.borrow_mut(), generator, distribution));
-    let draw = draw.unwrap_or_else(|_| next_draw(&mut [], generator, distribution))?;
-    Ok(generate(Op::Random(Box::new(draw)), spec, device))
+    Ok(Tensor::made(shape, dtype, device, |spec| {
+        let (is_default, elements) = (generator.is_none(), spec.shape.elements());
+        let generator = generator.map_or_else(|| get_client(device).map(|client| client.generator()), Ok)?;
+        let request = Request { generator, is_default, distribution, elements };
+        let draw = TAPES.try_with(|tapes| next_draw(&mut tapes.borrow_mut(), &request));
+        let draw = draw.unwrap_or_else(|_| next_draw(&mut [], &request))?;
+        Ok(generate(Op::Random(Box::new(draw)), spec, device))
+    }))
 }
 
 fn integers(range: Range<i64>) -> Result<Distribution> {

@@ -10,8 +10,7 @@ use crate::ops::{self, Dims, Layout};
 use crate::{Element, Result};
 
 impl Tensor {
-    /// The values in row-major order. Waits for the operations that this tensor depends on, and for those queued
-    /// on its device before this call.
+    /// The values in row-major order. Waits until the tensor has been computed.
     ///
     /// # Errors
     ///
@@ -56,7 +55,7 @@ impl Tensor {
 
     pub(crate) fn request(&self, site: Site) -> Pending<HostBuffer> {
         match self.slot() {
-            Ok((client, slot)) => client.send(self.operand(slot), false, site),
+            Ok((client, slot)) => client.read(self.operand(slot), site),
             Err(error) => Pending::ready(Err(error)),
         }
     }
@@ -65,7 +64,7 @@ impl Tensor {
     pub(crate) fn probe(&self, site: Site) -> Pending<HostBuffer> {
         let view = Some(Arc::new(Layout::dense(Dims::of(&[0]))));
         match self.slot() {
-            Ok((client, slot)) => client.send(ops::Operand { slot, view }, false, site),
+            Ok((client, slot)) => client.read(ops::Operand { slot, view }, site),
             Err(error) => Pending::ready(Err(error)),
         }
     }

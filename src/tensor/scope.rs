@@ -121,11 +121,12 @@ fn failure(error: Error, operands: &[&Tensor], device: Option<Device>) -> Tensor
 
 #[cold]
 pub(super) fn raise(error: &Error, site: Site, device: Device, operands: &[&Tensor]) {
-    if error.attribute(site, device, || operands.iter().map(|operand| operand.shape().to_vec()).collect()) {
+    let new = error.attribute(site, device, || operands.iter().map(|operand| operand.shape().to_vec()).collect());
+    if new {
         tracing::warn!(%device, %error, "operation failed");
         check::on_failure(error);
     }
-    ledger::record(Caller::current(), device, error);
+    ledger::record(Caller::current(), device, error, new);
 }
 
 /// Gives its origin to an error that is about to be returned to the user directly.

@@ -6,11 +6,12 @@ use std::collections::BTreeMap;
 
 use super::batch::shard;
 use super::collective::all_reduce;
-use super::optimizer::{ByParam, by_param};
+use super::optimizer::{ByParam, NO_GRADIENTS, by_param};
 use super::{Batch, IntoLoss, Optimizer, Shard};
 use crate::actors::ledger::{self, Caller};
-use crate::error::ensure;
+use crate::error::{Site, ensure};
 use crate::nn::Module;
+use crate::tensor::sharded;
 use crate::{DType, Device, Error, Result, Tensor, get_client};
 
 /// A model and its optimizer, replicated on a list of devices.
@@ -121,7 +122,9 @@ impl<M: Module + Clone> DataParallel<M> {
 
     /// Trains on one batch, which may be on any device, and waits until every replica has been updated.
     ///
-    /// `loss` is called for each replica that has rows, and returns its shard's mean loss; see [`IntoLoss`].
+    /// `loss` is called for each replica that has rows, and returns its shard's mean loss; see [`IntoLoss`]. In it,
+    /// dropout and other draws from a default generator give each row what it would get in the whole batch.
+    /// A NaN is a value, not a failure: it shows in the loss, and spoils the weights as it does in PyTorch.
     ///
     /// # Errors
     ///
@@ -165,11 +168,11 @@ impl<M: Module + Clone> DataParallel<M> {
     ) -> Result<(Step, Vec<Result<()>>)> {
         self.replicas[0].optimizer.algorithm.check()?;
         let shards = shard(batch, self.devices.iter().copied())?;
-        let losses = shards
-            .iter()
-            .zip(self.replicas())
-            .map(|(shard, model)| loss(model, shard).into_loss())
-            .collect::<Result<Vec<_>>>()?;
+        let generator = get_client(self.devices[0])?.generator().fork();
+        let forward = |(shard, model): (&Shard<B>, &M)| {
+            sharded(generator.clone(), shard.first_row..shard.first_row + shard.rows, || loss(model, shard).into_loss())
+        };
+        let losses = shards.iter().zip(self.replicas()).map(forward).collect::<Result<Vec<_>>>()?;
         let rows: Vec<usize> = shards.into_iter().map(|shard| shard.rows).collect();
         let weights = losses.iter().zip(&rows).map(|(loss, &rows)| loss.weight(rows)).collect::<Result<Vec<_>>>()?;
         let total: f64 = weights.iter().sum();
@@ -183,10 +186,12 @@ impl<M: Module + Clone> DataParallel<M> {
                 continue;
             }
             let share = loss.value.cast(DType::F32) * (weight / total);
-            shares.push(share.request(crate::error::Site::here("loss")));
-            by_param(model, &share.backward()?)?
-                .into_iter()
-                .for_each(|(id, grad)| grads.entry(id).or_default().push(grad));
+            shares.push(share.request(Site::here("loss")));
+            if share.is_tracked() {
+                by_param(model, &share.backward()?)?
+                    .into_iter()
+                    .for_each(|(id, grad)| grads.entry(id).or_default().push(grad));
+            }
         }
         let (ids, grads): (Vec<_>, Vec<_>) = grads.into_iter().unzip();
         let sums = all_reduce(grads, &self.devices);
@@ -195,6 +200,7 @@ impl<M: Module + Clone> DataParallel<M> {
         for share in shares {
             loss += bytemuck::pod_read_unaligned::<f32>(share.wait()?.bytes());
         }
+        ensure!(total == 0.0 || !ids.is_empty(), Autograd, "{NO_GRADIENTS}");
         let mut queued = Vec::new();
         for (replica, sums) in self.replicas.iter_mut().zip(sums).filter(|_| total > 0.0) {
             queued
@@ -229,7 +235,7 @@ impl<M: Module + Clone> DataParallel<M> {
         for ((replica, buffers), values) in self.replicas.iter().zip(&mut after).zip(all_reduce(lists, &self.devices)) {
             for (&(number, dtype), value) in numbers.iter().zip(values) {
                 buffers[number] = value.cast(dtype);
-                merged.push(buffers[number].probe(crate::error::Site::here("wait")));
+                merged.push(buffers[number].probe(Site::here("wait")));
             }
             replica.set_buffers(buffers);
         }

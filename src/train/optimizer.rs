@@ -56,6 +56,9 @@ impl From<AdamW> for Optimizer {
     }
 }
 
+pub(super) const NO_GRADIENTS: &str =
+    "no parameter has a gradient: all are frozen or unused, or the gradients are of another model or an earlier step";
+
 /// A gradient for each parameter that has one.
 pub(super) type ByParam = BTreeMap<ParamId, Tensor>;
 
@@ -96,6 +99,7 @@ impl Optimizer {
         for (id, grad) in by_param(model, grads)? {
             by_device.entry(grad.device()).or_default().insert(id, grad);
         }
+        ensure!(!by_device.is_empty(), Autograd, "{NO_GRADIENTS}");
         if by_device.len() > 1 {
             // No one instruction sees the gradients of a model that spans devices.
             by_device.values().flat_map(ByParam::values).try_for_each(Tensor::wait)?;
@@ -175,10 +179,5 @@ pub(super) fn by_param(model: &impl Module, grads: &Gradients) -> Result<ByParam
             found.entry(param.id()).and_modify(|total| *total += grad).or_insert_with(|| grad.clone());
         }
     }
-    ensure!(
-        !found.is_empty(),
-        Autograd,
-        "no parameter of the model has a gradient: they are frozen, or the gradients are of another model or an earlier step"
-    );
     Ok(found)
 }

@@ -140,6 +140,8 @@ fn a_mistake_in_the_flags_gets_one_clear_message() {
     assert_refused(&folder, "--devices gpu0", &["gpu0", "Usable devices"]);
     assert_refused(&folder, "--lr -1", &["learning rate"]);
     assert_refused(&folder, "--lr 1e30", &["the loss is", "--lr"]);
+    assert_refused(&folder, "--lr 3e38 --steps 1 --save lost", &["not finite", "--lr"]);
+    assert!(!folder.path().join("lost").exists());
     assert_refused(&folder, "--data nowhere", &["nowhere"]);
     assert_refused(&folder, "--save nowhere/weights", &["no folder nowhere"]);
     assert_refused(&folder, "--init nothing", &["nothing: "]);

@@ -113,6 +113,6 @@ fn nan_mode_raises_no_false_alarm() {
 #[test]
 fn a_mistyped_mode_is_reported() {
     in_mode("nans", "a_mistyped_mode_is_reported", || {
-        assert!(failure(&list(&[1.0])).to_string().contains("CONSORT_CHECK must be"));
+        assert!(failure(&list(&[1.0])).to_string().contains("but must be `panic`, `nan` or empty"));
     });
 }

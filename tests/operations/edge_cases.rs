@@ -11,6 +11,36 @@ fn square() -> Tensor {
 }
 
 #[test]
+fn an_empty_tensor_with_a_huge_batch_is_normalized_at_once() {
+    let (y, mean, _) = Tensor::zeros([1usize << 46, 2, 0], DType::F32, CPU).batch_norm(None, None, 1e-5);
+    assert!(floats(&y).is_empty() && floats(&mean).iter().all(|mean| mean.is_nan()));
+}
+
+#[test]
+fn few_rows_by_a_half_matrix_equal_the_product_in_f32() {
+    let whole = |shape: &[usize]| (wave(shape, 1, CPU) * 4).round();
+    let (x, weight) = (whole(&[2, 3, 700]), whole(&[2, 131, 700]));
+    for (weight, dtype) in [(weight.transpose(1, 2), DType::BF16), (weight.transpose(1, 2).contiguous(), DType::F16)] {
+        let half =
+            if dtype == DType::BF16 { weight.transpose(1, 2).cast(dtype).transpose(1, 2) } else { weight.cast(dtype) };
+        assert_eq!(
+            floats(&x.cast(dtype).matmul(&half).cast(DType::F32)),
+            floats(&x.matmul(&weight).cast(dtype).cast(DType::F32))
+        );
+    }
+}
+
+#[test]
+fn the_top_few_of_a_long_row_with_ties_are_the_start_of_its_stable_sort() {
+    let x = (wave(&[3, 1000], 1, CPU) * 20).round();
+    let indices = |x: Tensor| x.to_vec::<i64>().unwrap();
+    for k in [1, 7, 100] {
+        assert_eq!(indices(x.topk(k, 1).1), indices(x.sort(1, true).1.narrow(1, 0, k)));
+    }
+    assert_eq!(indices(x.argmax(1)), indices(x.topk(1, 1).1));
+}
+
+#[test]
 fn adding_a_transpose_to_its_own_tensor_reads_the_old_values() {
     let (x, y, kept) = (square(), square(), square());
     let (x_transposed, y_transposed) = (x.transpose(0, 1), y.transpose(0, 1));

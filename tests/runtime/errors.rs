@@ -47,6 +47,20 @@ fn each_thread_syncs_to_its_own_failures() {
 }
 
 #[test]
+fn moving_another_threads_failed_tensor_does_not_take_its_error() {
+    let [device, other] = fresh();
+    let failed = [bad_index(device), vector(&[1.0], device).reshape([2])];
+    thread::spawn(move || {
+        let _moved = failed.map(|tensor| tensor.to(other));
+        get_client(other).unwrap().sync().unwrap();
+    })
+    .join()
+    .unwrap();
+    let next = || get_client(device).unwrap().sync().unwrap_err().kind();
+    assert_eq!([next(), next()], [ErrorKind::Index, ErrorKind::Shape]);
+}
+
+#[test]
 fn sync_gives_unread_failures_once_and_in_order() {
     let [device] = fresh();
     let (client, stall) = (get_client(device).unwrap(), Fault::stall().inject(device));
@@ -75,6 +89,8 @@ fn a_failed_tensor_keeps_its_shape_where_that_is_known() {
     let mixed = Tensor::ones([2, 3], DType::F32, here) + Tensor::ones([3], DType::F32, there);
     assert_eq!(mixed.sum(0).shape(), [3]);
     assert_mentions(mixed.dims::<2>().unwrap_err(), &["add", &here.to_string(), &there.to_string()]);
+    let short = Tensor::from_vec(vec![1i64, 2, 3], [2, 2], here);
+    assert_eq!((short.shape(), short.dtype(), short.check().is_err()), (&[2, 2][..], DType::I64, true));
     let misshapen = vector(&[1.0, 2.0], here).reshape([3]) + vector(&[1.0], here);
     assert_eq!((misshapen.shape(), misshapen.check().unwrap_err().operation()), (&[][..], Some("reshape")));
 }

@@ -70,11 +70,36 @@ fn waiting_on_an_actors_own_thread_is_an_error() {
 }
 
 #[test]
-fn a_subscriber_that_panics_on_an_actors_thread_hangs_nobody() {
+fn a_subscriber_that_reads_at_every_event_does_not_feed_itself() {
     alone(&[], || {
-        subscribe(|line| assert!(!line.contains("\"exp\""), "the subscriber broke"));
-        let x = vector(&[1.0], Device::Cpu(0));
-        assert_mentions(x.exp().wait().unwrap_err(), &["the subscriber broke"]);
-        assert_eq!(floats(&(x + 1)), [2.0]);
+        let (x, client) = (vector(&[1.0], Device::Cpu(0)), get_client(Device::Cpu(0)).unwrap());
+        let seen = x.clone();
+        client.sync().unwrap();
+        subscribe(move |_| assert!(seen.item::<f32>().is_err() && get_client(seen.device()).unwrap().sync().is_err()));
+        x.exp().wait().unwrap();
+        (0..10).for_each(|_| client.sync().unwrap());
+        assert_eq!(LOG.lock().unwrap().lines().count(), 12);
+    });
+}
+
+#[test]
+fn a_subscriber_or_waker_that_panics_on_an_actors_thread_costs_nothing() {
+    struct Broken;
+
+    impl std::task::Wake for Broken {
+        fn wake(self: std::sync::Arc<Self>) {
+            panic!("the waker broke");
+        }
+    }
+
+    alone(&[], || {
+        let (x, client) = (vector(&[1.0], Device::Cpu(0)), get_client(Device::Cpu(0)).unwrap());
+        subscribe(|line| assert!(!line.starts_with("actor"), "the subscriber broke"));
+        let stall = consort::faults::Fault::stall().inject(x.device());
+        let (mut read, waker) = (Box::pin((&x * 3).to_vec_async::<f32>()), std::sync::Arc::new(Broken).into());
+        assert!(read.as_mut().poll(&mut std::task::Context::from_waker(&waker)).is_pending());
+        drop(stall);
+        client.sync().unwrap();
+        assert_eq!((pollster::block_on(read).unwrap(), floats(&(x + 1))), (vec![3.0], vec![2.0]));
     });
 }

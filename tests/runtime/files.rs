@@ -51,6 +51,18 @@ fn a_failed_save_or_load_changes_nothing() {
     }
 }
 
+#[cfg(unix)]
+#[test]
+fn saving_follows_a_link_and_replaces_only_regular_files() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), Linear::new(3, 2, CPU));
+    let [link, target, socket] = ["link", "target", "socket"].map(|name| folder.path().join(name));
+    std::os::unix::fs::symlink("target", &link).unwrap();
+    model.save(&link).unwrap();
+    assert!(link.is_symlink() && safetensors::load(target, CPU).unwrap().len() == 2);
+    let _listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+    assert_mentions(model.save(&socket).unwrap_err(), &["not a regular file"]);
+}
+
 #[test]
 fn a_foreign_weights_file_is_named_for_what_it_is() {
     let file = tempfile::NamedTempFile::new().unwrap();

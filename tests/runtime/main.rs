@@ -1,6 +1,7 @@
 //! Actors, devices, errors, training and files, through the public API.
 
 mod actors;
+mod allocator;
 mod devices;
 mod errors;
 mod events;

@@ -98,6 +98,54 @@ fn uneven_and_empty_shards_follow_one_device() {
 }
 
 #[test]
+fn dropout_gives_each_row_the_same_mask_on_any_number_of_devices() {
+    let masks = |devices: &[Device]| {
+        let (mut trainer, mut masks) = (trainer(devices), Vec::new());
+        for _ in 0..2 {
+            let masked = |model: &Vec<Linear>, shard: &Shard<Rows>| {
+                masks.extend(floats(&Tensor::ones([shard.rows, 31], DType::F32, shard.device).dropout(0.5)));
+                loss(model, shard)
+            };
+            trainer.step(&rows(7, devices[0]), masked).unwrap();
+        }
+        masks
+    };
+    let together = masks(&fresh::<3>());
+    assert_eq!(together, masks(&fresh::<1>()));
+    assert!(
+        together.chunks(31).enumerate().all(|(row, mask)| together.chunks(31).take(row).all(|other| other != mask))
+    );
+}
+
+#[test]
+fn a_shard_may_have_a_constant_loss_but_not_every_shard() {
+    let devices = fresh::<2>();
+    let mut trainer = DataParallel::new(Param::new(vector(&[1.0], devices[0])), Sgd::new(1.0), &devices).unwrap();
+    let batch = vector(&[3.0, 5.0], devices[0]);
+    let first_only = |weight: &Param, shard: &Shard<Tensor>| {
+        if shard.first_row == 0 { weight * &shard.batch } else { shard.batch.clone() }
+    };
+    assert_eq!((trainer.step(&batch, first_only).unwrap().loss, agreed(&trainer)), (4.0, vec![-0.5]));
+    assert_eq!(trainer.step(&batch, |_, shard| shard.batch.clone()).unwrap_err().kind(), ErrorKind::Autograd);
+}
+
+#[test]
+fn running_out_of_memory_inside_an_update_keeps_the_weights() {
+    alone(&[], || {
+        for dtype in [DType::F32, DType::BF16] {
+            let mut weights = Param::new(Tensor::ones([1 << 20], dtype, Device::Cpu(0)));
+            // The gradient is one repeated value, which the kernel has to spread out.
+            let (grads, mut optimizer) = (weights.sum_all().backward().unwrap(), Optimizer::new(Sgd::new(0.5)));
+            weights.wait().unwrap();
+            let error = crate::allocator::refusing_large_blocks(|| optimizer.step(&mut weights, &grads)).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+            assert!(weights.eq(1).all_all().item::<bool>().unwrap());
+            std::mem::forget(weights); // Or the cache would have a block for the next round.
+        }
+    });
+}
+
+#[test]
 fn shards_are_weighted_by_the_labels_that_count() {
     let (mut alone, mut together) = (trainer(&fresh::<1>()), trainer(&fresh::<3>()));
     let counted =

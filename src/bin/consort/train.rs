@@ -96,6 +96,9 @@ fn check_writable(path: &Path) -> Outcome {
     if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
         return Err(refuse("it is a folder").into());
     }
+    if path.exists() && !path.is_file() {
+        return Err(refuse("it is not a regular file").into());
+    }
     let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     if !folder.is_dir() {
         return Err(refuse(&format!("there is no folder {}", folder.display())).into());
@@ -122,6 +125,11 @@ fn train<M: Classifier>(options: &Options, data: &Dataset) -> Outcome {
     let start = Instant::now();
     let (steps, samples) = fit(&mut trainer, options, data)?;
     let seconds = start.elapsed().as_secs_f64();
+    for (name, weights) in trainer.model().parameters() {
+        if !weights.abs().lt(f32::INFINITY).all_all().item::<bool>()? {
+            return Err(format!("{name} is not finite after step {steps}; {}", remedy(steps)).into());
+        }
+    }
     options.save.as_ref().map(|path| trainer.model().save(path)).transpose()?;
 
     let (accuracy, rate, tested) =
@@ -136,10 +144,15 @@ fn train<M: Classifier>(options: &Options, data: &Dataset) -> Outcome {
         let percent = 100.0 * accuracy;
         writeln!(
             stdout(),
-            "accuracy {percent:.2}% on {tested} held-out images; {steps} steps in {seconds:.2} s, {rate:.0} samples/s"
+            "accuracy {percent:.2}% on {tested} held-out images; step {steps} reached in {seconds:.2} s, {rate:.0} samples/s"
         )?;
     }
     Ok(())
+}
+
+/// What to do about numbers that are not finite after this many updates.
+fn remedy(updates: usize) -> &'static str {
+    if updates == 0 { "check the --init weights" } else { "try a smaller --lr" }
 }
 
 fn logits(model: &impl Classifier, images: &Tensor, data: &Dataset) -> Tensor {
@@ -168,8 +181,7 @@ fn fit<M: Classifier>(trainer: &mut DataParallel<M>, options: &Options, data: &D
             logits(model, images, data).cross_entropy(labels)
         })?;
         if !report.loss.is_finite() {
-            let remedy = if step == 1 { "check the --init weights" } else { "try a smaller --lr" };
-            return Err(format!("the loss is {} at step {step}; {remedy}", report.loss).into());
+            return Err(format!("the loss is {} at step {step}; {}", report.loss, remedy(step - 1)).into());
         }
         samples += chosen.numel();
         progress.set_message(format!("epoch {epoch}  loss {:.4}", report.loss));
