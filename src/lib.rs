@@ -40,3 +40,8 @@ pub use tensor::{
     AttentionOptions, ConvOptions, CrossEntropyOptions, Gradients, Integer, Integers, Operand, Pair, PoolOptions,
     Reduction, Slice, Slices, Tensor, recompute,
 };
+
+/// Runs the README's example with the doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
