@@ -7,9 +7,11 @@ mod device;
 mod discovery;
 mod engine;
 mod host;
+mod spin;
 
 pub use device::{Device, DeviceId};
 pub(crate) use discovery::unavailable;
 pub use discovery::{DeviceInfo, devices};
 pub(crate) use engine::{Engine, Input, Output};
 pub(crate) use host::{Block, HostBuffer};
+pub(crate) use spin::spin;

@@ -7,12 +7,13 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Once};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use once_cell::sync::Lazy;
 use parking_lot::{Condvar, Mutex};
 
 use crate::Result;
+use crate::devices::spin;
 use crate::error::error;
 
 const MAX_THREADS: usize = 1024;
@@ -20,7 +21,7 @@ const MAX_THREADS: usize = 1024;
 const PARALLEL_WORK: usize = 1 << 16;
 /// The work in one piece of a loop.
 const PIECE_WORK: usize = 1 << 15;
-/// How long a thread looks for more before it parks. Waking it takes tens of microseconds.
+/// How long a thread looks for more before it parks.
 const SPIN: Duration = Duration::from_micros(200);
 
 static THREADS: Lazy<Result<usize>> = Lazy::new(|| {
@@ -88,24 +89,9 @@ impl Loop {
     }
 }
 
-/// Polls for a while, giving way to any thread that wants the core. Returns whether `done` came true.
-fn spin(done: impl Fn() -> bool) -> bool {
-    let start = Instant::now();
-    while start.elapsed() < SPIN {
-        for _ in 0..32 {
-            if done() {
-                return true;
-            }
-            std::hint::spin_loop();
-        }
-        std::thread::yield_now();
-    }
-    false
-}
-
 fn help() {
     loop {
-        let called = spin(|| OPEN_COUNT.load(SeqCst) > 0 || spare_cores() == 0);
+        let called = spin(SPIN, || OPEN_COUNT.load(SeqCst) > 0 || spare_cores() == 0);
         let mut open = OPEN.lock();
         if spare_cores() == 0 || (open.is_empty() && !called) {
             OPENED.wait(&mut open);
@@ -146,7 +132,7 @@ fn share(own: &dyn Fn(), helpers: &(dyn Fn() + Sync)) {
     }
     OPENED.notify_all();
     shared.work(own);
-    if !spin(|| shared.helpers.load(SeqCst) == 0) {
+    if !spin(SPIN, || shared.helpers.load(SeqCst) == 0) {
         LEFT.wait_while(&mut OPEN.lock(), |_| shared.helpers.load(SeqCst) > 0);
     }
     if let Some(panic) = shared.panic.lock().take() {
