@@ -110,10 +110,16 @@ macro_rules! modules {
 }
 
 modules! {
-    [] Param: |param, parts| parts.params.push((parts.path.clone(), param)), parts.params.push((parts.path.clone(), param));
-    [] Buffer: |buffer, parts| parts.buffers.push((parts.path.clone(), buffer)), parts.buffers.push((parts.path.clone(), buffer));
+    [] Param: |param, parts|
+        parts.params.push((parts.path.clone(), param)),
+        parts.params.push((parts.path.clone(), param));
+    [] Buffer: |buffer, parts|
+        parts.buffers.push((parts.path.clone(), buffer)),
+        parts.buffers.push((parts.path.clone(), buffer));
     [] Mode: |_mode, _parts| (), _parts.modes.push(_mode);
-    [M: Module] Option<M>: |option, parts| option.iter().for_each(|m| m.parts(parts)), option.iter_mut().for_each(|m| m.parts_mut(parts));
+    [M: Module] Option<M>: |option, parts|
+        option.iter().for_each(|m| m.parts(parts)),
+        option.iter_mut().for_each(|m| m.parts_mut(parts));
     [M: Module + ?Sized] Box<M>: |boxed, parts| M::parts(boxed, parts), M::parts_mut(boxed, parts);
     [M: Module] Vec<M>: |list, parts| list[..].parts(parts), list[..].parts_mut(parts);
     [M: Module, const N: usize] [M; N]: |list, parts| list[..].parts(parts), list[..].parts_mut(parts);

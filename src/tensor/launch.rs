@@ -95,7 +95,8 @@ fn give_up(tensor: &Tensor, client: &Client) -> Option<Slot> {
 }
 
 /// The short way for the commonest instruction: arithmetic on untracked floats of one dtype, shape and device, none
-/// of them a view. There is nothing to convert, check or record. A single operand is passed twice. Returns `None` if the operands are of another kind.
+/// of them a view. There is nothing to convert, check or record. A single operand is passed twice. Returns `None` if
+/// the operands are of another kind.
 #[inline(always)]
 pub(super) fn apply_alike(op: MapOp, [a, b]: [&Tensor; 2], spent: [bool; 2], site: Site) -> Option<Tensor> {
     let (first, second) = (&*a.storage, &*b.storage);

@@ -101,7 +101,8 @@ pub(super) fn concat(dim: usize, parts: &[View], out: &mut Out) -> Result<()> {
     with_bits!(out.dtype, T => {
         pool::for_each_row::<T>(cast_slice_mut(out.bytes), total * inner, total * inner, |row, mut out| {
             for (bytes, layout, width) in parts.iter().filter(|part| part.2 > 0) {
-                read(cast_slice(bytes), layout, row * width, out.split_off_mut(..*width).expect("the parts fill a row"));
+                let part = out.split_off_mut(..*width).expect("the parts fill a row");
+                read(cast_slice(bytes), layout, row * width, part);
             }
         })
     });

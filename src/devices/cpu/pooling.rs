@@ -27,10 +27,13 @@ pub(super) fn max_pool(window: &Window, x: View, outputs: &mut [Out]) -> Result<
     let (winners, planes): (&mut [i32], _) = (cast_slice_mut(winners.bytes), pool::per_piece(2 * pixels));
     with_number!(x.dtype, C => {
         let (x, mut maxima) = (x.dense::<C>()?, maxima.staged::<C>()?);
-        let pieces = x.chunks(planes * pixels).zip(maxima.chunks_mut(planes * places).zip(winners.chunks_mut(planes * places)));
+        let results = maxima.chunks_mut(planes * places).zip(winners.chunks_mut(planes * places));
+        let pieces = x.chunks(planes * pixels).zip(results);
         pool::for_each(2 * x.len(), pieces, |(x, (maxima, winners))| {
-            for (x, (maxima, winners)) in x.chunks(pixels).zip(maxima.chunks_mut(places).zip(winners.chunks_mut(places))) {
-                vectorized!(for (row, (maxima, winners)) in maxima.chunks_mut(width).zip(winners.chunks_mut(width)).enumerate() {
+            let results = maxima.chunks_mut(places).zip(winners.chunks_mut(places));
+            for (x, (maxima, winners)) in x.chunks(pixels).zip(results) {
+                let rows = maxima.chunks_mut(width).zip(winners.chunks_mut(width));
+                vectorized!(for (row, (maxima, winners)) in rows.enumerate() {
                     if halving {
                         halve_row(x, 2 * row * image[1], image[1], maxima, winners);
                     } else {

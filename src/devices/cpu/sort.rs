@@ -10,7 +10,8 @@ pub(super) fn sort(dim: usize, descending: bool, x: View, outputs: &mut [Out]) -
     let ([_, len, inner], keep) = (x.shape().around(dim), sorted.shape[dim]);
     with_number!(x.dtype, C => {
         let (values, mut sorted, mut indices) = (x.dense::<C>()?, sorted.staged::<C>()?, indices.staged::<i64>()?);
-        let slices = values.chunks(len * inner).zip(sorted.chunks_mut(keep * inner).zip(indices.chunks_mut(keep * inner)));
+        let results = sorted.chunks_mut(keep * inner).zip(indices.chunks_mut(keep * inner));
+        let slices = values.chunks(len * inner).zip(results);
         pool::try_for_each(32 * values.len(), slices, |(values, (sorted, indices))| {
             // With its index as a tie-breaker, no two entries are equal, so an unstable sort is stable.
             let mut entries = Scratch::<[i64; 2]>::new(len.min(2 * keep + 32))?;
@@ -19,7 +20,8 @@ pub(super) fn sort(dim: usize, descending: bool, x: View, outputs: &mut [Out]) -
                 // Whenever the candidates fill their room, the first `keep` stay, and set a bar for the rest.
                 let (mut count, mut bar) = (0, None);
                 for i in 0..len {
-                    let key = if descending { !rank(values[i * inner + column]) } else { rank(values[i * inner + column]) };
+                    let key = rank(values[i * inner + column]);
+                    let key = if descending { !key } else { key };
                     if bar.is_some_and(|bar| key >= bar) {
                         continue;
                     }
