@@ -50,20 +50,18 @@ impl<E: Engine> Actor<E> {
                 }
             }
             batch.frees.drain(..).for_each(|slot| self.slots.let_go(slot));
-            for message in &mut batch.messages {
-                if let Message::Map(map) = message {
-                    if self.map(map) {
-                        continue;
-                    }
-                    *message = Message::Run(map.generalize(*self.slots.spec(map.output)));
-                }
+            for message in batch.messages.drain(..) {
+                let message = match message {
+                    Message::Map(map) if self.map(&map) => continue,
+                    Message::Map(map) => Message::Run(map.generalize(*self.slots.spec(map.output))),
+                    other => other,
+                };
                 self.tickets += 1;
                 self.handle(self.tickets, message);
-                while let Some((ticket, mut message)) = self.backlog.resume() {
-                    self.handle(ticket, &mut message);
+                while let Some((ticket, message)) = self.backlog.resume() {
+                    self.handle(ticket, message);
                 }
             }
-            batch.messages.clear();
             self.shared.forget_failures(&self.slots.released);
         }
     }
@@ -77,48 +75,37 @@ impl<E: Engine> Actor<E> {
         guarded(|| executor::map(&mut self.engine, &mut self.slots, map)).unwrap_or_else(|error| {
             let mut run = map.generalize(*self.slots.spec(map.output));
             let error = self.blame(error, &mut run.origin, &run.inputs);
-            self.finish(&run.inputs, &run.outputs, Some((error, 0)));
+            self.finish(&run.inputs, &run.outputs, Err(error), 0);
             true
         })
     }
 
-    fn handle(&mut self, ticket: Ticket, message: &mut Message) {
+    fn handle(&mut self, ticket: Ticket, message: Message) {
         // Engines' panics are caught further in. This catches our own.
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            if !self.sets_aside(ticket, message) {
-                self.carry_out(message);
-            }
-        }));
-        if let Err(panic) = outcome {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.carry_out(ticket, message))) {
             self.lose(Error::from_panic(ErrorKind::DeviceLost, "the device is lost: its actor", &*panic));
         }
     }
 
-    /// Moves a message to the backlog if it has to wait for another device.
-    #[inline]
-    fn sets_aside(&mut self, ticket: Ticket, message: &mut Message) -> bool {
+    /// Acts on a message, or sets it aside if it has to wait for another device.
+    fn carry_out(&mut self, ticket: Ticket, message: Message) {
         let mut inputs = message.inputs().iter().map(|input| input.slot);
         let absent = inputs.find(|&slot| matches!(self.slots.value(slot), Value::Absent));
-        let waits = match message {
+        let waits = match &message {
             _ if self.lost.is_some() => false,
             Message::Receive { data, .. } => !data.is_ready(&Arc::new(Arrival(self.shared, ticket)).into()),
             Message::Barrier(_) => self.backlog.has_earlier(ticket),
             _ => absent.is_some(),
         };
         if waits {
-            self.backlog.set_aside(ticket, std::mem::replace(message, Message::Taken), absent);
+            return self.backlog.set_aside(ticket, message, absent);
         }
-        waits
-    }
-
-    #[inline]
-    fn carry_out(&mut self, message: &mut Message) {
-        if let Message::Run(run) = message {
-            let Run { op, inputs, outputs, origin } = &mut **run;
-            let outcome = self.attempt(origin, inputs, |actor| actor.execute(op, inputs, outputs));
-            return self.finish(inputs, outputs, outcome.err().map(|error| (error, op.preserved())));
-        }
-        match std::mem::replace(message, Message::Taken) {
+        match message {
+            Message::Run(mut run) => {
+                let Run { op, inputs, outputs, origin } = &mut *run;
+                let outcome = self.attempt(origin, inputs, |actor| actor.execute(op, inputs, outputs));
+                self.finish(inputs, outputs, outcome, op.preserved());
+            }
             Message::Send { input, reply, mut origin } => {
                 let inputs = [input];
                 let data = self.attempt(&mut origin, &inputs, |actor| actor.download(&inputs[0]));
@@ -127,18 +114,17 @@ impl<E: Engine> Actor<E> {
             }
             Message::Receive { data, output, mut origin } => {
                 let outcome = self.attempt(&mut origin, &[], |actor| actor.upload(data.take(), output.slot));
-                self.finish(&[], &[*output], outcome.err().map(|error| (error, 0)));
+                self.finish(&[], &[*output], outcome, 0);
             }
             Message::Barrier(reply) => {
                 let memory = guarded(|| self.barrier());
                 shielded(|| reply.send(memory));
             }
             Message::Arrived(ticket) => self.backlog.wake(ticket),
-            Message::Map(_) | Message::Run(_) | Message::Taken => {}
+            Message::Map(_) => unreachable!("it has run, or been generalized"),
         }
     }
 
-    #[inline]
     fn execute(&mut self, op: &Op, inputs: &[Operand], outputs: &[Target]) -> Result<()> {
         if op.is_core() || (self.engine.has_kernel(op) && !faults::hides_fused_kernels(self.shared.device)) {
             executor::execute(&mut self.engine, &mut self.slots, op, inputs, outputs)
@@ -169,7 +155,6 @@ impl<E: Engine> Actor<E> {
     }
 
     /// Does `work` unless an input has failed, whose error is then inherited. A new error is tied to `origin`.
-    #[inline]
     fn attempt<T>(
         &mut self,
         origin: &mut Origin,
@@ -222,9 +207,8 @@ impl<E: Engine> Actor<E> {
 
     /// Passes a failure on to the outputs, except that the first `kept` keep the values of their inputs: an
     /// optimizer step that did not happen must leave its state as it was.
-    #[inline]
-    fn finish(&mut self, inputs: &[Operand], outputs: &[Target], failure: Option<(Error, usize)>) {
-        if let Some((error, kept)) = failure {
+    fn finish(&mut self, inputs: &[Operand], outputs: &[Target], outcome: Result<()>, kept: usize) {
+        if let Err(error) = outcome {
             for (number, output) in outputs.iter().enumerate() {
                 match inputs[..kept].get(number).and_then(|input| self.slots.input(input).buffer.cloned()) {
                     Some(buffer) => drop(self.slots.replace(output.slot, Value::Ready(buffer))),

@@ -43,7 +43,6 @@ impl Backlog {
         self.woken.push(Reverse(ticket));
     }
 
-    #[inline]
     pub(super) fn filled(&mut self, slot: Slot) {
         if !self.readers.is_empty() {
             self.woken.extend(self.readers.remove(&slot).into_iter().flatten().map(Reverse));
@@ -56,12 +55,7 @@ impl Backlog {
     }
 
     /// The earliest message that is worth trying again.
-    #[inline]
     pub(super) fn resume(&mut self) -> Option<(Ticket, Message)> {
-        if self.messages.is_empty() {
-            self.woken.clear();
-            return None;
-        }
         while let Some(Reverse(ticket)) = self.woken.pop() {
             if let Some(message) = self.messages.remove(&ticket) {
                 self.bytes = self.bytes.wrapping_sub(message.bytes());

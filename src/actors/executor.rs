@@ -12,6 +12,9 @@ use crate::devices::Engine;
 use crate::ops::{Op, Operand, Slot, Spec, Target, decompose};
 
 /// Fills the outputs' slots. The inputs must all be ready, and those that are state are left so after an error.
+///
+/// An edited output takes over its own input's buffer if that is dead, or else starts as a copy. An elementwise output
+/// takes over any dead input's.
 pub(super) fn execute<E: Engine>(
     engine: &mut E,
     slots: &mut Slots<E::Buffer>,
@@ -19,25 +22,15 @@ pub(super) fn execute<E: Engine>(
     inputs: &[Operand],
     targets: &[Target],
 ) -> Result<()> {
-    if op.is_elementwise() {
-        elementwise(engine, slots, op, inputs, targets[0].slot)
-    } else {
-        run(engine, slots, op, inputs, targets)
-    }
-}
-
-/// Runs any operation. An output that it edits takes over its input's buffer if that is dead, or else starts as a copy.
-fn run<E: Engine>(
-    engine: &mut E,
-    slots: &mut Slots<E::Buffer>,
-    op: &Op,
-    inputs: &[Operand],
-    targets: &[Target],
-) -> Result<()> {
-    let edited = op.edited();
-    let mut fresh = SmallVec::<[Option<E::Buffer>; 3]>::new();
+    let (edited, mut fresh, mut donors) = (op.edited(), SmallVec::<[_; 3]>::new(), SmallVec::<[_; 3]>::new());
     for (number, &Target { slot, .. }) in targets.iter().enumerate() {
-        if number < edited && is_dead(engine, slots, &inputs[number], slot) {
+        let candidates = match number {
+            _ if number < edited => &inputs[number..=number],
+            0 if op.is_elementwise() => inputs,
+            _ => &[],
+        };
+        if let Some(dead) = candidates.iter().find(|input| is_dead(engine, slots, input, slot)) {
+            donors.push((number, dead.slot));
             fresh.push(None);
             continue;
         }
@@ -47,8 +40,9 @@ fn run<E: Engine>(
         }
         fresh.push(Some(output.buffer));
     }
-    for (buffer, input) in fresh.iter_mut().zip(inputs) {
-        buffer.get_or_insert_with(|| slots.take(input.slot));
+    // Inputs give up their buffers only now that no allocation here can fail.
+    for (number, donor) in donors {
+        fresh[number] = Some(slots.take(donor));
     }
     let mut outputs: SmallVec<[_; 3]> = targets
         .iter()
@@ -67,27 +61,6 @@ fn run<E: Engine>(
         }
     }
     outcome
-}
-
-/// Runs an elementwise operation, which has up to three inputs and may overwrite any of them.
-fn elementwise<E: Engine>(
-    engine: &mut E,
-    slots: &mut Slots<E::Buffer>,
-    op: &Op,
-    inputs: &[Operand],
-    slot: Slot,
-) -> Result<()> {
-    let buffer = match inputs.iter().find(|input| is_dead(engine, slots, input, slot)) {
-        Some(dead) => slots.take(dead.slot),
-        None => engine.allocate(slots.spec(slot))?,
-    };
-    let mut output = slots.output(slot, buffer);
-    if slots.bytes(slot) > 0 {
-        let input = |number: usize| slots.input(&inputs[number.min(inputs.len() - 1)]);
-        engine.execute(op, &[input(0), input(1), input(2)][..inputs.len()], from_mut(&mut output))?;
-    }
-    slots.replace(slot, Value::Ready(output.buffer));
-    Ok(())
 }
 
 /// Runs a [`Map`] and retires it. Returns false, having done nothing, if an input is not ready.

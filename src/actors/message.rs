@@ -78,8 +78,6 @@ pub(super) enum Message {
     Barrier(Sender<Result<Memory>>),
     /// The data for a `Receive` that was set aside is there.
     Arrived(Ticket),
-    /// What is left where the actor has moved a message out of its batch.
-    Taken,
 }
 
 impl Message {
