@@ -1,0 +1,5 @@
+// For source that includes the toolkit's header.
+
+#pragma once
+
+typedef _Float16 __half;
