@@ -154,7 +154,7 @@ impl<E: Engine> Actor<E> {
             let is_dead = |task: &Task| {
                 let [_, outputs] = task.message.slots();
                 let unread = !outputs.is_empty() && !outputs.iter().any(|&slot| self.slots.is_awaited(slot));
-                (task.withdrawn || (skips && task.is_pure())) && unread && !task.message.is_collective()
+                (task.withdrawn || (skips && task.is_pure())) && unread
             };
             if let Some(task) = self.agenda.remove_if(ticket, is_dead) {
                 *if task.withdrawn { &mut self.tally.cancelled } else { &mut self.tally.operations } += 1;

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::ledger::{self, Caller};
 use super::mailbox::{Desk, Load, Ticket};
-use super::message::{Export, Import, Map, Message, Notice, Origin, Reach, Run, Task};
+use super::message::{Destination, Export, Import, Map, Message, Notice, Origin, Reach, Run, Task};
 use super::report::Sent;
 use super::shared::{COSTLY, Shared};
 use super::sync::may_block;
@@ -141,11 +141,7 @@ impl Client {
         given_up: &[Slot],
         site: Site,
     ) -> Result<SmallVec<[Slot; 4]>> {
-        let mut envelope = self.envelope(site);
-        if matches!(op, Op::AllReduce(_)) {
-            // In one lane, they keep the same order on every device.
-            envelope.lane = Priority::High;
-        }
+        let envelope = self.envelope(site);
         let backtrace = op.checks_values().then(|| Box::new(Backtrace::capture()));
         let pressing = !op.is_elementwise() && outputs[0].bytes() >= COSTLY;
         let outputs = outputs.iter().map(|&spec| Target { slot: 0, spec }).collect();
@@ -177,6 +173,10 @@ impl Client {
 
     /// As [`read`](Self::read), for another actor to receive. It waits for room.
     pub(crate) fn send(&self, input: Operand, to: Device, site: Site) -> Result<Pending<Parcel>> {
+        self.export(input, Destination::Device(to), site)
+    }
+
+    pub(super) fn export(&self, input: Operand, to: Destination, site: Site) -> Result<Pending<Parcel>> {
         let (envelope, (reply, answer)) = (self.envelope(site), reply::channel());
         let (message, desk) = (Message::Send(Box::new(Export { input, to, reply })), self.0.enter(envelope.lane)?);
         Ok(Pending::new(answer, self.0, envelope.post(desk, true, message)))

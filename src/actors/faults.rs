@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::devices::{self, Host, Simulation};
+use crate::devices::{self, Host, SimulatedGpu, Simulation};
 use crate::error::error;
 use crate::{Device, Result};
 
@@ -89,7 +89,16 @@ impl Fault {
     /// `bytes_per_second`. This measures the runtime alone, with more devices than a machine has. It must be there when
     /// the device's actor starts, and then lasts.
     pub fn simulate(kernel_time: Duration, bytes_per_second: u64) -> Self {
-        Self::new(Effect::Simulate(Simulation { kernel_time, bytes_per_second })).on_start()
+        Self::new(Effect::Simulate(Simulation { kernel_time, bytes_per_second, gpu: None })).on_start()
+    }
+
+    /// Makes a [simulated](Self::simulate) device work as a `cuda` one does, with NCCL or without it. Its kernels are
+    /// queued, and each takes longer by the time that its arithmetic needs or, if that is more, its memory traffic.
+    pub fn like_cuda(mut self, flops_per_second: u64, memory_bytes_per_second: u64, has_nccl: bool) -> Self {
+        if let Effect::Simulate(simulation) = &mut self.effect {
+            simulation.gpu = Some(SimulatedGpu { flops_per_second, memory_bytes_per_second, has_nccl });
+        }
+        self
     }
 
     /// Strikes only the steps of the public operation with this name, such as `"matmul"`, and of its gradient.

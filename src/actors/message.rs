@@ -76,10 +76,18 @@ pub(super) struct Run {
     pub verdict: Option<Receiver<Result<()>>>,
 }
 
+/// Where values are sent.
+#[derive(Clone, Copy)]
+pub(super) enum Destination {
+    Device(Device),
+    /// They are this device's part of a sum.
+    AllReduce,
+}
+
 /// The first half of a transfer.
 pub(super) struct Export {
     pub input: Operand,
-    pub to: Device,
+    pub to: Destination,
     pub reply: Sender<Result<Parcel>>,
 }
 
@@ -144,11 +152,6 @@ impl Message {
 
     pub(super) fn checks_values(&self) -> bool {
         matches!(self, Self::Run(run) if run.op.checks_values())
-    }
-
-    /// Other devices wait for it, so it is never dropped, and it keeps its place among its kind.
-    pub(super) fn is_collective(&self) -> bool {
-        matches!(self, Self::Run(run) if matches!(run.op, Op::AllReduce(_)))
     }
 }
 

@@ -4,10 +4,11 @@
 //! takes them in batches into its `agenda`, which orders them by priority, and tracks buffers in `slots`. `look_ahead`
 //! drops and joins tasks, and `perform` has the `executor` drive the engine. Answers come back through a `reply`, by way of the `watcher` if the hardware
 //! has yet to give them; failures that no answer carried are kept in the `ledger`. Each task that is traced
-//! ends in a `report`.
+//! ends in a `report`. A sum over several GPUs goes from actor to actor by way of `all_reduce`.
 
 mod actor;
 mod agenda;
+mod all_reduce;
 mod client;
 pub(crate) mod context;
 mod executor;
@@ -35,6 +36,7 @@ mod supervision;
 mod sync;
 mod watcher;
 
+pub(crate) use all_reduce::Reducer;
 pub use client::Client;
 pub use generator::Generator;
 pub use job::{Job, JobHandle, Priority};

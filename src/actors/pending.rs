@@ -24,17 +24,24 @@ pub(crate) struct Pending<T> {
     answer: Receiver<Result<T>>,
     /// `None` if the answer was there from the start.
     question: Option<(&'static Shared, Ticket)>,
+    /// Others need the question's answer too, so dropping this leaves it in the queue.
+    is_shared: bool,
 }
 
 impl<T> Pending<T> {
     pub(super) fn new(answer: Receiver<Result<T>>, actor: &'static Shared, ticket: Ticket) -> Self {
-        Self { answer, question: Some((actor, ticket)) }
+        Self { answer, question: Some((actor, ticket)), is_shared: false }
+    }
+
+    /// An answer that somebody else will work out from this one.
+    pub(super) fn follow_up<U>(&self, answer: Receiver<Result<U>>) -> Pending<U> {
+        Pending { answer, question: self.question, is_shared: true }
     }
 
     pub(crate) fn ready(value: Result<T>) -> Self {
         let (reply, answer) = reply::channel();
         reply.send(value);
-        Self { answer, question: None }
+        Self { answer, question: None, is_shared: false }
     }
 
     /// Waits for the answer, or for the end of the thread's job.
@@ -116,7 +123,7 @@ impl<T> Pending<T> {
 
 impl<T> Drop for Pending<T> {
     fn drop(&mut self) {
-        if let Some((actor, ticket)) = self.question.filter(|_| !self.has_come()) {
+        if let Some((actor, ticket)) = self.question.filter(|_| !self.is_shared && !self.has_come()) {
             actor.mailbox.notify(Notice::Unwanted(ticket));
         }
     }

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::actor::Actor;
 use super::look_ahead::LEAST_ELEMENTS;
 use super::mailbox::Ticket;
-use super::message::{Export, Import, Message, Notice, Origin, Reach, Run, Task};
+use super::message::{Destination, Export, Import, Message, Notice, Origin, Reach, Run, Task};
 use super::reply::{self, Receiver, Sender};
 use super::report::Report;
 use super::shared::{COSTLY, Shared};
@@ -143,13 +143,18 @@ impl<E: Engine> Actor<E> {
         match message {
             Message::Run(run) => self.run_operation(*run, &origin, urgency, report),
             Message::Read(input, reply) => self.send(input, reply, origin, report, E::download),
-            Message::Send(export) => {
-                let Export { input, to, reply } = *export;
-                report
-                    .iter_mut()
-                    .for_each(|report| report.through_host = devices::crosses_host(self.shared.device, to));
-                self.send(input, reply, origin, report, |engine, input| engine.export(input, to));
-            }
+            Message::Send(export) => match *export {
+                Export { input, to: Destination::Device(to), reply } => {
+                    let device = self.shared.device;
+                    report.iter_mut().for_each(|report| report.through_host = devices::crosses_host(device, to));
+                    self.send(input, reply, origin, report, |engine, input| engine.export(input, to));
+                }
+                Export { input, to: Destination::AllReduce, reply } => {
+                    self.send(input, reply, origin, report, |engine, input| {
+                        Ok(Eventually::Now(Parcel::Placed(engine.contribute(input)?)))
+                    });
+                }
+            },
             Message::Receive(import) => {
                 let outcome = self.attempt(&origin, None, &[], |actor| actor.upload(&import, &origin));
                 self.close_report(report, &[import.output], &outcome);
@@ -237,7 +242,7 @@ impl<E: Engine> Actor<E> {
         self.slots.afford(output.spec.bytes())?;
         let buffer = match data.take(origin)? {
             Parcel::Host(data) => self.engine.upload(data, &output.spec)?,
-            Parcel::Placed(placed) => self.engine.import(placed)?,
+            Parcel::Placed(placed) => self.engine.import(placed, &output.spec)?,
         };
         self.slots.replace(output.slot, Value::Ready(buffer));
         Ok(())

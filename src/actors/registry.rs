@@ -15,7 +15,7 @@ use super::shared::Shared;
 use super::sync::{IS_ACTOR, may_block, shielded};
 use super::{Client, Generator, Status, context, faults, ledger};
 use crate::devices::{self, Engine, Host};
-use crate::error::{Site, ensure, error};
+use crate::error::{Site, error};
 use crate::{DType, Device, Error, ErrorKind, Result};
 
 struct Registry {
@@ -98,9 +98,6 @@ fn find(device: Device, spent: fn(&Shared) -> bool, patient: bool) -> Result<&'s
     if patient || old.is_some() {
         devices::require(device)?;
     }
-    // cubecl has one thread for each CUDA device, and the old actor is on it.
-    let stuck = matches!(device, Device::Cuda(_)) && old.is_some_and(|old| !old.has_stopped() && !failed_to_start(old));
-    ensure!(!stuck, Device, "{device} cannot be reopened until its last operation has returned");
     let limits = old.map_or_else(
         || Limits::from_environment(device),
         |old| Ok(Limits { budget: old.budget(), queue: old.mailbox.limit(), look_ahead: old.looks_ahead() }),

@@ -1,7 +1,7 @@
 //! Which engine serves each type of device, and what to say if it is not compiled in.
 
 use super::discovery::Survey;
-use super::{Device, Engine, cpu};
+use super::{Communicator, Device, Engine, cpu};
 use crate::Result;
 
 /// The owner of an engine until its device is lost: an actor.
@@ -40,23 +40,41 @@ pub(super) fn survey(device: Device) -> Survey {
         #[cfg(feature = "wgpu")]
         "wgpu" => super::cube::wgpu::survey(device),
         #[cfg(feature = "cuda")]
-        "cuda" => super::cube::cuda::survey(),
+        "cuda" => super::cuda::survey(),
         #[cfg(feature = "tch")]
         "tch" => super::torch::survey(device),
         _ => Err(format!("its engine is not compiled in; it needs a build with the cargo feature `{feature}`")),
     }
 }
 
-/// Whether a transfer is a copy by way of host memory. CPU actors share a buffer, and libtorch copies between GPUs.
+/// Whether a transfer is a copy by way of host memory. CPU actors share a buffer, and NVIDIA's GPUs copy directly.
 pub(crate) fn crosses_host(from: Device, to: Device) -> bool {
-    !matches!((from, to), (Device::Cpu(_), Device::Cpu(_)) | (Device::TchCuda(_), Device::TchCuda(_)))
+    match (from, to) {
+        (Device::Cpu(_), Device::Cpu(_)) | (Device::TchCuda(_), Device::TchCuda(_)) => false,
+        #[cfg(feature = "cuda")]
+        (Device::Cuda(from), Device::Cuda(to)) => !super::cuda::is_direct(from, to),
+        _ => true,
+    }
 }
 
-pub(crate) fn has_nccl() -> bool {
-    #[cfg(feature = "cuda")]
-    return super::cube::cuda::has_nccl();
-    #[cfg(not(feature = "cuda"))]
-    false
+/// Whether these are GPUs that copy to each other beside their kernels, and may have a [`communicator`].
+pub(crate) fn are_linked_gpus(devices: &[Device]) -> bool {
+    #[cfg(feature = "fault-injection")]
+    if super::simulated::are_gpus(devices) {
+        return true;
+    }
+    devices.iter().all(|device| matches!(device, Device::Cuda(_)))
+}
+
+/// A communicator over linked GPUs that are open, in ascending order; or why there is none. It may take seconds.
+pub(crate) fn communicator(devices: &[Device]) -> Result<Box<dyn Communicator>, String> {
+    match devices[0] {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(_) => super::cuda::communicator(&devices.iter().map(|gpu| gpu.id().index).collect::<Vec<_>>()),
+        #[cfg(feature = "fault-injection")]
+        Device::Cpu(_) => super::simulated::communicator(devices),
+        other => Err(format!("{other} has no library for all-reduces")),
+    }
 }
 
 /// Builds the engine of a device that the survey found, and gives it to `host` on the thread that owns its context.

@@ -39,8 +39,14 @@ pub(crate) trait Engine {
         Ok(self.download(input)?.map(Parcel::Host))
     }
 
-    /// Takes what an engine of the same type has put on this device.
-    fn import(&mut self, _placed: Box<dyn Any + Send>) -> Result<Self::Buffer> {
+    /// Makes a view of `f32` that has elements this device's part of an all-reduce, for a
+    /// [`Communicator`](super::Communicator) to start.
+    fn contribute(&mut self, _input: &Input<Self::Buffer>) -> Result<Placed> {
+        Err(error!(Engine, "this engine has no library for all-reduces"))
+    }
+
+    /// Takes what an engine of the same type, or its communicator, has put on this device.
+    fn import(&mut self, _placed: Placed, _spec: &Spec) -> Result<Self::Buffer> {
         Err(error!(Engine, "this engine takes values only from the host"))
     }
 
@@ -93,12 +99,14 @@ pub(crate) trait Engine {
     fn trim(&mut self, _keep: usize) {}
 }
 
+/// Something on a device, which only its own kind of engine can use.
+pub(crate) type Placed = Box<dyn Any + Send>;
+
 /// Values between two actors.
 pub(crate) enum Parcel {
     Host(HostBuffer),
     /// Already on the device that is to have them.
-    #[cfg_attr(not(any(feature = "tch", feature = "fault-injection")), allow(dead_code, reason = "few engines can"))]
-    Placed(Box<dyn Any + Send>),
+    Placed(Placed),
 }
 
 /// An answer that the hardware may still be working on.
@@ -117,6 +125,14 @@ impl<T: 'static> Eventually<T> {
         match self {
             Self::Now(answer) => Eventually::Now(convert(answer)),
             Self::Later(wait) => Eventually::Later(Box::new(move || wait().map(convert))),
+        }
+    }
+
+    #[cfg(any(feature = "wgpu", feature = "cuda"))]
+    pub(super) fn and_then<U>(self, next: impl FnOnce(T) -> Result<U> + Send + 'static) -> Result<Eventually<U>> {
+        match self {
+            Self::Now(answer) => next(answer).map(Eventually::Now),
+            Self::Later(wait) => Ok(Eventually::Later(Box::new(move || wait().and_then(next)))),
         }
     }
 

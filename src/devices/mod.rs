@@ -3,9 +3,12 @@
 //! An engine supplies buffers and kernels. It knows nothing of mailboxes, liveness or autograd.
 
 mod backends;
+mod communicator;
 mod cpu;
 #[cfg(any(feature = "wgpu", feature = "cuda"))]
 mod cube;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod device;
 mod discovery;
 mod engine;
@@ -20,16 +23,20 @@ mod timing;
 #[cfg(feature = "tch")]
 mod torch;
 
-pub(crate) use backends::{Host, actor_name, crosses_host, has_nccl, open};
+pub(crate) use backends::{Host, actor_name, are_linked_gpus, communicator, crosses_host, open};
+pub(crate) use communicator::{Breakdown, Communicator};
 pub use cpu::set_threads;
 #[cfg(feature = "wgpu")]
 pub use cube::wgpu::adopt_wgpu;
 pub use device::{Device, DeviceId};
 pub(crate) use discovery::require;
 pub use discovery::{DeviceInfo, devices};
-pub(crate) use engine::{Engine, Eventually, Input, Output, Parcel};
+pub(crate) use engine::{Engine, Eventually, Input, Output, Parcel, Placed};
 pub(crate) use host::{Block, HostBuffer};
 #[cfg(feature = "fault-injection")]
-pub(crate) use simulated::Simulation;
+pub(crate) use simulated::{SimulatedGpu, Simulation};
 pub(crate) use spin::spin;
 pub(crate) use timing::{Clock, Timing};
+
+/// The target of the warnings that a fast path is missing or wrong, and a slower one is used in its place.
+pub(crate) const FALLBACK: &str = "consort::fallback";

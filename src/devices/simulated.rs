@@ -1,38 +1,76 @@
-//! An engine that computes nothing, and only takes time.
+//! An engine that computes nothing, and only takes time; and a library that sums over such engines.
 
-use std::any::Any;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::task::{Context, Waker};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use futures_lite::FutureExt;
+use futures_timer::Delay;
 use parking_lot::Mutex;
 
-use super::{Block, Device, Engine, Eventually, HostBuffer, Input, Output, Parcel};
+use super::{Block, Breakdown, Communicator, Device, Engine, Eventually, HostBuffer, Input, Output, Parcel, Placed};
 use crate::Result;
-use crate::ops::{DType, Demand, Op, Spec};
+use crate::ops::{DType, Demand, Op, Spec, cost};
 
 /// The devices that are linked to each other.
-static SIMULATED: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+static SIMULATED: Mutex<BTreeMap<Device, Simulation>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Simulation {
     pub kernel_time: Duration,
     pub bytes_per_second: u64,
+    pub gpu: Option<SimulatedGpu>,
+}
+
+/// What makes a device work as `cuda` does: its kernels are queued, and take as long as their work needs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct SimulatedGpu {
+    pub flops_per_second: u64,
+    pub memory_bytes_per_second: u64,
+    pub has_nccl: bool,
 }
 
 impl Simulation {
     pub(crate) fn engine(self, device: Device) -> impl Engine {
-        SIMULATED.lock().push(device);
-        SimulatedEngine { settings: self, link_free: Instant::now(), zeros: Vec::new() }
+        SIMULATED.lock().insert(device, self);
+        SimulatedEngine { settings: self, computed: Instant::now(), link_free: Instant::now(), zeros: Vec::new() }
     }
+}
+
+pub(super) fn are_gpus(devices: &[Device]) -> bool {
+    devices.iter().all(|device| SIMULATED.lock().get(device).is_some_and(|settings| settings.gpu.is_some()))
+}
+
+fn time_for(amount: f64, per_second: u64) -> Duration {
+    Duration::from_secs_f64(amount / per_second.max(1) as f64)
+}
+
+fn at<T: Send + 'static>(time: Instant, answer: T) -> Eventually<T> {
+    Eventually::Later(Box::new(move || {
+        sleep(time.saturating_duration_since(Instant::now()));
+        Ok(answer)
+    }))
 }
 
 struct SimulatedEngine {
     settings: Simulation,
+    /// When the kernels that it has queued will be done.
+    computed: Instant,
     /// When its one outgoing link will have carried all that it has been given.
     link_free: Instant,
     /// A block of each size that has been read.
     zeros: Vec<HostBuffer>,
+}
+
+impl SimulatedEngine {
+    /// When a view will have crossed the link.
+    fn carry(&mut self, input: &Input<()>) -> Instant {
+        let start = self.link_free.max(self.computed).max(Instant::now());
+        self.link_free = start + time_for(input.spec().bytes() as f64, self.settings.bytes_per_second);
+        self.link_free
+    }
 }
 
 impl Engine for SimulatedEngine {
@@ -70,21 +108,22 @@ impl Engine for SimulatedEngine {
                 self.zeros.push_mut(Arc::new(block)).clone()
             }
         };
-        let crossing = Duration::from_secs_f64(bytes as f64 / self.settings.bytes_per_second.max(1) as f64);
-        let arrival = self.link_free.max(Instant::now()) + crossing;
-        self.link_free = arrival;
-        Ok(Eventually::Later(Box::new(move || {
-            sleep(arrival.saturating_duration_since(Instant::now()));
-            Ok(data)
-        })))
+        Ok(at(self.carry(input), data))
     }
 
     fn export(&mut self, input: &Input<()>, to: Device) -> Result<Eventually<Parcel>> {
-        let direct = SIMULATED.lock().contains(&to);
-        Ok(self.download(input)?.map(if direct { |_| Parcel::Placed(Box::new(())) } else { Parcel::Host }))
+        if SIMULATED.lock().contains_key(&to) {
+            Ok(at(self.carry(input), Parcel::Placed(Box::new(()))))
+        } else {
+            Ok(self.download(input)?.map(Parcel::Host))
+        }
     }
 
-    fn import(&mut self, _: Box<dyn Any + Send>) -> Result<()> {
+    fn contribute(&mut self, input: &Input<()>) -> Result<Placed> {
+        Ok(Box::new(Part { bytes: input.spec().bytes(), ready: self.computed }))
+    }
+
+    fn import(&mut self, _: Placed, _: &Spec) -> Result<()> {
         Ok(())
     }
 
@@ -92,18 +131,65 @@ impl Engine for SimulatedEngine {
         Ok(Eventually::Now(()))
     }
 
-    fn execute(&mut self, _: &Op, _: &[Input<()>], _: &mut [Output<()>]) -> Result<()> {
-        sleep(self.settings.kernel_time);
+    fn execute(&mut self, op: &Op, inputs: &[Input<()>], outputs: &mut [Output<()>]) -> Result<()> {
+        let Some(gpu) = self.settings.gpu else {
+            sleep(self.settings.kernel_time);
+            return Ok(());
+        };
+        let inputs: Vec<_> = inputs.iter().map(|input| (input.dtype, *input.layout)).collect();
+        let outputs: Vec<Spec> = outputs.iter().map(|output| *output.spec).collect();
+        let cost = cost::of(op, &inputs, &outputs);
+        let arithmetic = time_for(cost.flops as f64, gpu.flops_per_second);
+        let traffic = time_for(cost.bytes as f64, gpu.memory_bytes_per_second);
+        self.computed = self.computed.max(Instant::now()) + self.settings.kernel_time + arithmetic.max(traffic);
         Ok(())
     }
 
     fn set_busy(&mut self, _: bool) {}
 
     fn finish(&mut self) -> Result<Eventually<()>> {
-        Ok(Eventually::Now(()))
+        Ok(if self.settings.gpu.is_some() { at(self.computed, ()) } else { Eventually::Now(()) })
     }
 
     fn cached_bytes(&self) -> usize {
         0
+    }
+}
+
+/// One device's addend.
+struct Part {
+    bytes: usize,
+    ready: Instant,
+}
+
+/// Takes as long as a ring does, in which each of n devices sends 2 (n - 1) / n of the data.
+struct Ring {
+    size: usize,
+    settings: Simulation,
+    /// When the sums that have been started will be done.
+    free: Instant,
+    sums: VecDeque<Delay>,
+}
+
+pub(super) fn communicator(devices: &[Device]) -> Result<Box<dyn Communicator>, String> {
+    let settings = SIMULATED.lock().get(&devices[0]).copied();
+    let settings = settings.filter(|settings| settings.gpu.is_some_and(|gpu| gpu.has_nccl));
+    let settings = settings.ok_or("the simulated GPUs have no NCCL")?;
+    Ok(Box::new(Ring { size: devices.len(), settings, free: Instant::now(), sums: VecDeque::new() }))
+}
+
+impl Communicator for Ring {
+    fn start(&mut self, parts: Vec<Placed>) {
+        let parts: Vec<&Part> = parts.iter().filter_map(|part| part.downcast_ref()).collect();
+        let start = parts.iter().map(|part| part.ready).fold(self.free.max(Instant::now()), Instant::max);
+        let sent = (2 * (self.size - 1) * parts[0].bytes) as f64 / self.size as f64;
+        let hops = 2 * (self.size as u32 - 1);
+        self.free = start + hops * self.settings.kernel_time + time_for(sent, self.settings.bytes_per_second);
+        self.sums.push_back(Delay::new(self.free.saturating_duration_since(Instant::now())));
+    }
+
+    fn poll(&mut self, waker: &Waker) -> Result<Option<Vec<Placed>>, Breakdown> {
+        let done = self.sums.pop_front_if(|sum| sum.poll(&mut Context::from_waker(waker)).is_ready());
+        Ok(done.map(|_| (0..self.size).map(|_| Box::new(()) as Placed).collect()))
     }
 }

@@ -60,9 +60,6 @@ pub(crate) enum Op {
     Replace,
     /// Values and a condition: the values, or a failure with this text if the condition is false anywhere.
     Check(&'static str),
-    /// Sums `f32` values through NCCL, with the same operation on each of these CUDA devices. The others wait for it,
-    /// so it must never be dropped, or pass another of its kind.
-    AllReduce(Vec<u32>),
     /// `[n, c, h, w]` to `[n, c, kernel positions, places]`, with zeros for padding.
     Unfold(Box<Window>),
     /// The transpose of `Unfold`: adds the windows back into an image.
@@ -156,7 +153,7 @@ impl Op {
         self.is_elementwise()
             || matches!(self, Fill(_) | Iota(_) | Random(_) | Reduce { .. } | Cumsum { .. } | Sort { .. } | Matmul)
             || matches!(self, Gather { .. } | ScatterAdd { .. } | Assign(_) | Concat { .. } | Check(_))
-            || matches!(self, Replace | AllReduce(_) | Unfold(_) | Fold(_))
+            || matches!(self, Replace | Unfold(_) | Fold(_))
             || matches!(self, Dequantize(_) | Quantize(_) | Pack(_) | Unpack(_))
     }
 
@@ -186,7 +183,7 @@ impl Op {
     /// How many of the first outputs start out as the input with the same number, for the kernel to edit in place.
     pub(crate) fn edited(&self) -> usize {
         match self {
-            Op::ScatterAdd { .. } | Op::Assign(_) | Op::Check(_) | Op::AllReduce(_) => 1,
+            Op::ScatterAdd { .. } | Op::Assign(_) | Op::Check(_) => 1,
             Op::Update(rules) => rules.iter().map(UpdateRule::tensors).sum(),
             _ => 0,
         }

@@ -52,7 +52,7 @@ impl Tensor {
         made.unwrap_or_else(|error| Self::failed(error, device, dtype, shape.ok()))
     }
 
-    fn receive(spec: Spec, device: Device, send: impl FnOnce() -> Result<Pending<Parcel>>) -> Tensor {
+    pub(super) fn receive(spec: Spec, device: Device, send: impl FnOnce() -> Result<Pending<Parcel>>) -> Tensor {
         let queued = connect(device).and_then(|client| {
             supported(&client, &spec)?;
             let tensor = Self::in_slot(&client, client.receive(send()?, spec, scope::site())?, &spec);

@@ -3,6 +3,7 @@
 //! Every public operation has the same form: inside [`scope::operation`] it checks its arguments, has `launch` queue
 //! one or more instructions, and records its gradient rule.
 
+mod all_reduce;
 mod arguments;
 mod arithmetic;
 mod attention;

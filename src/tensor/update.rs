@@ -14,14 +14,6 @@ impl Tensor {
         if replaced.slot().is_ok() { replaced } else { old }
     }
 
-    /// Sums a whole buffer of `f32` that has no other handle, in place, through NCCL.
-    #[track_caller]
-    pub(crate) fn all_reduce_nccl(self, gpus: Vec<u32>) -> Tensor {
-        operation("all_reduce", &[], || {
-            Ok(launch(Op::AllReduce(gpus), &[&self], &[self.spec()], &[&self], None).swap_remove(0))
-        })
-    }
-
     /// Updates dense parameters, each followed by its state in `state`, in place where they have no other handle.
     ///
     /// Returns the new state and a receipt. If the receipt fails, so that the step did not happen, the new state

@@ -9,29 +9,47 @@ use crate::error::Site;
 use crate::ops::Spec;
 use crate::{DType, Device, Tensor};
 
-/// A gradient of this many elements travels alone, which saves copying it.
-const ALONE: usize = 64 << 10;
-/// A bucket of smaller ones leaves when it has this many.
-const FULL: usize = 256 << 10;
+/// How many elements make a bucket.
+struct Sizes {
+    /// A gradient of this many travels alone, which saves copying it.
+    alone: usize,
+    /// The first bucket of smaller ones leaves when it has this many, so that the links get work early.
+    first: usize,
+    /// So does each later one.
+    full: usize,
+}
+
+/// A transfer through host memory costs little more than its bytes.
+const THROUGH_HOST: Sizes = Sizes { alone: 64 << 10, first: 256 << 10, full: 256 << 10 };
+/// Links between GPUs reach their speed only with large messages: 25 MiB, after a first of 1 MiB, as in PyTorch.
+const BETWEEN_GPUS: Sizes = Sizes { alone: 25 << 18, first: 1 << 18, full: 25 << 18 };
 
 /// The parameters whose gradients are sent as one vector of `f32`, by their places in the model's list.
 pub(super) struct Bucket(pub Vec<usize>);
 
 impl Bucket {
     /// Last parameters first, which is about the order in which a backward pass gets to them.
-    pub(super) fn plan(params: &[Trainable], used: &[bool]) -> Vec<Self> {
-        let (mut buckets, mut open, mut size) = (Vec::new(), Vec::new(), 0);
+    pub(super) fn plan(params: &[Trainable], used: &[bool], group: &Group) -> Vec<Self> {
+        let sizes = if group.is_of_linked_gpus() { BETWEEN_GPUS } else { THROUGH_HOST };
+        let mut buckets = Vec::new();
+        let mut open = Vec::new();
+        let mut room = sizes.first;
         for number in (0..params.len()).rev().filter(|&number| used[number]) {
             let elements = params[number].shape.elements();
-            if elements >= ALONE {
+            if elements >= sizes.alone {
+                // The open bucket must not wait for a gradient that may be the last of all to be ready.
+                if group.is_of_linked_gpus() && !open.is_empty() {
+                    buckets.push(Self(std::mem::take(&mut open)));
+                    room = sizes.full;
+                }
                 buckets.push(Self(vec![number]));
                 continue;
             }
             open.push(number);
-            size += elements;
-            if size >= FULL {
+            room = room.saturating_sub(elements);
+            if room == 0 {
                 buckets.push(Self(std::mem::take(&mut open)));
-                size = 0;
+                room = sizes.full;
             }
         }
         buckets.extend((!open.is_empty()).then_some(Self(open)));
@@ -58,30 +76,29 @@ impl Bucket {
 /// A sum over all replicas of all ranks, of which as much has been queued as can be without waiting.
 pub(super) enum Sum {
     Queued(Vec<Tensor>),
-    ForNccl(Vec<Tensor>),
     /// This rank's total, on its way to the host.
     ForMpi(Spec, Pending<HostBuffer>),
 }
 
 impl Sum {
-    /// The parts are `f32`, and there is at least one. NCCL takes only a sum to which every device has added.
+    /// The parts are `f32`, and there is at least one.
     pub(super) fn start(parts: Vec<Tensor>, turn: usize, group: &Group, cluster: &Cluster) -> Self {
-        match () {
-            () if cluster.size() > 1 => {
-                let _span = tracing::debug_span!("all_reduce").entered();
-                let total = add_up(parts, group.owner(turn));
-                Self::ForMpi(total.spec(), total.request(Site::here("all_reduce")))
-            }
-            () if group.uses_nccl() && parts.len() == group.devices().len() => Self::ForNccl(parts),
-            () => Self::Queued(group.sum(parts, turn)),
+        if cluster.size() == 1 {
+            return Self::Queued(group.sum(parts, turn));
         }
+        let _span = tracing::debug_span!("all_reduce").entered();
+        let total = if group.uses_nccl() {
+            group.sum(parts, turn).swap_remove(turn % group.devices().len())
+        } else {
+            add_up(parts, group.owner(turn))
+        };
+        Self::ForMpi(total.spec(), total.request(Site::here("all_reduce")))
     }
 
     /// The sum, on each device.
     pub(super) fn finish(self, group: &Group, cluster: &Cluster) -> Result<Vec<Tensor>, Failure> {
         Ok(match self {
             Self::Queued(sums) => sums,
-            Self::ForNccl(parts) => group.through_nccl(&parts)?,
             Self::ForMpi(spec, own) => {
                 let total = cluster.sum(own.wait()?)?;
                 group.devices().iter().map(|&device| Tensor::from_host(total.clone(), spec, device)).collect()

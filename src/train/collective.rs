@@ -1,8 +1,10 @@
 //! Collectives over the devices of one process.
 
-use parking_lot::Mutex;
+use std::sync::{Arc, Once};
 
-use crate::error::ensure;
+use crate::actors::Reducer;
+use crate::devices::FALLBACK;
+use crate::error::{ensure, error};
 use crate::{DType, Device, Result, Tensor, devices, get_client};
 
 /// A sum is not cut into pieces of fewer elements than this.
@@ -11,7 +13,10 @@ const SMALLEST_PIECE: usize = 16 << 10;
 /// A list of devices that exchange tensors.
 ///
 /// Collectives only queue transfers and arithmetic, so they wait for nothing, run beside other work, and carry a
-/// failure on any device to all the results. Each sum is taken once and handed out, so every device gets the same bits.
+/// failure on any device to all the results. Every device gets the same bits of a sum.
+///
+/// Among `cuda` devices, transfers are direct copies, and floats are summed by NCCL if it is installed. **That has run
+/// only on emulated GPUs.**
 ///
 /// ```
 /// use consort::train::Group;
@@ -26,11 +31,12 @@ const SMALLEST_PIECE: usize = 16 << 10;
 #[derive(Clone, Debug)]
 pub struct Group {
     devices: Vec<Device>,
-    nccl: bool,
+    /// What sums through NCCL.
+    reducer: Option<Arc<Reducer>>,
 }
 
 impl Group {
-    /// Starts the devices' actors.
+    /// Starts the devices' actors. The first group of some `cuda` devices also connects them, which takes seconds.
     ///
     /// # Errors
     ///
@@ -45,18 +51,30 @@ impl Group {
             );
             get_client(device)?;
         }
-        tracing::info!(?devices, path = "transfers", "group formed");
-        Ok(Self { devices: devices.to_vec(), nccl: false })
+        Ok(Self::of_started(devices.to_vec()))
     }
 
-    /// Sums floats through NCCL instead. **This has never run on hardware.**
-    ///
-    /// NCCL has no timeout, so an all-reduce first waits until every device has its part ready, and is queued only if
-    /// none has failed. Its result is not tracked.
+    pub(super) fn of_started(devices: Vec<Device>) -> Self {
+        static WARNING: Once = Once::new();
+        let mut group = Self { devices, reducer: None };
+        if group.is_of_linked_gpus() {
+            match group.find_reducer() {
+                Ok(reducer) => group.reducer = Some(reducer),
+                Err(cause) => WARNING.call_once(|| {
+                    tracing::warn!(target: FALLBACK, "{cause}. GPUs sum by copies instead, which is slower");
+                }),
+            }
+        }
+        let path = if group.uses_nccl() { "nccl" } else { "transfers" };
+        tracing::info!(devices = ?group.devices, path, "group formed");
+        group
+    }
+
+    /// Insists on NCCL, which a group of two or more `cuda` devices otherwise uses only if it is there and works.
     ///
     /// # Errors
     ///
-    /// If a device is not a `cuda` one, or the library is missing.
+    /// If a device is not a `cuda` one, or the library is missing or fails its test.
     pub fn nccl(self) -> Result<Self> {
         for device in &self.devices {
             ensure!(
@@ -65,13 +83,12 @@ impl Group {
                 "NCCL needs every device to be `cuda`, and {device} is not"
             );
         }
-        ensure!(
-            devices::has_nccl(),
-            Device,
-            "there is no NCCL (libnccl.so was not found; libnccl.so.2 needs a link of that name)"
-        );
-        tracing::info!(devices = ?self.devices, path = "nccl", "group formed");
-        Ok(Self { nccl: true, ..self })
+        Ok(Self { reducer: Some(self.find_reducer()?), ..self })
+    }
+
+    fn find_reducer(&self) -> Result<Arc<Reducer>> {
+        let clients = self.devices.iter().map(|&device| get_client(device)).collect::<Result<Vec<_>>>()?;
+        Reducer::of(&clients).map_err(|cause| error!(Device, "{cause}"))
     }
 
     /// The devices, in the order of their ranks.
@@ -89,8 +106,8 @@ impl Group {
         copies
     }
 
-    /// The sum of the parts, on each device. A large one over three or more devices is a reduce-scatter and an
-    /// all-gather, so that no device carries more than its share.
+    /// The sum of the parts, on each device. Without NCCL, or if a part is tracked, it is made of transfers: a large one
+    /// over three or more devices is a reduce-scatter and an all-gather, so that none carries more than its share.
     ///
     /// # Errors
     ///
@@ -98,11 +115,7 @@ impl Group {
     #[track_caller]
     pub fn all_reduce(&self, parts: &[Tensor]) -> Result<Vec<Tensor>> {
         self.check_addends(parts)?;
-        if self.nccl && parts[0].dtype().is_float() {
-            self.through_nccl(parts)
-        } else {
-            Ok(self.sum(parts.to_vec(), 0))
-        }
+        Ok(self.sum(parts.to_vec(), 0))
     }
 
     /// The sum of the parts, cut along its first dimension into a piece for each device. Their lengths differ by at
@@ -148,13 +161,13 @@ impl Group {
         Ok(())
     }
 
-    pub(super) fn uses_nccl(&self) -> bool {
-        self.nccl
+    /// Whether there are several devices, and they exchange data beside their kernels, with no help from the host.
+    pub(super) fn is_of_linked_gpus(&self) -> bool {
+        self.devices.len() > 1 && devices::are_linked_gpus(&self.devices)
     }
 
-    /// The same, without a device that has been lost. NCCL may be stuck on that one, so it is left out too.
-    pub(super) fn without(&self, lost: Device) -> Self {
-        Self { devices: self.devices.iter().copied().filter(|&device| device != lost).collect(), nccl: false }
+    pub(super) fn uses_nccl(&self) -> bool {
+        self.reducer.as_ref().is_some_and(|reducer| reducer.is_running())
     }
 
     /// The device that does the work of sum number `turn`.
@@ -162,10 +175,15 @@ impl Group {
         self.devices[turn % self.devices.len()]
     }
 
-    /// An all-reduce by transfers, of parts on any devices.
+    /// An all-reduce of parts on some of the devices, no two on the same.
+    #[track_caller]
     pub(super) fn sum(&self, parts: Vec<Tensor>, turn: usize) -> Vec<Tensor> {
         let (shape, elements) = (parts[0].spec().shape, parts[0].numel());
         let _span = tracing::debug_span!("all_reduce", elements).entered();
+        if let Some(sums) = self.through_nccl(&parts) {
+            tracing::debug!(elements, path = "nccl", "all-reduce");
+            return sums;
+        }
         let owners = (elements / SMALLEST_PIECE).min(self.devices.len());
         if parts.len() < 3 || owners < 2 {
             tracing::debug!(elements, path = "reduce and broadcast", "all-reduce");
@@ -183,18 +201,17 @@ impl Group {
         self.devices.iter().map(joined).collect()
     }
 
-    pub(super) fn through_nccl(&self, parts: &[Tensor]) -> Result<Vec<Tensor>> {
-        /// Every GPU must get all collectives in one order.
-        static ORDER: Mutex<()> = Mutex::new(());
-        let _span = tracing::debug_span!("all_reduce", elements = parts[0].numel()).entered();
-        tracing::debug!(elements = parts[0].numel(), path = "nccl", "all-reduce");
-        // With its own copy ready, a device has nothing left to wait for or allocate, so none can hold back or skip.
-        let copies: Vec<Tensor> = parts.iter().map(|part| part.detach().cast(DType::F32).contiguous() * 1).collect();
-        let _order = ORDER.lock();
-        copies.iter().try_for_each(|x| x.wait())?;
-        let gpus: Vec<u32> = self.devices.iter().map(|device| device.id().index).collect();
-        let sums: Vec<Tensor> = copies.into_iter().map(|copy| copy.all_reduce_nccl(gpus.clone())).collect();
-        Ok(sums.iter().map(|sum| sum.cast(parts[0].dtype())).collect())
+    /// All devices must take part, so one that has no part gives zeros.
+    #[track_caller]
+    fn through_nccl(&self, parts: &[Tensor]) -> Option<Vec<Tensor>> {
+        let first = &parts[0];
+        let suitable = first.dtype().is_float() && first.numel() > 0 && !parts.iter().any(Tensor::is_tracked);
+        let reducer = self.reducer.as_ref().filter(|reducer| suitable && reducer.is_running())?;
+        let part_on = |&device: &Device| match parts.iter().find(|part| part.device() == device) {
+            Some(part) => part.clone(),
+            None => Tensor::zeros(first.shape(), first.dtype(), device),
+        };
+        Tensor::all_reduce(&self.devices.iter().map(part_on).collect::<Vec<_>>(), reducer)
     }
 }
 

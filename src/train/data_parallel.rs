@@ -145,7 +145,7 @@ impl<M: Module + Clone> DataParallel<M> {
         Ok(Self { dtype: Some(dtype), ..self })
     }
 
-    /// Sums gradients through NCCL; see [`Group::nccl`]. Across machines, sums still go through the host.
+    /// Insists on NCCL; see [`Group::nccl`]. Across machines, each one's total still goes through the host.
     pub fn nccl(self) -> Result<Self> {
         Ok(Self { group: self.group.nccl()?, ..self })
     }

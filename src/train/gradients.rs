@@ -130,7 +130,7 @@ impl<M: Module + Clone> DataParallel<M> {
         let used: Vec<bool> = (0..params.len()).map(|number| ranks.iter().any(|(used, _)| used[number])).collect();
         let (rows, weight) = (sizes.iter().sum::<usize>(), ranks.iter().map(|(_, weight)| weight).sum::<f64>());
 
-        let (buckets, mut sums, mut losses) = (Bucket::plan(&params, &used), Vec::new(), Vec::new());
+        let (buckets, mut sums, mut losses) = (Bucket::plan(&params, &used, group), Vec::new(), Vec::new());
         for (turn, bucket) in buckets.iter().enumerate() {
             let parts = collect(bucket, &params, &mut workers)?;
             if turn + 1 == buckets.len() {
@@ -144,7 +144,7 @@ impl<M: Module + Clone> DataParallel<M> {
         let sums = sums.into_iter().map(|sum| sum.finish(group, cluster)).collect::<Result<Vec<_>, _>>()?;
         let mut inspection = Inspection::new(optimizer.clip_norm.is_some());
         sums.iter().enumerate().for_each(|(turn, copies)| inspection.add(&copies[(turn + 1) % copies.len()]));
-        let deliveries: Vec<_> = sums.iter().flatten().map(|copy| copy.probe(Site::here("all_reduce"))).collect();
+        let deliveries: Vec<_> = (0..workers.len()).filter_map(|rank| delivery(&sums, rank)).collect();
 
         // A loss that has failed has the best account of what went wrong.
         let (mut own_loss, mut times, mut computed) = (0.0, Vec::new(), None);
@@ -268,6 +268,12 @@ fn collect<M: Module + Clone>(bucket: &Bucket, params: &[Trainable], workers: &m
     parts
         .extend(parts.is_empty().then(|| bucket.pack(params, vec![None; bucket.0.len()], workers[0].replica.device())));
     Ok(parts)
+}
+
+/// One answer that says whether all of a replica's copies have come. Joining none of their elements takes no kernel.
+fn delivery(sums: &[Vec<Tensor>], rank: usize) -> Option<Pending<HostBuffer>> {
+    let nothings: Vec<Tensor> = sums.iter().map(|copies| copies[rank].narrow(0, 0, 0)).collect();
+    (!nothings.is_empty()).then(|| Tensor::cat(&nothings, 0).probe(Site::here("all_reduce")))
 }
 
 /// Each replica's gradients, from each bucket's copies.

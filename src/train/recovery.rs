@@ -5,8 +5,8 @@ use std::time::Instant;
 use super::cluster::Failure;
 use super::gradients::Gradients;
 use super::norm::Finding;
-use super::replica::{buffers, set_buffers};
-use super::{Batch, DataParallel, IntoLoss, Shard, Step};
+use super::replica::{Replica, buffers, set_buffers};
+use super::{Batch, DataParallel, Group, IntoLoss, Shard, Step};
 use crate::actors::ledger::{self, Caller};
 use crate::actors::{Pending, context};
 use crate::devices::HostBuffer;
@@ -157,7 +157,9 @@ impl<M: Module + Clone> DataParallel<M> {
             tracing::warn!(%device, %cause, "a replica is lost; training goes on without it");
             cause.clone().report();
             self.replicas.retain(|replica| replica.device() != device);
-            self.group = self.group.without(device);
+        }
+        if self.replicas.len() < self.devices().len() {
+            self.group = Group::of_started(self.replicas.iter().map(Replica::device).collect());
         }
         // If the ranks cannot be asked, the step's own error says why.
         let ranks = self.cluster.exchange("whether to try again", (able, lost.len())).unwrap_or_default();

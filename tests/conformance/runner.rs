@@ -81,6 +81,7 @@ pub(crate) fn run(devices: &[(String, Device)], placement: Placement, report: im
                     passed += 1;
                 }
             }
+            assert!(passed + failed > 0, "no case of {} ran on {name}; {skipped} were skipped", folder.display());
             report(&format!("{name} {}: {passed} passed, {failed} failed, {skipped} skipped", folder.display()));
         }
     }

@@ -3,9 +3,7 @@
 #include "host_compiler.h"
 
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <spawn.h>
-#include <sys/file.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -15,6 +13,7 @@
 #include <sstream>
 #include <vector>
 
+#include "images.h"
 #include "settings.h"
 
 namespace emulator {
@@ -84,14 +83,10 @@ bool compile(const std::string& stem, const std::string& text, bool contract) {
 
 void* load_for_host(const std::string& source) {
     const bool contract = number("CONTRACT");
-    const std::string name = std::to_string(std::hash<std::string>()(source)) + (contract ? "-fused" : "");
+    const std::string name = fingerprint(source) + (contract ? "-fused" : "");
     const std::string stem = setting("HOME") + "/kernels/" + name;
-    // Several GPUs, or processes, often ask for the same kernel at once.
-    const int lock = open((stem + ".cpp").c_str(), O_CREAT | O_RDONLY | O_CLOEXEC, 0644);
-    flock(lock, LOCK_EX);
+    const FileLock lock(stem + ".cpp");
     const bool built = access((stem + ".so").c_str(), F_OK) == 0 || compile(stem, rewrite(source), contract);
-    flock(lock, LOCK_UN);
-    close(lock);
     return built ? dlopen((stem + ".so").c_str(), RTLD_NOW) : nullptr;
 }
 

@@ -9,6 +9,7 @@
 
 #include "blocks.h"
 #include "host_compiler.h"
+#include "images.h"
 #include "memory.h"
 
 using namespace emulator;

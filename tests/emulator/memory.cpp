@@ -81,7 +81,7 @@ std::shared_ptr<Allocation> allocate(CUmemPoolHandle_st& pool, size_t bytes) {
     const CUdeviceptr address = CUdeviceptr(gpu.index + 1) << 48 | memory.next;
     memory.next += round_up(bytes + 1, 256);
     log(gpu, "allocate " + std::to_string(bytes));
-    return memory.allocations[address] = std::make_shared<Allocation>(Allocation{&gpu, address, bytes, &pool});
+    return memory.allocations[address] = std::make_shared<Allocation>(Allocation{&gpu, address, bytes, &pool, &current_gpu()});
 }
 
 std::shared_ptr<Allocation> forget(CUdeviceptr address) {
@@ -200,7 +200,8 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
         const auto allocation = forget(address);
         allocation->pool->freeing += allocation->bytes;
         const auto run = [=, &stream](Lock&) {
-            if (!allocation->contents && !stream.gpu->error) fault(*stream.gpu, "a free overtakes its allocation");
+            const bool failed = stream.gpu->error || allocation->maker->error;
+            if (!allocation->contents && !failed) fault(*stream.gpu, "a free overtakes its allocation");
             allocation->contents = nullptr;
             allocation->pool->freeing -= allocation->bytes;
             if (allocation->pool->destroyed) trim(*allocation->pool, 0);
@@ -254,7 +255,8 @@ CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc* accesses, 
             const bool valid = access->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
                                access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
             require(valid, CUDA_ERROR_INVALID_VALUE, "only a device's access to read and write is emulated");
-            require(!is_injected("no-peer-access"), CUDA_ERROR_INVALID_DEVICE, "the GPUs cannot reach each other");
+            const bool is_peer = access->location.id != pool->gpu->index && !is_injected("no-peer-access");
+            require(is_peer, CUDA_ERROR_INVALID_DEVICE, "the device is not a peer that can reach the pool");
             pool->readers.insert(&gpu_at(access->location.id));
         }
     });

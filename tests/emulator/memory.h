@@ -25,6 +25,8 @@ struct Allocation {
     CUdeviceptr address;
     size_t bytes;
     CUmemoryPool pool;
+    // The GPU whose stream allocates it.
+    Gpu* maker;
     // There from when a stream reaches the allocation until one reaches the free.
     std::shared_ptr<Guarded> contents = nullptr;
 };

@@ -74,8 +74,16 @@ Rank upload(int gpu) {
     if (mistake != "no-context") CHECK(cuCtxSetCurrent(rank.context));
     CHECK(cuStreamCreate(&rank.compute, CU_STREAM_NON_BLOCKING));
     CHECK(cuStreamCreate(&rank.copies, CU_STREAM_NON_BLOCKING));
-    CHECK(cuMemAlloc(&rank.numbers, BYTES));
-    CHECK(cuMemAlloc(&rank.reversed, BYTES));
+    CUmemoryPool pool;
+    CUmemPoolProps properties = {};
+    properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu};
+    const CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, 1 - gpu}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CHECK(cuMemPoolCreate(&pool, &properties));
+    if (mistake != "private-pool") CHECK(cuMemPoolSetAccess(pool, &access, 1));
+    CHECK(cuMemAllocFromPoolAsync(&rank.numbers, BYTES, pool, rank.copies));
+    CHECK(cuMemAllocFromPoolAsync(&rank.reversed, BYTES, pool, rank.copies));
+    CHECK(cuStreamSynchronize(rank.copies));
     CHECK(cuMemAllocHost(reinterpret_cast<void**>(&rank.host), BYTES));
     for (unsigned i = 0; i < COUNT; i++) rank.host[i] = i;
     if (mistake != "never-written") CHECK(cuMemcpyHtoDAsync(rank.numbers, rank.host, BYTES, rank.copies));

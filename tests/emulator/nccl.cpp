@@ -70,8 +70,19 @@ void require_live(ncclComm_t comm) {
     require(comm && !comm->aborted, CUDA_ERROR_INVALID_VALUE, "the communicator has been aborted");
 }
 
+// Within one process, NCCL's kernels go straight to the buffers of peers that they can reach.
+void check_access(const Sum& sum) {
+    for (const Mark& part : sum.parts) {
+        for (const Span& result : sum.results) {
+            if (is_mapped(*result.allocation, *part.stream->gpu) || is_injected("no-peer-access")) continue;
+            return fault(*part.stream->gpu, sum.name + " writes to a peer's pool that has not been shared with it");
+        }
+    }
+}
+
 // The first rank to run does the work of all.
 void add_up(Sum& sum) {
+    check_access(sum);
     std::vector<float> totals(sum.count, 0.0f);
     for (const Span& addend : sum.addends) {
         const auto* values = reinterpret_cast<float*>(addend.open(*addend.allocation->gpu, sum.name));
@@ -111,8 +122,9 @@ std::shared_ptr<Sum> next_sum(ncclComm& comm, size_t count) {
 void launch(const Request& request) {
     ncclComm& comm = *request.comm;
     Gpu& gpu = *comm.gpu;
-    check(gpu);
     const auto sum = next_sum(comm, request.count);
+    if (gpu.error) machine().incomplete.erase(sum);
+    check(gpu);
     require(sum->count == request.count, CUDA_ERROR_NOT_PERMITTED, "the ranks disagree on the size of " + sum->name);
     sum->addends[comm.rank] = request.addend;
     sum->results[comm.rank] = request.result;
@@ -204,12 +216,16 @@ ncclResult_t ncclGroupStart() {
     return ncclSuccess;
 }
 
-// The ranks are launched one by one, so a failure can leave some of them waiting for the rest.
+// The ranks are launched one by one. So other threads' calls can come between, and a failure can leave some ranks
+// waiting for the rest.
 ncclResult_t ncclGroupEnd() {
-    return nccl_call(__func__, [&](Lock&) {
+    return nccl_call(__func__, [&](Lock& lock) {
         require(group_depth > 0, CUDA_ERROR_NOT_PERMITTED, "no group has been started");
         if (--group_depth > 0) return;
-        for (const Request& request : std::exchange(grouped, {})) launch(request);
+        for (const Request& request : std::exchange(grouped, {})) {
+            launch(request);
+            machine().changed.wait_for(lock, std::chrono::microseconds(100));
+        }
     });
 }
 

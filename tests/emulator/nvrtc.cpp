@@ -3,13 +3,13 @@
 
 #include <dlfcn.h>
 #include <nvrtc.h>
-#include <unistd.h>
 
 #include <cstdio>
 #include <cstring>
 #include <fstream>
 #include <vector>
 
+#include "images.h"
 #include "settings.h"
 
 using namespace emulator;
@@ -128,7 +128,8 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
     std::string everything = program->source;
     for (const std::string& header : program->headers) everything += header;
     for (const std::string& option : options) everything += option;
-    const std::string accepted = setting("HOME") + "/kernels/" + std::to_string(std::hash<std::string>()(everything));
+    const std::string accepted = setting("HOME") + "/kernels/" + fingerprint(everything);
+    const FileLock lock(accepted + ".lock");
     if (access(accepted.c_str(), F_OK) != 0) {
         if (const nvrtcResult result = compile_for_real(*program, options)) return result;
         std::ofstream{accepted};

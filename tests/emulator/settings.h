@@ -32,8 +32,4 @@ inline bool is_injected(const std::string& fault) {
     return (" " + setting("INJECT") + " ").find(" " + fault + " ") != std::string::npos;
 }
 
-// The first line of what NVRTC's stand-in returns: "cubin" or "ptx", the architecture, and NVRTC's version.
-// The kernel's source follows it.
-constexpr char IMAGE_HEADER[] = "// emulated %7s %d %d.%d\n";
-
 }  // namespace emulator

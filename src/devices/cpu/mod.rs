@@ -37,7 +37,6 @@ use self::view::{Out, View};
 use super::discovery::{Hardware, Survey, host_hardware};
 use super::{Block, Engine, Eventually, HostBuffer, Input, Output};
 use crate::Result;
-use crate::error::error;
 use crate::ops::{DType, Demand, Layout, MapOp, Op, Spec};
 
 /// The threads and the instruction set in use, or what is wrong with their settings.
@@ -170,7 +169,6 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
         Op::Concat { dim } => copy::concat(*dim, x, out),
         Op::Replace => copy::copy(x[1], out),
         Op::Check(_) => Ok(()),
-        Op::AllReduce(_) => Err(error!(Device, "NCCL needs `cuda` devices")),
         Op::Unfold(window) => unfold::unfold(window, x[0], out),
         Op::Fold(window) => unfold::fold(window, x[0], out),
         Op::Dequantize(scheme) => quant::dequantize(*scheme, x[0], out),

@@ -1,84 +1,168 @@
-//! Finds and opens CUDA devices. The libraries are loaded at run time, so a program starts without them.
+//! The engine's driver on CUDA: cubecl prints each kernel's source, and [`devices::cuda`](cuda) does the rest.
 
-use std::path::PathBuf;
-use std::sync::{Arc, LazyLock};
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
-use cubecl::config::cache::CacheConfig;
-use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
-use cubecl::device::Device as _;
-use cubecl::prelude::Runtime;
-use cubecl::server::ReduceOperation;
-use cubecl_cuda::{CudaDevice, CudaRuntime, install};
-use cubek::matmul::routines::simple::SimpleAlgorithm;
+use cubecl::Compiler as _;
+use cubecl::hash::StableHasher;
+use cubecl::prelude::{CubeKernel, ExecutionMode, KernelMetadata};
+use cubecl_cpp::cuda::CudaDialect;
+use cubecl_cpp::cuda::mma::CudaWmmaCompiler;
+use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
+use parking_lot::Mutex;
 
+use super::CubeEngine;
+use super::driver::{Driver, Handle, Lap, Launch};
 use super::gpu::{Abilities, Gpu};
-use super::lang::F32;
-use super::tensor_cores::cubek::algorithm;
-use crate::Result;
-use crate::devices::discovery::Survey;
-use crate::devices::{Host, nvidia};
+use super::kernel::{GROUP, Program};
+use super::view::{Memory, View};
+use crate::devices::cuda::{self, Allocation, Compiler, Function, Part, Span};
+use crate::devices::{Eventually, Host, HostBuffer, Placed};
+use crate::error::{ensure, error};
+use crate::{Device, Result};
 
-pub(in crate::devices) fn survey() -> Survey {
-    static FOUND: LazyLock<Survey> = LazyLock::new(|| {
-        let gpus = nvidia::survey()?;
-        // SAFETY: this loads NVIDIA's library, which anything that uses CUDA has to trust.
-        if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
-            return Err("there is no NVRTC (libnvrtc was not found); install the CUDA toolkit, and put its libraries \
-                        where the loader looks"
-                .into());
-        }
-        if !install::cuda_path().is_some_and(|toolkit| toolkit.join("include/cuda_runtime.h").is_file()) {
-            return Err("there are no CUDA headers (cuda_runtime.h was not found); set CUDA_PATH to the folder that \
-                        holds the toolkit's `include`"
-                .into());
-        }
-        Ok(gpus)
-    });
-    FOUND.clone()
+const ABILITIES: Abilities =
+    Abilities { f16: true, i64: true, narrow_types: true, timestamps: false, buffer_limit: usize::MAX };
+
+pub(in crate::devices) fn open(index: u32, host: impl Host) -> Result<()> {
+    let compiler = Compiler::for_gpu(index).map_err(|problem| error!(Device, "{problem}"))?;
+    let gpu = cuda::Gpu::open(index)?;
+    let driver = CudaDriver { gpu, compiler, kernels: RefCell::default(), untrimmable_bytes: Cell::new(0) };
+    CubeEngine::open(Gpu::new(driver, ABILITIES)).map(|engine| host.serve(engine))
 }
 
-pub(crate) fn has_nccl() -> bool {
-    // SAFETY: this loads NVIDIA's library, which anything that uses CUDA has to trust.
-    unsafe { cudarc::nccl::sys::is_culib_present() }
+/// A kernel in CUDA C++.
+struct Source {
+    name: String,
+    text: String,
+    shared_bytes: u32,
 }
 
-/// Turns on cubecl's cache of compiled kernels, unless the application has configured cubecl. It must come before any
-/// device is opened.
-pub(super) fn configure_cache() {
-    let mut current = CubeClRuntimeConfig::storage().lock();
-    if current.is_none() {
-        let mut config = CubeClRuntimeConfig::from_current_dir().override_from_env();
-        config.compilation.cache = config.compilation.cache.or_else(|| cache_folder().map(CacheConfig::File));
-        *current = Some(Arc::new(config));
+impl Source {
+    fn of(program: &Program) -> Result<Self> {
+        /// cubecl names temporaries from one counter for the whole process, which each compilation resets.
+        static PRINTING: Mutex<()> = Mutex::new(());
+        let definition = program.define();
+        let name = definition.options.kernel_name.clone();
+        let mut options = CompilationOptions::default();
+        // The numbers are then a parameter of the launch, and need no upload.
+        options.supports_features.grid_constants = true;
+        let mut compiler = CppCompiler::<CudaDialect<CudaWmmaCompiler>>::default();
+        let _printing = PRINTING.lock();
+        let kernel = compiler.compile(definition, &options, ExecutionMode::Unchecked, program.address_type());
+        let kernel = kernel.map_err(|cause| error!(Engine, "the kernel `{name}` did not compile: {cause}"))?;
+        Ok(Self { name, text: kernel.to_string(), shared_bytes: kernel.shared_memory_size() as u32 })
+    }
+
+    /// cubecl declares types in no fixed order, so the lines are sorted. Their own order is in the program's digest.
+    fn identity(&self, program: &Program) -> u128 {
+        let mut lines: Vec<&str> = self.text.lines().collect();
+        lines.sort_unstable();
+        StableHasher::hash_one(&(program.digest, lines))
     }
 }
 
-/// cubecl keys its cache by neither GPU nor NVRTC, so each pair has a folder, and a machine that mixes models has none.
-/// It also panics if it cannot write there.
-fn cache_folder() -> Option<PathBuf> {
-    let gpus = survey().ok()?;
-    let model = gpus[0].name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: the survey has found the library, and the call writes two integers.
-    unsafe { cudarc::nvrtc::sys::nvrtcVersion(&raw mut major, &raw mut minor) }.result().ok()?;
-    let folder = dirs::cache_dir()?.join("consort").join(format!("{model}-nvrtc-{major}.{minor}"));
-    let alike = gpus.iter().all(|gpu| gpu.name == gpus[0].name);
-    (alike && std::fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder)).is_ok()).then_some(folder)
+struct CudaDriver {
+    gpu: Arc<cuda::Gpu>,
+    compiler: Compiler,
+    /// Each one with its bytes of shared memory, by its program's digest.
+    kernels: RefCell<HashMap<u128, (Function, u32)>>,
+    /// The idle bytes that the last trim left. The pool takes memory in large pieces, and cannot give back part of one.
+    untrimmable_bytes: Cell<usize>,
 }
 
-pub(in crate::devices) fn open(index: u32, host: impl Host) -> Result<()> {
-    configure_cache();
-    let client = &*Box::leak(Box::new(CudaRuntime::client(&CudaDevice::new(index as usize))));
-    let abilities = Abilities::of_cuda(client.properties().memory.max_page_size as usize);
-    let gpu = || {
-        let mut gpu = Gpu::new(Box::new(client), abilities, Box::new(|| None));
-        gpu.tensor_cores = (!client.features().matmul.cmma.is_empty()).then(|| algorithm::<_, SimpleAlgorithm>(client));
-        gpu.nccl = Some(Box::new(move |buffer, gpus| {
-            let (mut client, gpus) = (client.clone(), gpus.iter().map(|&gpu| CudaDevice::new(gpu as usize).to_id()));
-            client.all_reduce(buffer.clone(), buffer.clone(), F32.elem_type(), gpus.collect(), ReduceOperation::Sum);
-            client.sync_collective();
-        }));
-        gpu
-    };
-    super::serve(client, gpu, host, || ())
+impl Driver for CudaDriver {
+    fn healthy(&self) -> Result<()> {
+        self.gpu.healthy()
+    }
+
+    fn allocate(&self, capacity: usize) -> Result<Handle> {
+        Ok(Box::new(Arc::new(self.gpu.allocate(capacity)?)))
+    }
+
+    fn upload(&self, data: &[u8], capacity: usize) -> Result<Handle> {
+        Ok(Box::new(Arc::new(self.gpu.upload(data, capacity)?)))
+    }
+
+    fn download(&self, memory: &Memory) -> Result<Eventually<HostBuffer>> {
+        self.gpu.download(Span::new(allocation(memory).clone(), 0, memory.bytes))
+    }
+
+    fn is_being_read(&self, memory: &Memory) -> bool {
+        Arc::strong_count(allocation(memory)) > 1
+    }
+
+    unsafe fn launch(&self, Launch { program, groups, buffers, numbers, .. }: Launch) -> Result<Option<Lap>> {
+        let mut kernels = self.kernels.borrow_mut();
+        let (function, shared_bytes) = match kernels.entry(program.digest) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let source = Source::of(&program)?;
+                let identity = source.identity(&program);
+                let function = Function::build(&self.gpu, &self.compiler, &source.name, &source.text, identity)?;
+                place.insert((function, source.shared_bytes))
+            }
+        };
+        let buffers = buffers.iter().map(|buffer| &**allocation(buffer));
+        // SAFETY: cubecl declares the buffers and then the numbers. The rest is the caller's promise.
+        unsafe { function.launch(groups, GROUP as u32, *shared_bytes, buffers, &numbers.data) }.map(|()| None)
+    }
+
+    fn dispatch(&self) -> Result<()> {
+        self.healthy()
+    }
+
+    fn finish(&self) -> Result<Eventually<()>> {
+        self.gpu.finish()
+    }
+
+    fn reaches(&self, device: Device) -> bool {
+        matches!(device, Device::Cuda(_))
+    }
+
+    fn send(&self, view: &View, to: Device, capacity: usize) -> Result<Option<Eventually<Placed>>> {
+        let copy = self.gpu.send(span(view), to.id().index, capacity)?;
+        Ok(copy.map(|copy| copy.map(|memory| Box::new(memory) as Placed)))
+    }
+
+    fn contribute(&self, view: &View, capacity: usize) -> Result<Placed> {
+        Ok(Box::new(Part::new(span(view), capacity)?))
+    }
+
+    fn receive(&self, placed: Placed) -> Result<Handle> {
+        let memory: Allocation = *placed.downcast().expect("only a CUDA engine places values on a `cuda` device");
+        ensure!(memory.is_on(&self.gpu), Device, "the values were sent before the device was reopened");
+        Ok(Box::new(Arc::new(memory)))
+    }
+
+    fn cached_bytes(&self) -> usize {
+        self.gpu.idle_bytes()
+    }
+
+    /// A trim waits for the GPU, so one for the sake of a budget is not repeated in vain.
+    fn trim(&self, keep: usize) {
+        if keep == 0 || self.gpu.idle_bytes() > self.untrimmable_bytes.get() {
+            self.gpu.trim(keep);
+            let left = self.gpu.idle_bytes();
+            self.untrimmable_bytes.set(if left > keep { left } else { 0 });
+        }
+    }
+}
+
+impl Drop for CudaDriver {
+    /// Kernels must not be unloaded while they run.
+    fn drop(&mut self) {
+        self.gpu.trim(0);
+    }
+}
+
+fn allocation(memory: &Memory) -> &Arc<Allocation> {
+    memory.handle.downcast_ref().expect("this driver has made it")
+}
+
+fn span(view: &View) -> Span {
+    let size = view.dtype.size();
+    Span::new(allocation(&view.buffer).clone(), view.layout.offset * size, view.elements() * size)
 }

@@ -1,95 +1,88 @@
-//! The few calls that the engine makes on a cubecl runtime, behind a trait so that its kernels are compiled once.
-//!
-//! They run inline, because the actor is on the runtime's own thread. So a panic in one reaches the caller.
+//! What the engine needs from the API under it: memory, copies and launches.
 
+use std::any::Any;
 use std::time::Duration;
 
-use cubecl::bytes::Bytes;
-use cubecl::prelude::{ComputeClient, CubeCount, KernelTask, Runtime};
-use cubecl::server::{Handle, KernelArguments};
+use cubecl::server::MetadataBindingInfo;
 
 use super::kernel::Program;
+use super::view::{Buffer, Memory, View};
+use crate::devices::{Eventually, HostBuffer, Placed};
+use crate::error::error;
+use crate::{Device, Result};
 
-/// Blocks until the bytes have come.
-pub(super) type Reading = Box<dyn FnOnce() -> Result<Bytes, String> + Send>;
+/// A driver's own kind of memory, which is freed when this is dropped.
+pub(super) type Handle = Box<dyn Any>;
 
 /// Blocks until a kernel has run, and tells how long it took.
 pub(super) type Lap = Box<dyn FnOnce() -> Duration + Send>;
 
+pub(super) struct Launch<'a> {
+    pub program: Program,
+    pub groups: [u32; 2],
+    pub buffers: &'a [Buffer],
+    /// The numbers that it is given, as cubecl lays them out.
+    pub numbers: MetadataBindingInfo,
+    /// The program has never run here, so it may have to be compiled.
+    #[cfg_attr(not(feature = "wgpu"), allow(dead_code, reason = "CUDA's driver knows its own kernels"))]
+    pub is_new: bool,
+    /// A [`Lap`] is wanted.
+    #[cfg_attr(not(feature = "wgpu"), allow(dead_code, reason = "only wgpu has timestamps"))]
+    pub is_timed: bool,
+}
+
+/// Work runs in the order of the calls. A failure that leaves nobody able to tell which values are right loses the
+/// device: it is then the answer of every call.
 pub(super) trait Driver {
-    fn allocate(&self, bytes: usize) -> Handle;
+    fn healthy(&self) -> Result<()>;
 
-    fn upload(&self, bytes: Vec<u8>) -> Handle;
+    fn allocate(&self, capacity: usize) -> Result<Handle>;
 
-    fn read(&self, handle: Handle) -> Reading;
+    /// Memory of `capacity` bytes that starts with `data`.
+    fn upload(&self, data: &[u8], capacity: usize) -> Result<Handle>;
+
+    /// The memory's bytes, of which there is at least one, without its padding.
+    fn download(&self, memory: &Memory) -> Result<Eventually<HostBuffer>>;
+
+    /// Whether a copy that is under way still reads the memory.
+    fn is_being_read(&self, _memory: &Memory) -> bool {
+        false
+    }
 
     /// # Safety
     ///
     /// The kernel must stay within its buffers, and end.
-    unsafe fn launch(&self, program: Program, groups: [u32; 2], arguments: KernelArguments);
+    unsafe fn launch(&self, launch: Launch) -> Result<Option<Lap>>;
 
-    /// Launches a kernel between two timestamp queries, and hands it to the hardware.
-    ///
-    /// # Safety
-    ///
-    /// As for [`launch`](Self::launch).
-    unsafe fn launch_timed(
-        &self,
-        program: Program,
-        groups: [u32; 2],
-        arguments: KernelArguments,
-    ) -> Result<Lap, String>;
+    /// Makes sure that all work is on its way to the hardware.
+    fn dispatch(&self) -> Result<()>;
 
-    /// Hands all work to the hardware, and returns what went wrong since the last call.
-    fn flush(&self) -> Result<(), String>;
+    /// Comes when all work so far has finished.
+    fn finish(&self) -> Result<Eventually<()>>;
 
-    /// Gives unused memory back.
-    fn trim(&self);
+    /// Whether a device is of a kind that it can [`send`](Self::send) to.
+    fn reaches(&self, _device: Device) -> bool {
+        false
+    }
+
+    /// Copies a contiguous view to the start of `capacity` new bytes on such a device. Gives `None` if the values must
+    /// go by way of the host after all.
+    fn send(&self, _view: &View, _to: Device, _capacity: usize) -> Result<Option<Eventually<Placed>>> {
+        Ok(None)
+    }
+
+    /// Makes a contiguous view of `f32` a part of an all-reduce, whose result gets `capacity` bytes.
+    fn contribute(&self, _view: &View, _capacity: usize) -> Result<Placed> {
+        Err(error!(Engine, "this engine has no library for all-reduces"))
+    }
+
+    /// Takes the memory that a copy or an all-reduce has filled.
+    fn receive(&self, _placed: Placed) -> Result<Handle> {
+        Err(error!(Engine, "this engine takes values only from the host"))
+    }
 
     fn cached_bytes(&self) -> usize;
-}
 
-impl<R: Runtime> Driver for &'static ComputeClient<R> {
-    fn allocate(&self, bytes: usize) -> Handle {
-        self.empty(bytes)
-    }
-
-    fn upload(&self, bytes: Vec<u8>) -> Handle {
-        self.create(Bytes::from_bytes_vec(bytes))
-    }
-
-    fn read(&self, handle: Handle) -> Reading {
-        let bytes = ComputeClient::read_async(*self, vec![handle]);
-        Box::new(|| pollster::block_on(bytes).map(|mut all| all.remove(0)).map_err(|error| error.to_string()))
-    }
-
-    unsafe fn launch(&self, program: Program, [x, y]: [u32; 2], arguments: KernelArguments) {
-        let task = Box::new(KernelTask::<R::Compiler, _>::new(program));
-        // SAFETY: the caller's promise is the one that this asks for.
-        unsafe { self.launch_unchecked(task, CubeCount::Static(x, y, 1), arguments) }
-    }
-
-    unsafe fn launch_timed(
-        &self,
-        program: Program,
-        groups: [u32; 2],
-        arguments: KernelArguments,
-    ) -> Result<Lap, String> {
-        // SAFETY: the caller's promise is the one that this asks for.
-        let timed = self.profile(|| unsafe { Driver::launch(self, program, groups, arguments) }, "kernel");
-        let ((), time) = timed.map_err(|error| error.to_string())?;
-        Ok(Box::new(|| pollster::block_on(time.resolve()).duration()))
-    }
-
-    fn flush(&self) -> Result<(), String> {
-        ComputeClient::flush(self).map_err(|error| error.to_string())
-    }
-
-    fn trim(&self) {
-        self.memory_cleanup();
-    }
-
-    fn cached_bytes(&self) -> usize {
-        self.memory_usage().map_or(0, |usage| usage.bytes_reserved.saturating_sub(usage.bytes_in_use) as usize)
-    }
+    /// Gives back unused memory, until no more than `keep` bytes are left if it can.
+    fn trim(&self, keep: usize);
 }

@@ -2,7 +2,7 @@
 
 use super::elementwise::{copy, map};
 use super::gpu::Gpu;
-use super::kernel::MAX_TURNS;
+use super::kernel::{Array, Kernel, MAX_TURNS};
 use super::lang::{I32, I64, Operand, U32, Value, given, iterate, split, when};
 use super::reduce::first_where;
 use super::sort::order;
@@ -41,7 +41,8 @@ pub(super) fn screen(gpu: &Gpu, x: &View, demand: Demand) -> Result<Eventually<(
         let high = value >> if ty == I64 { 32 } else { 31 };
         [found.cast(I32).unless(word.eq(1), value.cast(I32)).unless(word.eq(2), high.cast(I32))]
     })?;
-    gpu.read(&report.buffer, move |bytes| match bytemuck::pod_read_unaligned::<[u32; 3]>(bytes) {
+    let report = gpu.driver.download(&report.buffer)?;
+    report.and_then(move |data| match bytemuck::pod_read_unaligned::<[u32; 3]>(data.bytes()) {
         [0, ..] => Ok(()),
         [_, low, high] => Err(demand.refusal(i64::from(high) << 32 | i64::from(low))),
     })
@@ -74,30 +75,99 @@ pub(super) fn scatter_add(gpu: &Gpu, dim: usize, indices: &View, source: &View, 
     })
 }
 
+/// A thread adds up no more than this many elements one by one.
+const BLOCK: usize = 128;
+
+/// The indices and values of a scatter, as a kernel reads them: along each line in the order of the indices.
+#[derive(Clone, Copy)]
+struct Sorted {
+    order: Array,
+    indices: Array,
+    values: Array,
+    /// The length of a line, and the step between its elements.
+    count: Value,
+    inner: Value,
+}
+
+/// One line's row and column.
+type Line = [Value; 2];
+
+impl Sorted {
+    fn bind(kernel: &mut Kernel, views: [&View; 3], [_, count, inner]: [usize; 3]) -> Self {
+        let [order, indices, values] = views.map(|view| kernel.input(view));
+        Self { order, indices, values, count: kernel.size(count), inner: kernel.size(inner) }
+    }
+
+    fn element(self, [row, column]: Line, place: Value) -> Value {
+        let unsorted = |i: Value| (row * self.count + i) * self.inner + column;
+        unsorted(self.order.get(unsorted(place)).cast(U32))
+    }
+
+    fn index(self, line: Line, place: Value) -> Value {
+        self.indices.get(self.element(line, place)).cast(U32)
+    }
+
+    fn has_index(self, line: Line, place: Value, index: Value) -> Value {
+        place.lt(self.count) & self.index(line, place.min(self.count - 1)).eq(index)
+    }
+
+    /// Adds to `total` the values from `start` on that have its index, as far as the end of its block.
+    fn add_within_block(self, line: Line, start: Value, total: Value) -> Value {
+        let index = self.index(line, start);
+        let end = (start / BLOCK + 1) * BLOCK;
+        let [_, total] = iterate(
+            [start, total],
+            |[place, _]| place.lt(end) & self.has_index(line, place, index),
+            |[place, total]| [place + 1, total + self.values.get(self.element(line, place))],
+        );
+        total
+    }
+}
+
+/// An index may repeat thousands of times, as that of padding does. So each block's first run of equal indices is
+/// added up beforehand, and the thread that owns an index steps through the later blocks, not through their elements.
 fn scatter_stretch(gpu: &Gpu, dim: usize, indices: &View, source: &View, out: &View) -> Result<()> {
     let (shape @ [_, count, _], last) = (source.shape().around(dim), source.shape().len() - 1);
     let mut distinct = indices.layout.without_repeats();
     distinct.shape[dim] = count;
     let order = order(gpu, &indices.with(distinct).along(dim), false, count)?;
     let order = order.permute(&(0..dim).chain([last]).chain(dim..last).collect::<Vec<_>>()).expand(source.shape());
+    let views = [&order, indices, source];
+
+    let block_shape = [shape[0], count.div_ceil(BLOCK), shape[2]];
+    let block_sums = (count > BLOCK).then(|| gpu.scratch(working(out.dtype), &block_shape)).transpose()?;
+    if let Some(block_sums) = &block_sums {
+        let mut kernel = gpu.kernel("scatter_blocks");
+        let sorted = Sorted::bind(&mut kernel, views, shape);
+        let sizes = kernel.sizes(block_shape);
+        let sums = kernel.output(block_sums);
+        let ty = working_type(out.dtype);
+        kernel.for_each(block_sums.elements(), move |thread| {
+            let [row, block, column] = split(thread, sizes);
+            sums.set(thread, sorted.add_within_block([row, column], block * BLOCK, 0.typed(ty)));
+        })?;
+    }
 
     let mut kernel = gpu.kernel("scatter_add");
-    let (sizes, bound) = (kernel.sizes(shape), kernel.size(out.shape()[dim]));
-    let ([order, indices, values], out) =
-        ([&order, indices, source].map(|view| kernel.input(view)), kernel.output(out));
+    let sorted = Sorted::bind(&mut kernel, views, shape);
+    let block_sums = kernel.optional(block_sums.as_ref(), Kernel::input);
+    let sizes = kernel.sizes(shape);
+    let [bound, blocks] = kernel.sizes([out.shape()[dim], block_shape[1]]);
+    let out = kernel.output(out);
     kernel.for_each(source.elements(), move |thread| {
-        let ([row, own, column], [_, count, inner]) = (split(thread, sizes), sizes);
-        let element = |i: Value| (row * count + i) * inner + column;
-        let sorted = |place: Value| element(order.get(element(place)).cast(U32));
-        let index_at = |place: Value| indices.get(sorted(place)).cast(U32);
-        let index = index_at(own);
-        when(own.eq(0) | !index_at(own.max(1) - 1).eq(index), || {
-            let target = (row * bound + index) * inner + column;
-            let [_, total] = iterate(
-                [own, out.get(target)],
-                |[place, _]| place.lt(count) & index_at(place.min(count - 1)).eq(index),
-                |[place, total]| [place + 1, total + values.get(sorted(place))],
-            );
+        let [row, own, column] = split(thread, sizes);
+        let line = [row, column];
+        let index = sorted.index(line, own);
+        when(own.eq(0) | !sorted.index(line, own.max(1) - 1).eq(index), || {
+            let target = (row * bound + index) * sorted.inner + column;
+            let mut total = sorted.add_within_block(line, own, out.get(target));
+            if let Some(sums) = block_sums {
+                [_, total] = iterate(
+                    [own / BLOCK + 1, total],
+                    |[block, _]| sorted.has_index(line, block * BLOCK, index),
+                    |[block, total]| [block + 1, total + sums.get((row * blocks + block) * sorted.inner + column)],
+                );
+            }
             out.set(target, total);
         });
     })

@@ -7,7 +7,7 @@ use std::array::from_fn;
 use std::hash::Hash;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cubecl::InfoBuilder;
 use cubecl::hash::StableHasher;
@@ -16,14 +16,13 @@ use cubecl::prelude::{
     CubeDim, CubeKernel, KernelArg, KernelDefinition, KernelId, KernelMetadata, KernelOptions, ScalarKernelArg,
     Visibility,
 };
-use cubecl::server::KernelArguments;
 
-use super::gpu::{Gpu, within_limit};
+use super::driver::Launch;
+use super::gpu::{Gpu, padded, within_limit};
 use super::lang::{self, F32, I64, U32, U64, Value, when};
 use super::storage::{Cells, Format};
 use super::view::{Buffer, View};
 use crate::Result;
-use crate::error::error;
 use crate::ops::Layout;
 
 /// Threads in a group. Every wgpu device allows this many.
@@ -161,44 +160,43 @@ impl Kernel<'_> {
     fn launch(self, groups: [u32; 2], body: Arc<dyn Fn() + Send + Sync>) -> Result<()> {
         let Self { gpu, name, structure, buffers, words, floats, largest } = self;
         within_limit(largest)?;
-        let (mut info, mut arguments) = (InfoBuilder::default(), KernelArguments::new());
-        info.scalars.push_raw(bytemuck::cast_slice(&words), U32.storage_type());
-        info.scalars.push_raw(bytemuck::cast_slice(&floats), F32.storage_type());
+        let mut numbers = InfoBuilder::default();
+        numbers.scalars.push_raw(bytemuck::cast_slice(&words), U32.storage_type());
+        numbers.scalars.push_raw(bytemuck::cast_slice(&floats), F32.storage_type());
         for (buffer, ty, written) in &buffers {
-            let len = buffer.handle.size() / ty.size() as u64;
-            info.metadata.register_array(len, len, AddressType::U32);
-            arguments.buffers.push(buffer.handle.clone().binding());
+            let len = (padded(buffer.bytes) / ty.size()) as u64;
+            numbers.metadata.register_array(len, len, AddressType::U32);
             buffer.extremes.set(buffer.extremes.get().filter(|_| !written));
         }
-        arguments.info = info.finish(AddressType::U32);
+        let numbers = numbers.finish(AddressType::U32);
 
-        let buffers = buffers.into_iter().map(|(_, ty, written)| (ty, written)).collect();
-        let mut program =
-            Program { name, buffers, scalars: [(F32, floats.len()), (U32, words.len())], body, digest: 0 };
+        let (buffers, types): (Vec<_>, _) =
+            buffers.into_iter().map(|(buffer, ty, written)| (buffer, (ty, written))).unzip();
+        let scalars = [(F32, floats.len()), (U32, words.len())];
+        let mut program = Program { name, buffers: types, scalars, body, digest: 0 };
         let structure = structure.finalize();
         let known = gpu.compiled.borrow().get(&structure).copied();
-        program.digest = known.unwrap_or_else(|| program.digest());
+        let digest = known.unwrap_or_else(|| program.digest());
+        program.digest = digest;
         if cfg!(all(debug_assertions, feature = "fault-injection")) {
-            assert_eq!(program.digest, program.digest(), "{name} branches on something that it has not declared");
+            assert_eq!(digest, program.digest(), "{name} branches on something that it has not declared");
         }
-        let digest = program.digest;
-        // A first launch is set apart, so that a failure to compile is known to be its own.
-        if known.is_none() {
-            gpu.flush()?;
-        }
-        let start = known.is_none().then(Instant::now);
+
+        let mut stopwatch = gpu.stopwatch.borrow_mut();
+        let is_timed = stopwatch.is_some() && gpu.abilities.timestamps;
+        let compiling = known.is_none().then(Instant::now);
+        let launch = Launch { program, groups, buffers: &buffers, numbers, is_new: known.is_none(), is_timed };
         // SAFETY: kernels index by layouts that lie within their buffers, and by indices that have been screened.
-        let launched = unsafe { gpu.launch(program, groups, arguments) };
-        if let Some(start) = start {
-            launched
-                .and(gpu.submit())
-                .map_err(|cause| error!(Engine, "the kernel `{name}` did not compile: {cause}"))?;
-            gpu.stopwatch.borrow_mut().iter_mut().for_each(|stopwatch| stopwatch.compiling += start.elapsed());
+        let lap = unsafe { gpu.driver.launch(launch) }?;
+        if let Some(stopwatch) = stopwatch.as_mut() {
+            stopwatch.laps.extend(lap);
+            stopwatch.compiling += compiling.map_or(Duration::ZERO, |start| start.elapsed());
+        }
+        if known.is_none() {
             gpu.compiled.borrow_mut().insert(structure, digest);
             tracing::debug!(kernel = name, "compiled");
-            return Ok(());
         }
-        launched.map_err(|cause| gpu.lose(cause))
+        Ok(())
     }
 }
 
@@ -273,7 +271,7 @@ pub(super) struct Program {
     buffers: Vec<(Type, bool)>,
     scalars: [(Type, usize); 2],
     body: Arc<dyn Fn() + Send + Sync>,
-    digest: u128,
+    pub digest: u128,
 }
 
 impl Program {

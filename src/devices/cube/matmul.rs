@@ -1,14 +1,13 @@
 //! Matrix products, of operands that are functions of their coordinates.
 //!
 //! So one kernel serves any view, a convolution's patches, and attention's blocks, with no copy. It multiplies in
-//! true `f32`. Half types go to [`tensor_cores`] where there are any.
+//! true `f32`.
 
 use super::gpu::Gpu;
 use super::kernel::{Code, GROUP, Kernel, MAX_TURNS};
 use super::lang::{F32, Operand, Value, fold, given, shared, split, synchronize, when};
 use super::reduce::{Combine, PLENTY, Reduction, Sink, gather_parts};
 use super::storage::working;
-use super::tensor_cores;
 use super::view::View;
 use crate::ops::{Dims, Layout};
 use crate::{DType, Result};
@@ -65,9 +64,6 @@ pub(super) fn matmul(gpu: &Gpu, a: &View, b: &View, bias: Option<&View>, out: &V
     let depth = a.rows()[1];
     let (a, b) = (a.expand(out.shape().with(columns, depth)), b.expand(out.shape().with(rows, depth)));
     let sink = Sink::new(out).plus(bias);
-    if tensor_cores::multiply(gpu, &a, &b, &sink)? {
-        return Ok(());
-    }
     contract(
         gpu,
         &Matrices::new(&a, &batch, &[rows], &[columns]),

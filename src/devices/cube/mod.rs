@@ -1,4 +1,4 @@
-//! The GPU engine, for any cubecl runtime: `wgpu` and `cuda` find and open devices, and all the rest is shared.
+//! The GPU engine. `wgpu` and `cuda` each open devices and implement `driver`, and all the rest is shared.
 //!
 //! A kernel is a closure in the language of `lang`, with arguments bound by `kernel`. Kernels take any view, compute
 //! in `f32`, `i32` or `i64`, use no float atomics, and cut their work by shape alone, so a device repeats its results.
@@ -24,46 +24,22 @@ mod softmax;
 mod sort;
 mod storage;
 mod team;
-mod tensor_cores;
-#[cfg(test)]
-mod tests;
 mod update;
 mod view;
 #[cfg(feature = "wgpu")]
 pub(super) mod wgpu;
 
 use std::rc::Rc;
-use std::sync::Arc;
 
-use cubecl::prelude::{ComputeClient, Runtime};
-
-use self::gpu::{Gpu, Stopwatch};
+use self::gpu::{Gpu, Stopwatch, padded};
 use self::view::{Buffer, View};
-use super::{Block, Clock, Engine, Eventually, Host, HostBuffer, Input, Output, Timing};
+use super::{Clock, Engine, Eventually, HostBuffer, Input, Output, Parcel, Placed, Timing};
 use crate::error::{ensure, error};
 use crate::ops::{Demand, Op, Regions, Spec, UnaryOp};
-use crate::{DType, Result};
-
-/// Uploads are staged in host memory, so after this many bytes the engine waits for them.
-const STAGING_LIMIT: usize = 256 << 20;
-
-/// Runs the actor on cubecl's own thread for the device. There its calls run inline and their panics can be caught,
-/// and the thread parks with the actor instead of polling. `afterwards` runs there once the actor has ended.
-fn serve<R: Runtime>(
-    client: &ComputeClient<R>,
-    gpu: impl FnOnce() -> Gpu + Send,
-    host: impl Host,
-    afterwards: impl FnOnce() + Send,
-) -> Result<()> {
-    let served = client.exclusive(|| CubeEngine::open(gpu()).map(|engine| host.serve(engine)).map(|()| afterwards()));
-    served.unwrap_or_else(|_| Err(error!(Device, "cubecl panicked while it opened the device")))
-}
+use crate::{DType, Device, Result};
 
 struct CubeEngine {
     gpu: Gpu,
-    /// Reading it waits for all earlier work. Unlike cubecl's `sync`, a read fails if the device has been lost.
-    fence: Buffer,
-    staged_bytes: usize,
 }
 
 impl CubeEngine {
@@ -72,14 +48,25 @@ impl CubeEngine {
         let numbers = gpu.scratch(DType::F32, &[3])?;
         generate::iota(&gpu, [4.into(), 5.into()], &numbers)?;
         elementwise::unary(&gpu, UnaryOp::Neg, &numbers, &numbers)?;
-        let answer = gpu.read(&numbers.buffer, |bytes| Ok(bytemuck::pod_read_unaligned::<[f32; 3]>(bytes)))?.wait()?;
+        let answer: [f32; 3] = bytemuck::pod_read_unaligned(gpu.driver.download(&numbers.buffer)?.wait()?.bytes());
         ensure!(answer == [-4.0, -9.0, -14.0], Device, "a test kernel gave {answer:?}, not [-4, -9, -14]");
-        Ok(Self { gpu, fence: numbers.buffer, staged_bytes: 0 })
+        Ok(Self { gpu })
+    }
+
+    /// The view, or a copy of it, with its elements side by side.
+    fn contiguous(&self, input: &Input<Buffer>) -> Result<View> {
+        let x = view_of(input);
+        if x.layout.is_contiguous() { Ok(x) } else { elementwise::packed(&self.gpu, &x) }
     }
 }
 
-fn view(input: &Input<Buffer>, own: &Buffer) -> View {
-    View { buffer: input.buffer.unwrap_or(own).clone(), dtype: input.dtype, layout: *input.layout }
+fn view(input: &Input<Buffer>, home: &Buffer) -> View {
+    View { buffer: home.clone(), dtype: input.dtype, layout: *input.layout }
+}
+
+/// For an input of anything but an operation.
+fn view_of(input: &Input<Buffer>) -> View {
+    view(input, input.buffer.expect("only an operation's input can lie in an output"))
 }
 
 impl Engine for CubeEngine {
@@ -117,36 +104,48 @@ impl Engine for CubeEngine {
     }
 
     fn is_exclusive(&self, buffer: &Buffer) -> bool {
-        Rc::strong_count(buffer) == 1
+        Rc::strong_count(buffer) == 1 && !self.gpu.driver.is_being_read(buffer)
     }
 
     fn upload(&mut self, data: HostBuffer, spec: &Spec) -> Result<Buffer> {
-        self.staged_bytes += spec.bytes();
-        if self.staged_bytes > STAGING_LIMIT {
-            self.finish()?.wait()?;
-            self.gpu.flush()?;
-        }
-        let buffer = self.gpu.upload(data.bytes(), spec)?;
+        let buffer = self.gpu.reserve(spec, |capacity| self.gpu.driver.upload(data.bytes(), capacity))?;
         buffer.extremes.set(data.extremes(spec.dtype));
         Ok(buffer)
     }
 
     fn download(&mut self, input: &Input<Buffer>) -> Result<Eventually<HostBuffer>> {
-        let (x, bytes) = (view(input, &self.fence), input.spec().bytes());
-        let buffer = if x.is_whole() { x.buffer } else { elementwise::packed(&self.gpu, &x)?.buffer };
-        self.gpu.read(&buffer, move |data| {
-            let mut block = Block::new(bytes)?;
-            block.bytes_mut().copy_from_slice(data);
-            Ok(Arc::new(block))
-        })
+        match view_of(input) {
+            x if x.elements() == 0 => self.gpu.download_nothing(),
+            x if x.is_whole() => self.gpu.driver.download(&x.buffer),
+            x => self.gpu.driver.download(&elementwise::packed(&self.gpu, &x)?.buffer),
+        }
+    }
+
+    fn export(&mut self, input: &Input<Buffer>, to: Device) -> Result<Eventually<Parcel>> {
+        let bytes = input.spec().bytes();
+        if bytes > 0
+            && self.gpu.driver.reaches(to)
+            && let Some(copy) = self.gpu.driver.send(&self.contiguous(input)?, to, padded(bytes))?
+        {
+            return Ok(copy.map(Parcel::Placed));
+        }
+        Ok(self.download(input)?.map(Parcel::Host))
+    }
+
+    fn contribute(&mut self, input: &Input<Buffer>) -> Result<Placed> {
+        self.gpu.driver.contribute(&self.contiguous(input)?, padded(input.spec().bytes()))
+    }
+
+    fn import(&mut self, placed: Placed, spec: &Spec) -> Result<Buffer> {
+        self.gpu.reserve(spec, |_| self.gpu.driver.receive(placed))
     }
 
     fn screen(&mut self, input: &Input<Buffer>, demand: Demand) -> Result<Eventually<()>> {
-        index::screen(&self.gpu, &view(input, &self.fence), demand)
+        index::screen(&self.gpu, &view_of(input), demand)
     }
 
     fn execute(&mut self, op: &Op, inputs: &[Input<Buffer>], outputs: &mut [Output<Buffer>]) -> Result<()> {
-        self.gpu.healthy()?;
+        self.gpu.driver.healthy()?;
         let inputs = inputs.iter().enumerate().map(|(number, input)| view(input, input.home(op, number, outputs)));
         let inputs: Vec<View> = inputs.collect();
         let outputs: Vec<View> = outputs.iter().map(|output| View::whole(&output.buffer, output.spec)).collect();
@@ -156,13 +155,12 @@ impl Engine for CubeEngine {
     fn set_busy(&mut self, busy: bool) {
         if !busy {
             // If this loses the device, the next call says so.
-            let _ = self.gpu.dispatch();
+            let _ = self.gpu.driver.dispatch();
         }
     }
 
     fn finish(&mut self) -> Result<Eventually<()>> {
-        self.staged_bytes = 0;
-        self.gpu.read(&self.fence, |_| Ok(()))
+        self.gpu.driver.finish()
     }
 
     /// Without timestamp queries, as on CUDA, work is timed between two waits.
@@ -184,10 +182,8 @@ impl Engine for CubeEngine {
         self.gpu.driver.cached_bytes()
     }
 
-    fn trim(&mut self, _: usize) {
-        if self.gpu.flush().is_ok() {
-            self.gpu.driver.trim();
-        }
+    fn trim(&mut self, keep: usize) {
+        self.gpu.driver.trim(keep);
     }
 }
 
@@ -213,7 +209,6 @@ fn run(gpu: &Gpu, op: &Op, x: &[View], outputs: &[View]) -> Result<()> {
         Op::Concat { dim } => elementwise::concat(gpu, *dim, x, out),
         Op::Replace => elementwise::copy(gpu, &x[1], out),
         Op::Check(_) => Ok(()),
-        Op::AllReduce(gpus) => gpu.all_reduce(&out.buffer, gpus),
         Op::Unfold(window) => conv::unfold(gpu, window, &x[0], out),
         Op::Fold(window) => conv::fold_windows(gpu, window, &x[0], out),
         Op::Dequantize(scheme) => quant::dequantize(gpu, *scheme, &x[0], out),

@@ -97,6 +97,8 @@ impl Format {
             DType::Bool if value.ty() == F32 => (!math::magnitude(value).eq(0)).cast(U32),
             DType::Bool => (!value.eq(0)).cast(U32),
             DType::I8 | DType::U8 => value.cast(I32).cast(U32) & 0xff,
+            // CUDA would make NaN the least integer, and a Rust cast makes it 0.
+            DType::I64 if value.ty() == F32 => value.cast(I64).unless(math::is_nan(value), 0),
             DType::BF16 => {
                 let (value, bits) = (value.cast(F32), value.cast(F32).bits_as(U32));
                 ((bits + 0x7fff + (bits >> 16 & 1)) >> 16).unless(math::is_nan(value), 0x7fc0)

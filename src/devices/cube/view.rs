@@ -3,8 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use cubecl::server::Handle;
-
+use super::driver::Handle;
 use crate::DType;
 use crate::ops::{Dims, Layout, Spec};
 

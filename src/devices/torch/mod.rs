@@ -12,7 +12,6 @@ mod fused;
 mod quant;
 mod update;
 
-use std::any::Any;
 use std::cell::Cell;
 use std::mem::discriminant;
 use std::rc::Rc;
@@ -22,7 +21,7 @@ use tch::{Kind, NoGradGuard, TchError, Tensor};
 
 use self::convert::{copied, explain, full, kind, longs, scalar, strided, widened};
 pub(super) use self::discovery::survey;
-use super::{Block, Clock, Engine, Eventually, HostBuffer, Input, Output, Parcel, Timing, cpu};
+use super::{Block, Clock, Engine, Eventually, HostBuffer, Input, Output, Parcel, Placed, Timing, cpu};
 use crate::error::error;
 use crate::ops::{Demand, Layout, Op, Spec};
 use crate::{DType, Device, Error, ErrorKind, Result};
@@ -87,7 +86,6 @@ impl TorchEngine {
             Op::Concat { dim } => Tensor::f_cat(x, *dim as i64),
             Op::Replace => copied(&x[1], options.0, self.device),
             Op::Check(_) => Ok(edited.shallow_clone()),
-            Op::AllReduce(_) => Err(TchError::Torch("NCCL needs `cuda` devices".into())),
             Op::Unfold(window) => basic::unfold(window, &x[0]),
             Op::Fold(window) => basic::fold(window, &x[0], out),
             Op::Dequantize(scheme) => quant::dequantize(*scheme, &x[0], out),
@@ -165,7 +163,7 @@ impl Engine for TorchEngine {
         Ok(Eventually::Now(Parcel::Placed(Box::new(placed.map_err(uncertain)?))))
     }
 
-    fn import(&mut self, placed: Box<dyn Any + Send>) -> Result<Buffer> {
+    fn import(&mut self, placed: Placed, _: &Spec) -> Result<Buffer> {
         placed
             .downcast()
             .map(|tensor| buffer(*tensor))

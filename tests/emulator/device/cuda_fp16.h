@@ -3,3 +3,7 @@
 #pragma once
 
 typedef _Float16 __half;
+
+struct __half2 {
+    __half x, y;
+};

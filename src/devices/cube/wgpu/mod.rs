@@ -1,13 +1,17 @@
 //! Finds and opens Vulkan and Metal devices through wgpu, and adopts an application's own.
 
+mod driver;
+
 use std::sync::{Arc, LazyLock};
 
 use cubecl::prelude::{ComputeClient, Runtime};
 use cubecl_wgpu::{RuntimeOptions, WgpuRuntime, WgpuSetup};
 use parking_lot::Mutex;
-use wgpu::{Adapter, Backend, DeviceType, ErrorFilter, Features, Instance};
+use wgpu::{Adapter, Backend, DeviceType, Features, Instance};
 
-use super::gpu::{Abilities, Alarm, Gpu};
+use self::driver::WgpuDriver;
+use super::CubeEngine;
+use super::gpu::{Abilities, Gpu};
 use super::kernel::GROUP;
 use crate::devices::Host;
 use crate::devices::discovery::{Hardware, Survey};
@@ -160,25 +164,10 @@ fn request(adapter: &Adapter) -> Result<(wgpu::Device, wgpu::Queue)> {
     pollster::block_on(adapter.request_device(&descriptor)).map_err(|cause| error!(Device, "{cause}"))
 }
 
-/// Catches the errors of the calling thread's work, whatever handler the device has. A lack of memory is left to the
-/// default handler, whose panic keeps the buffer that failed out of cubecl's pool.
-fn alarm(device: wgpu::Device) -> Alarm {
-    let watch = move || [ErrorFilter::Validation, ErrorFilter::Internal].map(|filter| device.push_error_scope(filter));
-    let mut scopes = Some(watch());
-    Box::new(move || {
-        let [outer, inner] = scopes.take()?;
-        let errors = [inner, outer].map(|scope| pollster::block_on(scope.pop()));
-        scopes = Some(watch());
-        errors.into_iter().flatten().next().map(|error| error.to_string())
-    })
-}
-
 /// Each call gets a client of its own and, unless it is adopted, a new device, so that nothing of a lost one lingers.
-pub(super) fn connect(index: u32) -> Result<(&'static ComputeClient<WgpuRuntime>, Abilities, wgpu::Device)> {
+fn connect(index: u32) -> Result<(&'static ComputeClient<WgpuRuntime>, Abilities, wgpu::Device)> {
     let entry = ENTRIES.lock()[index as usize].clone();
     let (device, queue) = entry.adopted.clone().map_or_else(|| request(&entry.adapter), Ok)?;
-    #[cfg(feature = "cuda")]
-    super::cuda::configure_cache();
     let (instance, adapter) = (entry.instance.clone(), entry.adapter.clone());
     let setup = WgpuSetup { instance, adapter, device: device.clone(), queue, backend: BACKEND };
     let client =
@@ -188,18 +177,22 @@ pub(super) fn connect(index: u32) -> Result<(&'static ComputeClient<WgpuRuntime>
         f16: device.features().contains(Features::SHADER_F16),
         i64: device.features().contains(Features::SHADER_INT64),
         narrow_types: false,
-        batches: true,
         timestamps: device.features().contains(Features::TIMESTAMP_QUERY),
         buffer_limit: client.properties().memory.max_page_size as usize,
     };
     Ok((client, abilities, device))
 }
 
+/// Runs the actor on cubecl's own thread for the device. There its calls run inline and their panics can be caught,
+/// and the thread parks with the actor instead of polling.
 pub(in crate::devices) fn open(device: Device, host: impl Host) -> Result<()> {
     let (client, abilities, device) = connect(device.id().index)?;
-    // cubecl never ends a client's thread, which would poll for ever if it were let go.
-    let retire = || loop {
-        std::thread::park();
+    let serve = || {
+        host.serve(CubeEngine::open(Gpu::new(WgpuDriver::new(client, device), abilities))?);
+        // cubecl never ends a client's thread, which would poll for ever if it were let go.
+        loop {
+            std::thread::park();
+        }
     };
-    super::serve(client, || Gpu::new(Box::new(client), abilities, alarm(device)), host, retire)
+    client.exclusive(serve).unwrap_or_else(|_| Err(error!(Device, "cubecl panicked while it opened the device")))
 }

@@ -1,0 +1,41 @@
+//! NVIDIA's driver, NVRTC and NCCL, behind safe types. They are loaded at run time, so a program starts without them.
+//!
+//! A [`Gpu`] is an open device: its `context`, four `stream`s and a `pool` of memory. `staging` copies to and from the
+//! host, `peers` between GPUs, and `all_reduce` sums over them through `nccl`. `compiler` turns source into a
+//! `function`. Nothing here knows of tensors: `cube::cuda` puts the engine's kernels on top.
+
+mod all_reduce;
+mod cache;
+mod compiler;
+mod context;
+mod function;
+mod gpu;
+mod nccl;
+mod peers;
+mod pool;
+mod staging;
+mod stream;
+
+use std::sync::LazyLock;
+
+pub(super) use all_reduce::{Part, communicator};
+pub(super) use compiler::Compiler;
+pub(super) use function::Function;
+pub(super) use gpu::{Allocation, Gpu, Span};
+pub(super) use peers::is_direct;
+
+use super::discovery::Survey;
+use super::nvidia;
+
+/// The GPUs, if NVRTC can compile for any of them.
+pub(super) fn survey() -> Survey {
+    static FOUND: LazyLock<Survey> = LazyLock::new(|| {
+        let gpus = nvidia::survey()?;
+        let compilers: Vec<_> = (0..gpus.len() as u32).map(Compiler::for_gpu).collect();
+        match &compilers[0] {
+            Err(problem) if compilers.iter().all(Result::is_err) => Err(problem.clone()),
+            _ => Ok(gpus),
+        }
+    });
+    FOUND.clone()
+}

@@ -1,0 +1,19 @@
+//! The CUDA engine on emulated GPUs: what only the emulator can count, or make go wrong.
+//!
+//! Each test starts its own `scripts/emulate-cuda`, so it needs what that needs, and a machine with no real NVIDIA
+//! libraries in the loader's cache. `CONSORT_TEST_ORDER` is the streams' order, `late` by default.
+
+#![cfg(target_os = "linux")]
+
+mod collectives;
+mod emulation;
+mod emulator;
+mod faults;
+#[allow(dead_code, reason = "the runtime's tests use the rest")]
+#[path = "../runtime/harness.rs"]
+mod harness;
+mod installation;
+#[path = "../support/devices.rs"]
+mod listed;
+mod memory;
+mod training;
