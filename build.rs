@@ -12,6 +12,11 @@ fn libtorch() {
     use std::path::PathBuf;
 
     const BINDINGS: &str = "src/devices/torch/bindings.cpp";
+    println!("cargo::rerun-if-env-changed=CONSORT_CHECK_ONLY");
+    // With the feature `tch/doc-only` too, the code can be checked on a machine that has no libtorch.
+    if var("CONSORT_CHECK_ONLY").is_ok() {
+        return println!("cargo::rustc-env=CONSORT_LIBTORCH_HAS_CUDA=false");
+    }
     // torch-sys does not name the folder on Windows.
     let lib = var("DEP_TCH_LIBTORCH_LIB")
         .map(PathBuf::from)

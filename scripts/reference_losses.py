@@ -42,16 +42,20 @@ def run(model: nn.Module) -> dict[str, object]:
     return {"shapes": {name: list(value.shape) for name, value in model.named_parameters()}, "losses": losses}
 
 
-if __name__ == "__main__":
+def cnn(side: int) -> nn.Module:
     relu, pool, flat = nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
-    mlp = sequence(a=flat, fc1=nn.Linear(64, 256), b=relu, fc2=nn.Linear(256, 128), c=relu, fc3=nn.Linear(128, 10))
-    cnn = sequence(
+    return sequence(
         conv1=nn.Conv2d(1, 16, 3, padding=1),
         a=nn.Sequential(relu, pool),
         conv2=nn.Conv2d(16, 32, 3, padding=1),
         b=nn.Sequential(relu, pool, flat),
-        fc1=nn.Linear(128, 128),
+        fc1=nn.Linear(32 * (side // 4) ** 2, 128),
         c=relu,
         fc2=nn.Linear(128, 10),
     )
-    (ROOT / "tests/command/pytorch_losses.json").write_text(json.dumps({"mlp": run(mlp), "cnn": run(cnn)}) + "\n")
+
+
+if __name__ == "__main__":
+    relu, flat = nn.ReLU(), nn.Flatten()
+    mlp = sequence(a=flat, fc1=nn.Linear(64, 256), b=relu, fc2=nn.Linear(256, 128), c=relu, fc3=nn.Linear(128, 10))
+    (ROOT / "tests/command/pytorch_losses.json").write_text(json.dumps({"mlp": run(mlp), "cnn": run(cnn(8))}) + "\n")

@@ -1,8 +1,18 @@
 //! Each engine against the CPU's, at sizes where kernels take several passes and on values where devices differ.
+//!
+//! The CPU itself is compared with a sample of libtorch's results, kept in `tests/fixtures/agreement`, or with `f64`.
+//! `CONSORT_RECORD_AGREEMENT=1 cargo test --features tch --test runtime agreement::` writes the samples again.
 
+use std::collections::BTreeMap;
+
+use consort::library::safetensors;
 use consort::{AttentionOptions, ConvOptions, DType, Device, Generator, PoolOptions, Tensor, get_client};
 
 use crate::harness::*;
+
+const CPU: Device = Device::Cpu(96);
+/// How many elements of each result are recorded.
+const SAMPLES: usize = 64;
 
 /// Makes the same inputs on any device.
 struct Inputs(Device, Generator);
@@ -25,37 +35,77 @@ impl Inputs {
     }
 }
 
+/// The devices under test that are not the CPU.
+fn other_engines() -> Vec<Device> {
+    engines().into_iter().filter(|device| !matches!(device, Device::Cpu(_))).collect()
+}
+
+fn integers(x: &Tensor) -> Vec<i64> {
+    x.cast(DType::I64).to_vec().unwrap()
+}
+
 /// A float may be off by `tolerance` times its size plus the tensor's mean size; other values must be exact.
 #[track_caller]
-fn agree(tolerance: f32, compute: impl Fn(Inputs) -> Vec<Tensor>) {
-    let wanted = compute(Inputs(Device::Cpu(96), Generator::new(1)));
-    for device in engines() {
-        for (number, (got, want)) in compute(Inputs(device, Generator::new(1))).iter().zip(&wanted).enumerate() {
-            assert_eq!((got.shape(), got.dtype()), (want.shape(), want.dtype()));
-            let [got, want] = [got, want].map(|x| x.detach().to(Device::Cpu(0)));
-            if !want.dtype().is_float() {
-                let [got, want] = [got, want].map(|x| x.cast(DType::I64).to_vec::<i64>().unwrap());
-                assert!(
-                    got == want,
-                    "{device}, result {number}: {:?}",
-                    got.iter().zip(&want).enumerate().find(|(_, (a, b))| a != b)
-                );
-                continue;
-            }
-            let [got, want] = [got, want].map(|x| floats(&x.cast(DType::F32)));
-            let scale = want.iter().map(|x| x.abs()).filter(|x| x.is_finite()).sum::<f32>() / want.len() as f32;
-            let close = |a: f32, b: f32| {
-                a == b || (a - b).abs() <= tolerance * (b.abs() + scale) && b.is_finite() || a.is_nan() && b.is_nan()
-            };
-            let wrong = got.iter().zip(&want).enumerate().find(|(_, (a, b))| !close(**a, **b));
-            assert_eq!(wrong, None, "{device}, result {number}");
+fn assert_alike(got: &Tensor, want: &Tensor, tolerance: f32, what: &str) {
+    assert_eq!((got.shape(), got.dtype()), (want.shape(), want.dtype()), "{what}");
+    let [got, want] = [got, want].map(|x| x.detach().to(Device::Cpu(0)));
+    if !want.dtype().is_float() {
+        let wrong = integers(&got).into_iter().zip(integers(&want)).enumerate().find(|(_, (a, b))| a != b);
+        return assert_eq!(wrong, None, "{what}");
+    }
+    let [got, want] = [got, want].map(|x| floats(&x.cast(DType::F32)));
+    let scale = want.iter().map(|x| x.abs()).filter(|x| x.is_finite()).sum::<f32>() / want.len() as f32;
+    let close = |a: f32, b: f32| {
+        a == b || (a - b).abs() <= tolerance * (b.abs() + scale) && b.is_finite() || a.is_nan() && b.is_nan()
+    };
+    assert_eq!(got.iter().zip(&want).enumerate().find(|(_, (a, b))| !close(**a, **b)), None, "{what}");
+}
+
+/// Some elements from all over a result, and then a figure that all have a part in: the mean size, or a checksum.
+fn sample(result: &Tensor) -> Tensor {
+    fn spread<T: Copy>(values: &[T], figure: T) -> Vec<T> {
+        let count = SAMPLES.min(values.len());
+        (0..count).map(|i| values[i * (values.len() - 1) / (count - 1).max(1)]).chain([figure]).collect()
+    }
+    let result = result.detach().to(CPU);
+    if result.dtype().is_float() {
+        let values = floats(&result.cast(DType::F32));
+        let mean_size = values.iter().map(|x| f64::from(x.abs())).sum::<f64>() / values.len() as f64;
+        return vector(&spread(&values, mean_size as f32), CPU);
+    }
+    let values = integers(&result);
+    let checksum = values.iter().fold(0i64, |sum, &x| sum.wrapping_mul(31).wrapping_add(x));
+    let samples = spread(&values, checksum);
+    Tensor::from_slice(&samples, [samples.len()], CPU)
+}
+
+/// `name` is that of the recorded samples.
+#[track_caller]
+fn agree(name: &str, tolerance: f32, compute: impl Fn(Inputs) -> Vec<Tensor>) {
+    let on = |device| compute(Inputs(device, Generator::new(1)));
+    let samples = |results: &[Tensor]| -> BTreeMap<String, Tensor> {
+        results.iter().enumerate().map(|(number, result)| (number.to_string(), sample(result))).collect()
+    };
+    let path = format!("tests/fixtures/agreement/{name}.safetensors");
+    if std::env::var_os("CONSORT_RECORD_AGREEMENT").is_some() {
+        safetensors::save(&path, &samples(&on(Device::TchCpu))).unwrap();
+    }
+    let wanted = on(CPU);
+    let recorded = safetensors::load(&path, CPU).unwrap();
+    assert_eq!(recorded.len(), wanted.len());
+    for (number, got) in samples(&wanted) {
+        assert_alike(&got, &recorded[&number], tolerance, &format!("the CPU against libtorch, result {number}"));
+    }
+    for device in other_engines() {
+        for (number, (got, want)) in on(device).iter().zip(&wanted).enumerate() {
+            assert_alike(got, want, tolerance, &format!("{device}, result {number}"));
         }
     }
 }
 
 #[test]
 fn long_reductions_and_scans_agree() {
-    agree(1e-4, |make| {
+    agree("reductions", 1e-4, |make| {
         let (long, tall, ties) =
             (make.noise(&[3_000_001]) + 0.5, make.noise(&[9001, 70]), make.integers(50, &[3, 40_000]));
         let mut results = vec![long.sum_all(), long.mean_all(), long.amax(0), long.argmin(0), long.cumsum(0)];
@@ -73,7 +123,7 @@ fn long_reductions_and_scans_agree() {
 
 #[test]
 fn long_sorts_and_scatters_agree() {
-    agree(1e-4, |make| {
+    agree("sorts", 1e-4, |make| {
         let (ties, wide) = (make.integers(300, &[2, 5003]), make.noise(&[1001, 3]));
         let sorted = [ties.sort(1, false), ties.sort(1, true), wide.sort(0, true), ties.topk(70, 1), wide.topk(5, 0)];
         let mut results: Vec<Tensor> = sorted.into_iter().flat_map(<[Tensor; 2]>::from).collect();
@@ -88,7 +138,7 @@ fn long_sorts_and_scatters_agree() {
 
 #[test]
 fn products_of_every_proportion_agree() {
-    agree(1e-4, |make| {
+    agree("products", 1e-4, |make| {
         let shapes = [[1, 3000, 70], [70, 3000, 1], [9, 600_000, 5], [130, 77, 65], [1030, 9, 1025], [3, 5, 40_000]];
         let product = |[m, k, n]: [usize; 3]| make.with_gradients([&[m, k], &[k, n]], |[a, b]| a.matmul(b));
         let mut results = shapes.map(product).concat();
@@ -101,7 +151,7 @@ fn products_of_every_proportion_agree() {
 #[test]
 fn half_precision_products_agree() {
     for (dtype, tolerance) in [(DType::F16, 2e-3), (DType::BF16, 2e-2)] {
-        agree(tolerance, |make| {
+        agree(&format!("{dtype}-products"), tolerance, |make| {
             let linear = |[x, w, b]: &[Tensor; 3]| x.cast(dtype).linear(&w.cast(dtype), Some(&b.cast(dtype)));
             let batched = |[a, b]: &[Tensor; 2]| a.cast(dtype).matmul(&b.cast(dtype).narrow(1, 1, 48));
             [
@@ -115,7 +165,7 @@ fn half_precision_products_agree() {
 
 #[test]
 fn convolutions_and_large_pools_agree() {
-    agree(1e-4, |make| {
+    agree("convolutions", 1e-4, |make| {
         let plain = ConvOptions::default().padding(1);
         [
             make.with_gradients([&[8, 6, 28, 28], &[20, 6, 3, 3], &[20]], |[x, w, b]| x.conv2d(w, Some(b), plain)),
@@ -132,7 +182,7 @@ fn convolutions_and_large_pools_agree() {
 
 #[test]
 fn wide_rows_agree() {
-    agree(1e-4, |make| {
+    agree("rows", 1e-4, |make| {
         let rows = |[rows, width]: [usize; 2]| {
             let labels = make.integers(width as i64, &[rows]);
             [
@@ -156,7 +206,7 @@ fn wide_rows_agree() {
 
 #[test]
 fn attention_in_several_blocks_agrees() {
-    agree(1e-4, |make| {
+    agree("attention", 1e-4, |make| {
         let attend = |queries, keys| {
             let shapes: [&[usize]; 4] = [&[1, 4, queries, 6], &[1, 2, keys, 6], &[1, 2, keys, 5], &[keys]];
             make.with_gradients(shapes, |[q, k, v, mask]| {
@@ -168,13 +218,23 @@ fn attention_in_several_blocks_agrees() {
 }
 
 #[test]
+fn a_cast_to_integers_truncates_and_makes_nan_zero() {
+    // libtorch leaves these undefined.
+    for device in engines().into_iter().filter(|device| !get_client(*device).unwrap().name().contains("libtorch")) {
+        let x = vector(&[f32::NAN, -f32::NAN, -2.9, 2.9], device);
+        assert_eq!(integers(&x), [0, 0, -2, 2], "{device}");
+    }
+}
+
+#[test]
 fn every_dtype_converts_and_joins_alike() {
-    agree(0.0, |make| {
-        let supported =
-            |dtype: &&DType| engines().iter().all(|&device| get_client(device).unwrap().supports_dtype(**dtype));
-        let dtypes: Vec<DType> = DType::ALL.iter().filter(supported).copied().collect();
+    agree("casts", 0.0, |make| {
+        let dtypes = DType::ALL;
+        let client = get_client(make.0).unwrap();
         let x = make.integers(120, &[7, 33]);
         let convert = |(from, to): (DType, DType)| {
+            // A pair that the device lacks is left to the CPU.
+            let x = if client.supports_dtype(from) && client.supports_dtype(to) { x.clone() } else { x.to(CPU) };
             let x = x.cast(from);
             Tensor::cat(&[x.transpose(0, 1).cast(to), x.narrow(0, 1, 3).cast(to).transpose(0, 1)], 1)
         };
@@ -188,21 +248,32 @@ fn all_kinds_of_float(step: usize) -> Vec<f32> {
     (0..=u32::MAX).step_by(step).map(f32::from_bits).filter(|x| x.is_normal()).chain(special).collect()
 }
 
-/// A result may be off by `relative` times its size, plus `floor`.
-fn agree_at_each(name: &str, relative: f32, floor: f32, inputs: [&[f32]; 2], f: impl Fn(&Tensor, &Tensor) -> Tensor) {
-    let run = |device| floats(&f(&vector(inputs[0], device), &vector(inputs[1], device)).cast(DType::F32));
-    let want = run(Device::Cpu(96));
-    // libtorch's own functions are the reference for ours, and have their own ways at the extremes.
-    for device in engines().into_iter().filter(|device| !get_client(*device).unwrap().name().contains("libtorch")) {
-        for (i, (got, want)) in run(device).into_iter().zip(&want).enumerate() {
+/// A result may be off by `relative` times its size, plus `floor`: the CPU's from `exact`, and the others' from it.
+fn agree_at_each(
+    name: &str,
+    [relative, floor]: [f32; 2],
+    [a, b]: [&[f32]; 2],
+    f: impl Fn(&Tensor, &Tensor) -> Tensor,
+    exact: impl Fn(f64, f64) -> f64,
+) {
+    let run = |device| floats(&f(&vector(a, device), &vector(b, device)).cast(DType::F32));
+    let compare = |device: Device, got: &[f32], want: &[f32]| {
+        for (i, (&got, &want)) in got.iter().zip(want).enumerate() {
             let close = (got - want).abs() <= relative * want.abs() + floor && want.is_finite();
             assert!(
-                got == *want || close || got.is_nan() && want.is_nan(),
+                got == want || close || got.is_nan() && want.is_nan(),
                 "{device}: {name}({:e}, {:e}) is {got:e}, not {want:e}",
-                inputs[0][i],
-                inputs[1][i]
+                a[i],
+                b[i]
             );
         }
+    };
+    let on_cpu = run(CPU);
+    compare(CPU, &on_cpu, &a.iter().zip(b).map(|(&a, &b)| exact(a.into(), b.into()) as f32).collect::<Vec<_>>());
+    // libtorch's own functions are the reference for ours, and have their own ways at the extremes.
+    for device in other_engines().into_iter().filter(|device| !get_client(*device).unwrap().name().contains("libtorch"))
+    {
+        compare(device, &run(device), &on_cpu);
     }
 }
 
@@ -210,23 +281,41 @@ fn agree_at_each(name: &str, relative: f32, floor: f32, inputs: [&[f32]; 2], f: 
 fn functions_agree_on_floats_of_every_size() {
     let (x, tiny) = (all_kinds_of_float(40_009), 2.0 * f32::MIN_POSITIVE);
     macro_rules! unary {
-        ($($name:ident $relative:expr, $floor:expr;)*) => {
-            $(agree_at_each(stringify!($name), $relative, $floor, [&x, &x], |x, _| x.$name());)*
-        };
+        ($($name:ident $bounds:expr, $exact:expr;)*) => {$(
+            let exact: fn(f64) -> f64 = $exact;
+            agree_at_each(stringify!($name), $bounds, [&x, &x], |x, _| x.$name(), |x, _| exact(x));
+        )*};
     }
     // Devices compute exp(x) as a power of two, which loses about one unit in the last place for each unit of x.
     unary! {
-        exp 1e-5, tiny; sigmoid 1e-5, tiny; silu 1e-5, 1e-35; gelu 1e-6, 3e-7;
-        log 1e-6, 0.0; log1p 1e-6, tiny; tanh 1e-6, 0.0; erf 1e-6, 0.0; sin 1e-6, 1e-9; cos 1e-6, 1e-9;
-        sqrt 5e-7, 0.0; rsqrt 5e-7, 0.0; floor 0.0, 0.0; ceil 0.0, 0.0; round 0.0, 0.0; sign 0.0, 0.0; relu 0.0, 0.0;
+        exp [1e-5, tiny], f64::exp;
+        sigmoid [1e-5, tiny], |x| 1.0 / (1.0 + (-x).exp());
+        silu [1e-5, 1e-35], |x| x / (1.0 + (-x).exp());
+        gelu [1e-6, 3e-7], |x| x * libm::erfc(-x / 2f64.sqrt()) / 2.0;
+        log [1e-6, 0.0], f64::ln;
+        log1p [1e-6, tiny], f64::ln_1p;
+        tanh [1e-6, 0.0], f64::tanh;
+        erf [1e-6, 0.0], libm::erf;
+        sin [1e-6, 1e-9], f64::sin;
+        cos [1e-6, 1e-9], f64::cos;
+        sqrt [5e-7, 0.0], f64::sqrt;
+        rsqrt [5e-7, 0.0], |x| 1.0 / x.sqrt();
+        floor [0.0; 2], f64::floor;
+        ceil [0.0; 2], f64::ceil;
+        round [0.0; 2], f64::round_ties_even;
+        sign [0.0; 2], |x| f64::from(i8::from(x > 0.0) - i8::from(x < 0.0));
+        relu [0.0; 2], |x| if x < 0.0 { 0.0 } else { x };
     }
-    agree_at_each("bf16", 0.0, 0.0, [&x, &x], |x, _| x.cast(DType::BF16));
+    let rounded = |x: f64, _| half::bf16::from_f32(x as f32).to_f64();
+    agree_at_each("bf16", [0.0; 2], [&x, &x], |x, _| x.cast(DType::BF16), rounded);
 
     let few = all_kinds_of_float(20_000_003);
     let (a, b): (Vec<f32>, Vec<f32>) = few.iter().flat_map(|&a| few.iter().map(move |&b| (a, b))).unzip();
-    agree_at_each("pow", 3e-5, tiny, [&a, &b], |a, b| a.pow(b));
-    agree_at_each("remainder", 0.0, tiny, [&a, &b], |a, b| a.remainder(b));
-    agree_at_each("maximum", 0.0, 0.0, [&a, &b], |a, b| a.maximum(b));
-    agree_at_each("ne", 0.0, 0.0, [&a, &b], |a, b| a.ne(b));
-    agree_at_each("le", 0.0, 0.0, [&a, &b], |a, b| a.le(b));
+    let remainder = |a: f64, b: f64| if a % b != 0.0 && (a % b < 0.0) != (b < 0.0) { a % b + b } else { a % b };
+    let maximum = |a: f64, b: f64| if a.is_nan() || b.is_nan() { f64::NAN } else { a.max(b) };
+    agree_at_each("pow", [3e-5, tiny], [&a, &b], |a, b| a.pow(b), f64::powf);
+    agree_at_each("remainder", [0.0, tiny], [&a, &b], |a, b| a.remainder(b), remainder);
+    agree_at_each("maximum", [0.0; 2], [&a, &b], |a, b| a.maximum(b), maximum);
+    agree_at_each("ne", [0.0; 2], [&a, &b], |a, b| a.ne(b), |a, b| u8::from(a != b).into());
+    agree_at_each("le", [0.0; 2], [&a, &b], |a, b| a.le(b), |a, b| u8::from(a <= b).into());
 }
