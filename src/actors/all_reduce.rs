@@ -73,10 +73,25 @@ impl Callers {
 impl Reducer {
     /// The reducer of these linked GPUs, or why there is none. The first call for them waits while it is made.
     pub(crate) fn of(clients: &[Client]) -> Result<Arc<Self>, String> {
+        Self::find(clients, false)
+    }
+
+    /// The same, but if an earlier one could not be made or has stopped, tries again.
+    pub(crate) fn insist(clients: &[Client]) -> Result<Arc<Self>, String> {
+        Self::find(clients, true)
+    }
+
+    fn find(clients: &[Client], tries_again: bool) -> Result<Arc<Self>, String> {
         let mut members = clients.to_vec();
         members.sort_by_key(Client::device);
         let key = members.iter().map(|member| (member.device(), member.0.generation)).collect();
-        let attempt = REDUCERS.lock().entry(key).or_default().clone();
+        let mut reducers = REDUCERS.lock();
+        let latest = reducers.entry(key).or_default();
+        if tries_again && latest.get().is_some_and(|made| !made.as_ref().is_ok_and(|reducer| reducer.is_running())) {
+            *latest = Attempt::default();
+        }
+        let attempt = latest.clone();
+        drop(reducers);
         attempt.get_or_init(|| Self::start(members)).clone()
     }
 

@@ -29,8 +29,8 @@ pub(super) struct Bucket(pub Vec<usize>);
 
 impl Bucket {
     /// Last parameters first, which is about the order in which a backward pass gets to them.
-    pub(super) fn plan(params: &[Trainable], used: &[bool], group: &Group) -> Vec<Self> {
-        let sizes = if group.is_of_linked_gpus() { BETWEEN_GPUS } else { THROUGH_HOST };
+    pub(super) fn plan(params: &[Trainable], used: &[bool], between_gpus: bool) -> Vec<Self> {
+        let sizes = if between_gpus { BETWEEN_GPUS } else { THROUGH_HOST };
         let mut buckets = Vec::new();
         let mut open = Vec::new();
         let mut room = sizes.first;
@@ -38,7 +38,7 @@ impl Bucket {
             let elements = params[number].shape.elements();
             if elements >= sizes.alone {
                 // The open bucket must not wait for a gradient that may be the last of all to be ready.
-                if group.is_of_linked_gpus() && !open.is_empty() {
+                if between_gpus && !open.is_empty() {
                     buckets.push(Self(std::mem::take(&mut open)));
                     room = sizes.full;
                 }

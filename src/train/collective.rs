@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 use crate::actors::Reducer;
 use crate::devices::FALLBACK;
 use crate::error::{ensure, error};
-use crate::{DType, Device, Result, Tensor, devices, get_client};
+use crate::{Client, DType, Device, Result, Tensor, devices, get_client};
 
 /// A sum is not cut into pieces of fewer elements than this.
 const SMALLEST_PIECE: usize = 16 << 10;
@@ -58,7 +58,7 @@ impl Group {
         static WARNING: Once = Once::new();
         let mut group = Self { devices, reducer: None };
         if group.is_of_linked_gpus() {
-            match group.find_reducer() {
+            match group.find_reducer(Reducer::of) {
                 Ok(reducer) => group.reducer = Some(reducer),
                 Err(cause) => WARNING.call_once(|| {
                     tracing::warn!(target: FALLBACK, "{cause}. GPUs sum by copies instead, which is slower");
@@ -83,12 +83,12 @@ impl Group {
                 "NCCL needs every device to be `cuda`, and {device} is not"
             );
         }
-        Ok(Self { reducer: Some(self.find_reducer()?), ..self })
+        Ok(Self { reducer: Some(self.find_reducer(Reducer::insist)?), ..self })
     }
 
-    fn find_reducer(&self) -> Result<Arc<Reducer>> {
+    fn find_reducer(&self, find: fn(&[Client]) -> Result<Arc<Reducer>, String>) -> Result<Arc<Reducer>> {
         let clients = self.devices.iter().map(|&device| get_client(device)).collect::<Result<Vec<_>>>()?;
-        Reducer::of(&clients).map_err(|cause| error!(Device, "{cause}"))
+        find(&clients).map_err(|cause| error!(Device, "{cause}"))
     }
 
     /// The devices, in the order of their ranks.

@@ -109,6 +109,15 @@ struct Opening {
     weights: Vec<f64>,
 }
 
+/// What a rank tells the others after its forward passes, so that all plan the same buckets.
+#[derive(Serialize, Deserialize)]
+struct Usage {
+    /// Whether each parameter has a gradient.
+    used: Vec<bool>,
+    weight: f64,
+    has_linked_gpus: bool,
+}
+
 impl<M: Module + Clone> DataParallel<M> {
     /// `before` has each replica's buffers.
     pub(super) fn gradients<B: Batch, L: IntoLoss>(
@@ -126,11 +135,16 @@ impl<M: Module + Clone> DataParallel<M> {
 
         let used: Vec<bool> =
             (0..params.len()).map(|number| workers.iter().any(|worker| worker.uses(number))).collect();
-        let ranks = cluster.exchange("the parameters in use", (used, workers.iter().map(|w| w.weight).sum::<f64>()))?;
-        let used: Vec<bool> = (0..params.len()).map(|number| ranks.iter().any(|(used, _)| used[number])).collect();
-        let (rows, weight) = (sizes.iter().sum::<usize>(), ranks.iter().map(|(_, weight)| weight).sum::<f64>());
+        let weight = workers.iter().map(|worker| worker.weight).sum();
+        let own = Usage { used, weight, has_linked_gpus: group.is_of_linked_gpus() };
+        let ranks = cluster.exchange("the parameters in use", own)?;
+        let used: Vec<bool> = (0..params.len()).map(|number| ranks.iter().any(|rank| rank.used[number])).collect();
+        let rows: usize = sizes.iter().sum();
+        let weight: f64 = ranks.iter().map(|rank| rank.weight).sum();
 
-        let (buckets, mut sums, mut losses) = (Bucket::plan(&params, &used, group), Vec::new(), Vec::new());
+        let buckets = Bucket::plan(&params, &used, ranks.iter().any(|rank| rank.has_linked_gpus));
+        let mut sums = Vec::new();
+        let mut losses = Vec::new();
         for (turn, bucket) in buckets.iter().enumerate() {
             let parts = collect(bucket, &params, &mut workers)?;
             if turn + 1 == buckets.len() {

@@ -25,6 +25,7 @@ impl<M: Module + Clone> DataParallel<M> {
         let (started, mut spare, mut again) = (Instant::now(), self.elastic.then(|| Spare::of(batches)), false);
         loop {
             let (caller, steps, cluster) = (context::caller(), self.steps, self.cluster.clone());
+            let had_nccl = self.group.uses_nccl();
             let caught_up = self.catch_up();
             let before: Vec<_> = self.replicas.iter().map(|replica| buffers(&replica.model)).collect();
             // While these handles last, an update cannot overwrite the old state.
@@ -50,7 +51,7 @@ impl<M: Module + Clone> DataParallel<M> {
             // What a lost device does to the others says less than why it was lost.
             let error =
                 self.replicas.iter().find_map(|replica| replica.client.loss()).cloned().map_or(error, Error::report);
-            again = self.drop_lost();
+            again = self.drop_lost(had_nccl && !self.group.uses_nccl());
             if self.steps > steps {
                 return Err(Error::new(error.kind(), format!("the step was taken, but not on every replica: {error}")));
             } else if !again {
@@ -148,8 +149,8 @@ impl<M: Module + Clone> DataParallel<M> {
     }
 
     /// If training is elastic, leaves out the devices that are lost. Returns whether the step is worth taking again:
-    /// some rank has lost a device, and every rank has one left.
-    fn drop_lost(&mut self) -> bool {
+    /// some rank has lost a device or its use of NCCL, and every rank has a device left.
+    fn drop_lost(&mut self, lost_nccl: bool) -> bool {
         let lost: Vec<_> =
             self.replicas.iter().filter_map(|replica| Some((replica.device(), replica.client.loss()?))).collect();
         let able = self.elastic && lost.len() < self.replicas.len();
@@ -162,8 +163,9 @@ impl<M: Module + Clone> DataParallel<M> {
             self.group = Group::of_started(self.replicas.iter().map(Replica::device).collect());
         }
         // If the ranks cannot be asked, the step's own error says why.
-        let ranks = self.cluster.exchange("whether to try again", (able, lost.len())).unwrap_or_default();
-        ranks.iter().all(|&(able, _)| able) && ranks.iter().any(|&(_, lost)| lost > 0)
+        let changed = lost_nccl || !lost.is_empty();
+        let ranks = self.cluster.exchange("whether to try again", (able, changed)).unwrap_or_default();
+        ranks.iter().all(|&(able, _)| able) && ranks.iter().any(|&(_, changed)| changed)
     }
 }
 

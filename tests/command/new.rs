@@ -1,4 +1,4 @@
-//! `consort new`. scripts/test-engines builds and runs what it writes.
+//! `consort new`. scripts/test-all builds and runs what it writes.
 
 use std::fs;
 use std::process::Command;

@@ -53,6 +53,19 @@ fn copies_between_gpus_stay_off_the_host_whatever_the_view_or_dtype() {
 }
 
 #[test]
+fn a_brief_lack_of_memory_in_the_test_of_a_link_does_not_condemn_it() {
+    // A device allocates once as it opens.
+    on_each(&["--gpus 2 --inject oom:1:2"], |_| {
+        let [sender, receiver] = gpus();
+        let x = vector(&[1.0, 2.0], sender);
+        for copies in [0, 2] {
+            assert_eq!(floats(&x.to(receiver)), [1.0, 2.0]);
+            assert_eq!(count("copy-to"), copies);
+        }
+    });
+}
+
+#[test]
 fn a_receiver_that_is_full_fails_the_copy_and_not_the_link() {
     on_each(&["--gpus 2 --memory 1048576"], |_| {
         let [sender, receiver] = gpus();

@@ -19,7 +19,7 @@ fn what_is_missing_is_named_with_its_remedy() {
     assert_mentions(listing("--without nvrtc"), &["libnvrtc", "install"]);
     assert_mentions(listing("--gpus 0"), &["CUDA_ERROR_NO_DEVICE", "nvidia-smi"]);
     assert_mentions(listing("--driver 12.8"), &["12.8", "13.0", "update the driver", "libnvrtc.so.12"]);
-    assert_mentions(listing("--driver 11.4 --nvrtc 11.4"), &["11.4", "11.7 or later"]);
+    assert_mentions(listing("--driver 11.4"), &["11.4", "11.7 or later"]);
     assert_mentions(listing("--capability 7.0"), &["7.0", "older libnvrtc"]);
     assert_mentions(listing("--inject no-pinned-memory"), &["broken", "pin host memory"]);
 }

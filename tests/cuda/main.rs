@@ -1,7 +1,6 @@
 //! The CUDA engine on emulated GPUs: what only the emulator can count, or make go wrong.
 //!
-//! Each test starts its own `scripts/emulate-cuda`, so it needs what that needs, and a machine with no real NVIDIA
-//! libraries in the loader's cache. `CONSORT_TEST_ORDER` is the streams' order, `late` by default.
+//! Each test starts its own `scripts/emulate-cuda`. `CONSORT_TEST_ORDER` is the streams' order, `late` by default.
 
 #![cfg(target_os = "linux")]
 

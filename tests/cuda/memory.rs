@@ -76,7 +76,9 @@ fn a_device_that_is_shut_down_frees_all_that_it_held_and_can_be_reopened() {
         let kept = sum();
         consort::shutdown(Duration::from_secs(60)).unwrap();
         (0..2).for_each(assert_all_is_given_back);
-        gpus::<2>().into_iter().for_each(|gpu| drop(consort::reopen(gpu).unwrap()));
+        for gpu in gpus::<2>() {
+            consort::reopen(gpu).unwrap();
+        }
         assert_eq!(kept[0].wait().unwrap_err().kind(), ErrorKind::DeviceLost);
         assert_eq!(floats(&sum()[1]), [4.0, 8.0]);
     });

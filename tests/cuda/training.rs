@@ -129,6 +129,25 @@ fn a_buckets_sum_is_launched_before_the_backward_pass_ends() {
     });
 }
 
+/// Four losses, and then some weights.
+fn four_steps(trainer: &mut DataParallel<Vec<Linear>>) -> Vec<f64> {
+    let batch = batch(6, 600);
+    let losses: Vec<f64> = (0..4).map(|_| trainer.step(&batch, loss).unwrap().loss.into()).collect();
+    let biases = floats(&trainer.model().state_dict()["0.bias"]);
+    [losses, biases.into_iter().map(f64::from).collect()].concat()
+}
+
+#[test]
+fn an_elastic_run_goes_on_by_copies_when_nccl_fails_or_stalls_with_no_gpu_lost() {
+    on_each(&["--gpus 2 --inject nccl-error:1:4", "--gpus 2 --inject nccl-stall:0:5"], |_| {
+        let mut on_gpus = trainer(600, 2, &gpus::<2>()).elastic(true);
+        assert_close(&four_steps(&mut on_gpus), &four_steps(&mut trainer(600, 2, &[Device::Cpu(0)])));
+        assert_eq!((on_gpus.devices(), count("abort"), count("communicator")), (&gpus::<2>()[..], 2, 2));
+        on_gpus.nccl().unwrap();
+        assert_eq!(count("communicator"), 4, "to insist is to connect anew");
+    });
+}
+
 #[test]
 fn an_elastic_run_goes_on_when_a_gpu_dies_or_hangs_inside_a_sum() {
     let machines = [
@@ -140,16 +159,10 @@ fn an_elastic_run_goes_on_when_a_gpu_dies_or_hangs_inside_a_sum() {
         "--gpus 3 --without nccl --inject hang:2:15",
     ];
     on_each(&machines, |options| {
-        let batch = batch(6, 600);
-        let run = |trainer: &mut DataParallel<_>| {
-            let losses: Vec<f64> = (0..4).map(|_| trainer.step(&batch, loss).unwrap().loss.into()).collect();
-            let biases = floats(&trainer.model().state_dict()["0.bias"]);
-            [losses, biases.into_iter().map(f64::from).collect()].concat()
-        };
-        let want = run(&mut trainer(600, 2, &[Device::Cpu(0)]));
+        let want = four_steps(&mut trainer(600, 2, &[Device::Cpu(0)]));
         let limit = Duration::from_secs(if options.contains("hang") { 20 } else { 600 });
         let mut trainer = trainer(600, 2, &gpus::<3>()).elastic(true).stall_limit(limit).unwrap();
-        assert_close(&run(&mut trainer), &want);
+        assert_close(&four_steps(&mut trainer), &want);
 
         let victim: u32 = options.split(':').nth(1).unwrap().parse().unwrap();
         assert!(trainer.devices().len() == 2 && !trainer.devices().contains(&Device::Cuda(victim)));

@@ -145,7 +145,15 @@ CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-    return call(__func__, [&](Lock&) { copy(to, current_gpu(), from, current_gpu(), bytes, stream); });
+    return call(__func__, [&](Lock&) {
+        const auto reach = [&](CUdeviceptr address) -> Gpu& {
+            Gpu& owner = owner_of(address) < 0 ? current_gpu() : gpu_at(owner_of(address));
+            const bool mapped = is_mapped(*resolve(owner, address, bytes).allocation, current_gpu());
+            require(mapped, CUDA_ERROR_INVALID_VALUE, "a pointer is to a peer's pool that has not been shared");
+            return owner;
+        };
+        copy(to, reach(to), from, reach(from), bytes, stream);
+    });
 }
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext receiver, CUdeviceptr from, CUcontext sender, size_t bytes,

@@ -41,6 +41,9 @@ struct Collective {
     std::vector<bool> aborted;
     bool wanted = false;
     bool finished = false;
+    // A link has failed, so only an abort ends it. NCCL may have noticed.
+    bool stuck = false;
+    bool noticed = false;
 };
 
 struct Work {

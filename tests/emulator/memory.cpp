@@ -137,8 +137,12 @@ char* Span::open(Gpu& gpu, const std::string& user) const {
     return nullptr;
 }
 
+int owner_of(CUdeviceptr address) {
+    return int(address >> 48) - 1;
+}
+
 Span resolve(const Gpu& gpu, CUdeviceptr address, size_t bytes) {
-    const int owner = int(address >> 48) - 1;
+    const int owner = owner_of(address);
     require(owner >= 0, CUDA_ERROR_INVALID_VALUE, "a device pointer is the host's");
     require(owner == gpu.index, CUDA_ERROR_INVALID_VALUE,
             "GPU " + std::to_string(gpu.index) + " is given a pointer from GPU " + std::to_string(owner));
@@ -231,11 +235,13 @@ CUresult cuMemPoolDestroy(CUmemoryPool pool) {
     });
 }
 
-// A pool keeps all that it has until it is trimmed, whatever its threshold.
+// A pool keeps all that it has until it is trimmed, whatever its threshold, and never joins streams to reuse memory.
 CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void*) {
     return call(__func__, [&](Lock&) {
         check(*known(pool).gpu);
-        require(attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, CUDA_ERROR_INVALID_VALUE, "it is not emulated");
+        const bool emulated = attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD ||
+                              attribute == CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES;
+        require(emulated, CUDA_ERROR_INVALID_VALUE, "the attribute is not emulated");
     });
 }
 

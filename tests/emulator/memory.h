@@ -40,6 +40,8 @@ struct Span {
     char* open(Gpu& gpu, const std::string& user) const;
 };
 
+// The index of the GPU that an address is of, or -1 for the host.
+int owner_of(CUdeviceptr address);
 // Ends the call unless the bytes lie in an allocation of this GPU's that has not been freed.
 Span resolve(const Gpu& gpu, CUdeviceptr address, size_t bytes);
 // Whether a copy from `gpu` to this memory would be direct. If not, the driver goes by way of the host.

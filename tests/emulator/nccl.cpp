@@ -140,6 +140,7 @@ void launch(const Request& request) {
 
 ncclComm_t join(const std::shared_ptr<Clique>& clique, int rank, Gpu& gpu) {
     check(gpu);
+    may_synchronize(gpu);
     clique->joined += 1;
     log(gpu, "communicator");
     return new ncclComm{clique, size_t(rank), &gpu};
@@ -194,6 +195,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
     return nccl_call(__func__, [&](Lock&) {
         require_live(comm);
         *error = ncclSuccess;
+        for (const auto& [number, pending] : comm->clique->sums) {
+            if (const auto sum = pending.lock(); sum && sum->noticed) *error = ncclSystemError;
+        }
     });
 }
 

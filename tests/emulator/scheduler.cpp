@@ -47,7 +47,7 @@ bool can_run(const Stream& stream) {
     if (!std::all_of(work.after.begin(), work.after.end(), std::mem_fn(&Mark::is_reached))) return false;
     const Collective* collective = work.collective.get();
     return !collective || collective->finished || collective->aborted[work.rank] ||
-           std::all_of(collective->parts.begin(), collective->parts.end(), has_arrived);
+           (!collective->stuck && std::all_of(collective->parts.begin(), collective->parts.end(), has_arrived));
 }
 
 // In the late order, the work that was queued last overtakes all that it may.
@@ -102,6 +102,10 @@ void inject_faults(Gpu& gpu) {
         gpu.exchanges += 1;
         if (strikes("death", gpu, gpu.exchanges)) gpu.error = CUDA_ERROR_UNKNOWN;
         if (strikes("hang", gpu, gpu.exchanges)) gpu.hung = true;
+        if (const auto& collective = stream->queue.front().collective) {
+            collective->noticed |= strikes("nccl-error", gpu, gpu.exchanges);
+            collective->stuck |= collective->noticed || strikes("nccl-stall", gpu, gpu.exchanges);
+        }
         machine().changed.notify_all();
     }
 }

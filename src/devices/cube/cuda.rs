@@ -23,14 +23,14 @@ use crate::devices::{Eventually, Host, HostBuffer, Placed};
 use crate::error::{ensure, error};
 use crate::{Device, Result};
 
-const ABILITIES: Abilities =
-    Abilities { f16: true, i64: true, narrow_types: true, timestamps: false, buffer_limit: usize::MAX };
-
 pub(in crate::devices) fn open(index: u32, host: impl Host) -> Result<()> {
     let compiler = Compiler::for_gpu(index).map_err(|problem| error!(Device, "{problem}"))?;
+    let memory_bytes = cuda::survey().ok().and_then(|gpus| gpus[index as usize].memory_bytes);
+    let buffer_limit = memory_bytes.map_or(usize::MAX, |bytes| bytes as usize);
+    let abilities = Abilities { f16: true, i64: true, narrow_types: true, timestamps: false, buffer_limit };
     let gpu = cuda::Gpu::open(index)?;
     let driver = CudaDriver { gpu, compiler, kernels: RefCell::default(), untrimmable_bytes: Cell::new(0) };
-    CubeEngine::open(Gpu::new(driver, ABILITIES)).map(|engine| host.serve(engine))
+    CubeEngine::open(Gpu::new(driver, abilities)).map(|engine| host.serve(engine))
 }
 
 /// A kernel in CUDA C++.

@@ -5,12 +5,14 @@
 //! has been held up.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUresult;
 
+use super::context::describe;
 use super::gpu::{Allocation, Gpu, Span};
 use super::nccl::{Comm, Nccl, Share};
 use super::stream::{Event, Stream};
@@ -22,8 +24,10 @@ use crate::{Device, Error, Result};
 const STALL_PERIOD: Duration = Duration::from_secs(30);
 /// How long a launch waits for a GPU's gate before it looks for failures again.
 const GATE_PATIENCE: Duration = Duration::from_millis(20);
-/// How often the test of a new communicator looks for its result.
-const TEST_TICK: Duration = Duration::from_millis(1);
+/// How long a new communicator waits for old ones on its GPUs to be aborted.
+const ABORT_PATIENCE: Duration = Duration::from_secs(30);
+/// How often a new communicator looks whether they have been, and then for the result of its test.
+const TICK: Duration = Duration::from_millis(1);
 /// How many numbers that test sums.
 const TEST_COUNT: usize = 64;
 
@@ -49,12 +53,6 @@ struct Member {
     comm: Comm,
 }
 
-impl Member {
-    fn blame(&self, error: Error) -> Breakdown {
-        Breakdown { device: Device::Cuda(self.gpu.index()), error }
-    }
-}
-
 struct Sum {
     parts: Vec<Part>,
     /// How each GPU's share has ended.
@@ -78,18 +76,21 @@ pub(in crate::devices) fn communicator(indices: &[u32]) -> Result<Box<dyn Commun
     let nccl = Nccl::get()?;
     let find = |&index| Gpu::find(index).ok_or_else(|| format!("cuda:{index} is lost"));
     let gpus = indices.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+    wait_for_aborts(&gpus)?;
     // Within one process, NCCL's kernels read and write their peers' buffers themselves.
     for gpu in &gpus {
         for peer in gpus.iter().filter(|peer| peer.index() != gpu.index()) {
             let admitted = gpu.admit(peer);
             if admitted != CUresult::CUDA_SUCCESS {
-                return Err(format!("the GPUs cannot share memory: {}", super::context::describe(admitted)));
+                return Err(format!("the GPUs cannot share memory: {}", describe(admitted)));
             }
         }
     }
     let streams = gpus.iter().map(|gpu| Stream::urgent(&gpu.context)).collect::<Result<Vec<_>>>();
     let streams = streams.map_err(|error| error.to_string())?;
+    let gates: Vec<_> = gpus.iter().map(|gpu| gpu.context.between_collectives()).collect();
     let comms = nccl.connect(&gpus.iter().map(|gpu| &*gpu.context).collect::<Vec<_>>())?;
+    drop(gates);
     let members = gpus.into_iter().zip(streams).zip(comms).map(|((gpu, stream), comm)| Member { gpu, stream, comm });
     let mut communicator = NcclCommunicator {
         nccl,
@@ -100,6 +101,18 @@ pub(in crate::devices) fn communicator(indices: &[u32]) -> Result<Box<dyn Commun
     };
     communicator.test().map_err(|error| format!("a test of NCCL failed: {error}"))?;
     Ok(Box::new(communicator))
+}
+
+/// An abort frees memory, so it may wait for the whole GPU. It cannot take the gate, whose holder may be waiting for it.
+fn wait_for_aborts(gpus: &[Arc<Gpu>]) -> Result<(), String> {
+    let start = Instant::now();
+    while let Some(gpu) = gpus.iter().find(|gpu| gpu.aborts.load(Ordering::Acquire) > 0) {
+        if start.elapsed() > ABORT_PATIENCE {
+            return Err(format!("NCCL has not finished aborting its work on cuda:{}", gpu.index()));
+        }
+        std::thread::sleep(TICK);
+    }
+    Ok(())
 }
 
 impl NcclCommunicator {
@@ -113,9 +126,9 @@ impl NcclCommunicator {
         let parts = (1..).zip(&self.members).map(part).collect::<Result<_>>()?;
         self.queue(parts);
         let sums = loop {
-            match self.advance(Waker::noop()).map_err(|breakdown| breakdown.error)? {
+            match self.advance(Waker::noop())? {
                 Some(sums) => break sums,
-                None => std::thread::sleep(TEST_TICK),
+                None => std::thread::sleep(TICK),
             }
         };
         let right = numbers((1..=self.members.len()).sum());
@@ -140,7 +153,7 @@ impl NcclCommunicator {
         self.sums.push_back(Sum { ends: parts.iter().map(|_| OnceLock::new()).collect(), parts });
     }
 
-    fn advance(&mut self, waker: &Waker) -> Result<Option<Vec<Allocation>>, Breakdown> {
+    fn advance(&mut self, waker: &Waker) -> Result<Option<Vec<Allocation>>> {
         if !self.oldest_has_ended()? {
             while self.launched < self.sums.len() && self.launch(&self.sums[self.launched], waker)? {
                 self.launched += 1;
@@ -152,18 +165,18 @@ impl NcclCommunicator {
         Ok(self.sums.pop_front().map(|sum| sum.parts.into_iter().map(|part| part.sum).collect()))
     }
 
-    fn oldest_has_ended(&self) -> Result<bool, Breakdown> {
+    fn oldest_has_ended(&self) -> Result<bool> {
         let Some(Sum { ends, .. }) = self.sums.front() else { return Ok(false) };
         let ended = ends.iter().all(|end| end.get().is_some());
         for (member, end) in self.members.iter().zip(ends.iter()) {
             let result = end.get().copied().unwrap_or(CUresult::CUDA_SUCCESS);
-            member.gpu.context.judge("finish an all-reduce", result).map_err(|error| member.blame(error))?;
+            member.gpu.context.judge("finish an all-reduce", result)?;
         }
         Ok(ended)
     }
 
     /// Returns false, having done nothing, if some GPU is in a call that may wait for all of its work.
-    fn launch(&self, sum: &Sum, waker: &Waker) -> Result<bool, Breakdown> {
+    fn launch(&self, sum: &Sum, waker: &Waker) -> Result<bool> {
         let gates = self.members.iter().map(|member| member.gpu.context.gate.try_lock_for(GATE_PATIENCE));
         let Some(_gates) = gates.collect::<Option<Vec<_>>>() else {
             waker.wake_by_ref();
@@ -171,14 +184,14 @@ impl NcclCommunicator {
         };
         let mut shares = Vec::new();
         for (member, part) in self.members.iter().zip(&sum.parts) {
-            member.stream.follow(&part.ready).map_err(|error| member.blame(error))?;
+            member.stream.follow(&part.ready)?;
             let stream = member.stream.raw();
             shares.push(Share { comm: member.comm, addend: part.addend.address, sum: part.sum.address, stream });
         }
         let count = sum.parts[0].addend.bytes / size_of::<f32>();
         // SAFETY: each part is on its member's GPU, and is held until its sum has ended or been aborted.
         let launched = unsafe { self.nccl.all_reduce(&self.members[0].gpu.context, &shares, count) };
-        launched.map_err(|cause| self.explain(&cause))?;
+        launched.map_err(failure)?;
         for (rank, member) in self.members.iter().enumerate() {
             let ends = sum.ends.clone();
             let waker = waker.clone();
@@ -186,32 +199,64 @@ impl NcclCommunicator {
                 ends[rank].get_or_init(|| result);
                 waker.wake();
             };
-            member.stream.when_done(note_end).map_err(|error| member.blame(error))?;
+            member.stream.when_done(note_end)?;
         }
         Ok(true)
     }
 
-    fn look_for_trouble(&mut self) -> Result<(), Breakdown> {
+    fn look_for_trouble(&mut self) -> Result<()> {
         let Some(oldest) = self.sums.front() else { return Ok(()) };
         for Member { gpu, comm, .. } in &self.members {
-            // SAFETY: communicators are aborted only when this is dropped.
-            unsafe { self.nccl.check(&gpu.context, *comm) }.map_err(|cause| self.explain(&cause))?;
+            // SAFETY: communicators leave `members` as they are aborted.
+            unsafe { self.nccl.check(&gpu.context, *comm) }.map_err(failure)?;
         }
         let (when, was_ready) = self.last_look;
         if when.elapsed() >= STALL_PERIOD {
             if was_ready {
-                return Err(self.explain(&format!("it has not finished {STALL_PERIOD:?} after all GPUs were ready")));
+                return Err(failure(format!("it has not finished {STALL_PERIOD:?} after all GPUs were ready")));
             }
             self.last_look = (Instant::now(), oldest.parts.iter().all(|part| part.ready.is_reached()));
         }
         Ok(())
     }
 
-    /// NCCL does not say which GPU has failed, so each is asked.
-    fn explain(&self, cause: &str) -> Breakdown {
-        let failed = self.members.iter().find_map(|member| Some(member.blame(member.stream.mark().err()?)));
-        failed.unwrap_or_else(|| self.members[0].blame(error!(Engine, "an all-reduce failed: {cause}")))
+    /// An abort may wait for the others, or for ever on a GPU that hangs, so each gets a thread. Until all have
+    /// returned, any GPU's kernel may still write to any part, so each thread holds them all.
+    fn abort(&mut self) {
+        let nccl = self.nccl;
+        let sums = Arc::new(std::mem::take(&mut self.sums));
+        for member in self.members.drain(..) {
+            let held = sums.clone();
+            let name = format!("abort<cuda:{}>", member.gpu.index());
+            member.gpu.aborts.fetch_add(1, Ordering::Relaxed);
+            let abort = move || {
+                let Member { gpu, stream, comm } = member;
+                // SAFETY: this is the last use of the communicator.
+                let _ = unsafe { nccl.abort(&gpu.context, comm) };
+                let _ = stream.mark().and_then(|end| end.wait());
+                gpu.aborts.fetch_sub(1, Ordering::Release);
+                drop(held);
+            };
+            if std::thread::Builder::new().name(name).spawn(abort).is_err() {
+                std::mem::forget(sums.clone());
+            }
+        }
     }
+
+    /// NCCL does not say which GPU has failed, so each is asked: after the abort, since until then a call may block.
+    fn break_down(&mut self, error: Error) -> Breakdown {
+        let gpus: Vec<Arc<Gpu>> = self.members.iter().map(|member| member.gpu.clone()).collect();
+        self.abort();
+        let loss = |gpu: &Arc<Gpu>| {
+            let _ = Event::new(&gpu.context);
+            Some(Breakdown { device: Device::Cuda(gpu.index()), error: gpu.healthy().err()? })
+        };
+        gpus.iter().find_map(loss).unwrap_or(Breakdown { device: Device::Cuda(gpus[0].index()), error })
+    }
+}
+
+fn failure(cause: String) -> Error {
+    error!(Engine, "an all-reduce failed: {cause}")
 }
 
 impl Communicator for NcclCommunicator {
@@ -220,29 +265,13 @@ impl Communicator for NcclCommunicator {
     }
 
     fn poll(&mut self, waker: &Waker) -> Result<Option<Vec<Placed>>, Breakdown> {
-        Ok(self.advance(waker)?.map(|sums| sums.into_iter().map(|sum| Box::new(sum) as Placed).collect()))
+        let sums = self.advance(waker).map_err(|error| self.break_down(error))?;
+        Ok(sums.map(|sums| sums.into_iter().map(|sum| Box::new(sum) as Placed).collect()))
     }
 }
 
 impl Drop for NcclCommunicator {
-    /// An abort may wait for the others, or for ever on a GPU that hangs, so each gets a thread. Until all have
-    /// returned, any GPU's kernel may still write to any part, so each thread holds them all.
     fn drop(&mut self) {
-        let nccl = self.nccl;
-        let sums = Arc::new(std::mem::take(&mut self.sums));
-        for member in self.members.drain(..) {
-            let held = sums.clone();
-            let name = format!("abort<cuda:{}>", member.gpu.index());
-            let abort = move || {
-                let Member { gpu, stream, comm } = member;
-                // SAFETY: this is the last use of the communicator.
-                let _ = unsafe { nccl.abort(&gpu.context, comm) };
-                let _ = stream.mark().and_then(|end| end.wait());
-                drop(held);
-            };
-            if std::thread::Builder::new().name(name).spawn(abort).is_err() {
-                std::mem::forget(sums.clone());
-            }
-        }
+        self.abort();
     }
 }

@@ -5,6 +5,7 @@
 //! for nothing but uploads, and never for another GPU.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
@@ -31,6 +32,8 @@ pub(in crate::devices) struct Gpu {
     pub(super) staging: Staging,
     /// The GPUs whose copies into the pool have been tested.
     pub(super) senders: Mutex<Vec<u32>>,
+    /// How many of its communicators are being aborted.
+    pub(super) aborts: AtomicUsize,
 }
 
 impl Gpu {
@@ -44,6 +47,7 @@ impl Gpu {
             pool: Pool::new(&context)?,
             staging: Staging::default(),
             senders: Mutex::default(),
+            aborts: AtomicUsize::new(0),
             context,
         });
         OPEN.lock().insert(index, Arc::downgrade(&gpu));

@@ -2,7 +2,7 @@
 //!
 //! A [`Gpu`] is an open device: its `context`, four `stream`s and a `pool` of memory. `staging` copies to and from the
 //! host, `peers` between GPUs, and `all_reduce` sums over them through `nccl`. `compiler` turns source into a
-//! `function`. Nothing here knows of tensors: `cube::cuda` puts the engine's kernels on top.
+//! `function`, through `nvrtc`. Nothing here knows of tensors: `cube::cuda` puts the engine's kernels on top.
 
 mod all_reduce;
 mod cache;
@@ -11,6 +11,7 @@ mod context;
 mod function;
 mod gpu;
 mod nccl;
+mod nvrtc;
 mod peers;
 mod pool;
 mod staging;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::context::describe;
+use super::context::{describe, is_sticky};
 use super::gpu::{Allocation, Gpu, Span};
 use super::stream::Event;
 use crate::Result;
@@ -63,12 +63,15 @@ impl Gpu {
         if receiver.senders.lock().contains(&self.index()) {
             return Ok(true);
         }
-        let Err(cause) = self.test_link(receiver)? else {
-            receiver.senders.lock().push(self.index());
-            return Ok(true);
+        let cause = match self.test_link(receiver)? {
+            Verdict::Works => {
+                receiver.senders.lock().push(self.index());
+                return Ok(true);
+            }
+            Verdict::Unknown => return Ok(false),
+            Verdict::Broken(cause) => cause,
         };
-        // A receiver that is full, or has failed, says nothing of the link.
-        if receiver.allocate(TEST_WORDS as usize * 4).is_ok() && !BROKEN.swap(true, Ordering::Relaxed) {
+        if !BROKEN.swap(true, Ordering::Relaxed) {
             tracing::warn!(
                 target: FALLBACK,
                 "a direct copy from cuda:{} to cuda:{} {cause}, so copies between GPUs go through the host, which is \
@@ -80,26 +83,35 @@ impl Gpu {
         Ok(false)
     }
 
-    /// The outer error is this GPU's own. The inner one says what the copy did.
-    fn test_link(self: &Arc<Self>, receiver: &Arc<Gpu>) -> Result<Result<(), String>> {
+    /// An error is this GPU's own.
+    fn test_link(self: &Arc<Self>, receiver: &Arc<Gpu>) -> Result<Verdict> {
         // They differ for each sender, since the receiver's pool may give out the memory of an earlier test.
         let words: Vec<u32> = (1..=TEST_WORDS).map(|number| number << 16 | self.index()).collect();
         let known: &[u8] = bytemuck::cast_slice(&words);
         let source = Span::whole(self.upload(known, known.len())?);
-        let admitted = receiver.admit(self);
-        if admitted != CUresult::CUDA_SUCCESS {
-            return Ok(Err(format!("is not allowed: {}", describe(admitted))));
-        }
-        let arrived = match PeerCopy::start(source, &self.uploads.mark()?, receiver, known.len())? {
-            Ok(copy) => Span::whole(copy.finish()?).read_now(),
-            Err(result) => return Ok(Err(format!("fails with {}", describe(result)))),
+        let started = match receiver.admit(self) {
+            CUresult::CUDA_SUCCESS => PeerCopy::start(source, &self.uploads.mark()?, receiver, known.len())?,
+            refusal => Err(refusal),
         };
-        Ok(match arrived {
-            Ok(data) if data == known => Ok(()),
-            Ok(_) => Err("gives wrong data".into()),
-            Err(error) => Err(format!("cannot be read: {error}")),
+        Ok(match started {
+            Ok(copy) => match Span::whole(copy.finish()?).read_now() {
+                Ok(data) if data == known => Verdict::Works,
+                Ok(_) => Verdict::Broken("gives wrong data".into()),
+                Err(_) => Verdict::Unknown,
+            },
+            Err(result) if result == CUresult::CUDA_ERROR_OUT_OF_MEMORY || is_sticky(result) => Verdict::Unknown,
+            Err(result) => Verdict::Broken(format!("fails with {}", describe(result))),
         })
     }
+}
+
+/// What the test of a link has found.
+enum Verdict {
+    Works,
+    /// With what the copy did.
+    Broken(String),
+    /// The receiver is full or has failed, which says nothing of the link.
+    Unknown,
 }
 
 /// A copy that is under way. It holds the memory at both ends.
@@ -122,10 +134,16 @@ impl PeerCopy {
             Ok(target) => target,
             Err(result) => return Ok(Err(result)),
         };
-        let contexts = [receiver.context.raw(), sender.context.raw()];
+        let Span { address: from, bytes, .. } = source;
         // SAFETY: both ranges lie within allocations, which are held until `copied` is reached.
         let result = sender.context.attempt(|| unsafe {
-            sys::cuMemcpyPeerAsync(target.address, contexts[0], source.address, contexts[1], source.bytes, stream.raw())
+            // With the pool shared, a plain copy is direct. The driver may stage the other kind even then.
+            if can_reach(sender.index(), receiver.index()) {
+                sys::cuMemcpyDtoDAsync_v2(target.address, from, bytes, stream.raw())
+            } else {
+                let contexts = [receiver.context.raw(), sender.context.raw()];
+                sys::cuMemcpyPeerAsync(target.address, contexts[0], from, contexts[1], bytes, stream.raw())
+            }
         });
         let copy = Self { source, target: Some(target), copied };
         stream.record(&copy.copied)?;

@@ -7,7 +7,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUmemPool_attribute::{
-    CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, CU_MEMPOOL_ATTR_USED_MEM_CURRENT,
+    CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+    CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, CU_MEMPOOL_ATTR_USED_MEM_CURRENT,
 };
 use cudarc::driver::sys::{self, CUdeviceptr, CUmemLocation, CUmemPool_attribute, CUmemoryPool, CUresult};
 
@@ -40,12 +41,21 @@ impl Pool {
         context.call("create a pool", || unsafe { sys::cuMemPoolCreate(&raw mut raw, &raw const properties) })?;
         let pool = Self { context: context.clone(), raw };
 
-        let mut threshold = u64::MAX;
-        let threshold = (&raw mut threshold).cast();
         // SAFETY: this attribute is a 64-bit integer.
-        let keep_all = || unsafe { sys::cuMemPoolSetAttribute(raw, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, threshold) };
-        context.call("create a pool", keep_all)?;
+        unsafe { pool.set(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX) }?;
+        // To reuse memory, the driver could otherwise make one stream wait for another, even for another GPU's.
+        // SAFETY: this attribute is an `int`.
+        unsafe { pool.set(CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0i32) }?;
         Ok(pool)
+    }
+
+    /// # Safety
+    ///
+    /// The attribute is of type `T`.
+    unsafe fn set<T>(&self, which: CUmemPool_attribute, mut value: T) -> Result<()> {
+        // SAFETY: the pool is alive, and the rest is the caller's promise.
+        let set = || unsafe { sys::cuMemPoolSetAttribute(self.raw, which, (&raw mut value).cast()) };
+        self.context.call("create a pool", set)
     }
 
     /// The memory is there once `stream`, which may be another GPU's, has got this far.

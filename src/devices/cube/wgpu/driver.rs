@@ -160,6 +160,13 @@ impl Driver for WgpuDriver {
     }
 }
 
+impl Drop for WgpuDriver {
+    /// wgpu panics unless the inner scope ends first.
+    fn drop(&mut self) {
+        self.scopes.take().into_iter().flatten().rev().for_each(drop);
+    }
+}
+
 fn handle(memory: &Memory) -> &server::Handle {
     memory.handle.downcast_ref().expect("this driver has made it")
 }
