@@ -12,7 +12,7 @@ use super::report::Sent;
 use super::shared::{COSTLY, Shared};
 use super::sync::may_block;
 use super::{Generator, Memory, Pending, Priority, Status, context, reply};
-use crate::devices::{HostBuffer, Parcel};
+use crate::devices::{self, HostBuffer, Parcel};
 use crate::error::{Site, ensure};
 use crate::ops::{MapOp, Op, Operand, Slot, Spec, Target};
 use crate::{DType, Device, Error, Result};
@@ -204,7 +204,14 @@ impl Client {
 
     /// Makes a slot for data that is on its way. Since its sender was queued first, no cycle of waits can form.
     pub(crate) fn receive(&self, data: Pending<Parcel>, spec: Spec, site: Site) -> Result<Slot> {
-        let (envelope, mut import) = (self.envelope(site), Box::new(Import { data, output: Target { slot: 0, spec } }));
+        // What goes straight from GPU to GPU takes no host memory. If it counted, a sum that is under way would keep
+        // the rest of the backward pass from being queued.
+        let to = self.device();
+        let is_direct =
+            |from| devices::are_linked_gpus(&[from, to]) && (from == to || !devices::crosses_host(from, to));
+        let queued_bytes = if data.source().is_some_and(|(from, _)| is_direct(from)) { 0 } else { spec.bytes() };
+        let envelope = self.envelope(site);
+        let mut import = Box::new(Import { data, output: Target { slot: 0, spec }, queued_bytes });
         let mut desk = self.0.enter(envelope.lane)?;
         let slot = desk.new_slot();
         import.output.slot = slot;

@@ -95,6 +95,8 @@ pub(super) struct Export {
 pub(super) struct Import {
     pub data: Pending<Parcel>,
     pub output: Target,
+    /// What it counts for against the mailbox's limit on bytes.
+    pub queued_bytes: usize,
 }
 
 /// Which earlier messages a barrier waits for.
@@ -147,7 +149,7 @@ impl Message {
     /// What it counts for against the mailbox's limit on bytes.
     #[inline(always)]
     pub(super) fn bytes(&self) -> usize {
-        if let Self::Receive(import) = self { import.output.spec.bytes() } else { 0 }
+        if let Self::Receive(import) = self { import.queued_bytes } else { 0 }
     }
 
     pub(super) fn checks_values(&self) -> bool {

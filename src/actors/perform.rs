@@ -237,7 +237,7 @@ impl<E: Engine> Actor<E> {
         self.watcher.deliver(data, move |data| answer(reply, data.map_err(blame), report));
     }
 
-    fn upload(&mut self, Import { data, output }: &Import, origin: &Origin) -> Result<()> {
+    fn upload(&mut self, Import { data, output, .. }: &Import, origin: &Origin) -> Result<()> {
         self.accepts(&output.spec)?;
         self.slots.afford(output.spec.bytes())?;
         let buffer = match data.take(origin)? {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use consort::faults::Fault;
 use consort::train::Group;
-use consort::{DType, Device, Generator, Tensor};
+use consort::{DType, Device, ErrorKind, Generator, Tensor};
 
 use crate::harness::*;
 
@@ -64,4 +64,25 @@ fn values_move_directly_between_simulated_devices_and_by_the_host_to_others() {
     let group = Group::new(&devices).unwrap();
     let sums = group.all_reduce(&group.broadcast(&Tensor::ones([70_000], DType::F32, Device::Cpu(0)))).unwrap();
     assert!(sums.iter().all(|sum| floats(&sum.to(Device::Cpu(0))) == [0.0; 70_000]));
+}
+
+#[test]
+fn sums_that_are_under_way_between_gpus_hold_up_no_other_work_and_fail_with_a_lost_device() {
+    watched(|| {
+        let devices = fresh::<2>();
+        // At a byte a second, no sum ever finishes.
+        let _gpus =
+            devices.map(|device| Fault::simulate(Duration::ZERO, 1).like_cuda(1 << 50, 1 << 50, true).inject(device));
+        let group = Group::new(&devices).unwrap();
+        let parts = devices.map(|device| Tensor::zeros([10 << 20], DType::F32, device));
+        let sums = [(); 3].map(|()| group.all_reduce(&parts).unwrap());
+        (&parts[0] + 1).wait().unwrap();
+
+        let _lost = Fault::lose_device().inject(devices[1]);
+        assert!((&parts[1] + 1).wait().is_err());
+        for sum in sums.iter().flatten() {
+            assert_eq!(sum.wait().unwrap_err().kind(), ErrorKind::DeviceLost);
+        }
+        (&parts[0] + 1).wait().unwrap();
+    });
 }
