@@ -242,7 +242,7 @@ mod tests {
         let Eventually::Now(Parcel::Placed(placed)) = from.export(&turned, Device::TchCpu)? else {
             panic!("it went by the host")
         };
-        let copy = to.import(placed)?;
+        let copy = to.import(placed, &spec)?;
         let read = to.download(&Input { buffer: Some(&copy), dtype: spec.dtype, layout: &dense })?;
         assert!(matches!(read, Eventually::Now(data) if data.bytes() == [1, 3, 2, 4]));
         Ok(())
