@@ -115,7 +115,7 @@ impl Reducer {
         self.members.iter().any(|member| member.is(client))
     }
 
-    /// Queues the sum of a view of `f32` on each member, all of one size that is not 0. Returns what each is to receive.
+    /// Queues the sum of a view of `f32` on each member, all of one size above 0. Returns what each is to receive.
     pub(crate) fn sum(
         &self,
         mut parts: Vec<(Client, Operand)>,

@@ -2,9 +2,9 @@
 //!
 //! A [`Client`] puts messages in the actor's `mailbox`, each marked by `context` with its thread or `job`. The `actor`
 //! takes them in batches into its `agenda`, which orders them by priority, and tracks buffers in `slots`. `look_ahead`
-//! drops and joins tasks, and `perform` has the `executor` drive the engine. Answers come back through a `reply`, by way of the `watcher` if the hardware
-//! has yet to give them; failures that no answer carried are kept in the `ledger`. Each task that is traced
-//! ends in a `report`. A sum over several GPUs goes from actor to actor by way of `all_reduce`.
+//! drops and joins tasks, and `perform` has the `executor` drive the engine. Answers come back through a `reply`, by
+//! way of the `watcher` if the hardware has yet to give them; failures that no answer carried are kept in the `ledger`.
+//! Each task that is traced ends in a `report`. A sum over several GPUs passes between actors through `all_reduce`.
 
 mod actor;
 mod agenda;

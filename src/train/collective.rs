@@ -106,8 +106,8 @@ impl Group {
         copies
     }
 
-    /// The sum of the parts, on each device. Without NCCL, or if a part is tracked, it is made of transfers: a large one
-    /// over three or more devices is a reduce-scatter and an all-gather, so that none carries more than its share.
+    /// The sum of the parts, on each device. Without NCCL, or if a part is tracked, it is made of transfers. A large
+    /// one over three or more devices is a reduce-scatter and an all-gather, so that none carries more than its share.
     ///
     /// # Errors
     ///

@@ -4,8 +4,10 @@ use std::fs;
 use std::path::Path;
 use std::time::SystemTime;
 
+use consort::Job;
+
 use crate::emulation::*;
-use crate::harness::assert_mentions;
+use crate::harness::{assert_mentions, vector};
 
 /// The line for `cuda:0` in `consort devices`.
 fn listing(options: &str) -> String {
@@ -30,6 +32,18 @@ fn nvrtc_may_be_newer_than_the_driver_or_older_than_the_gpu() {
         let line = listing(options);
         assert!(line.contains("Emulated GPU") && !line.contains("broken"), "{options}: {line}");
     }
+}
+
+#[test]
+fn an_async_job_may_copy_between_gpus_that_are_still_starting_or_never_will() {
+    on_each(&["--gpus 2", "--without driver"], |options| {
+        let [from, to] = gpus();
+        let copy = async { vector(&[1.0], from).to(to).to_vec_async::<f32>().await };
+        match pollster::block_on(Job::new().run(copy)) {
+            Ok(values) => assert_eq!((options, &*values), ("--gpus 2", &[1.0][..])),
+            Err(error) => assert_mentions(format!("{options}: {error}"), &["--without driver", "libcuda"]),
+        }
+    });
 }
 
 #[test]

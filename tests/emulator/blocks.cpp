@@ -75,7 +75,8 @@ __attribute__((noinline)) void resume(Fiber& fiber) {
     if (!_setjmp(active->scheduler)) _longjmp(fiber.resume, 1);
 }
 
-template <class Visit> void for_each(Dim size, bool backwards, Dim& index, Visit visit) {
+template <class Visit>
+void for_each(Dim size, bool backwards, Dim& index, Visit visit) {
     const auto at = [=](unsigned step, unsigned count) { return backwards ? count - 1 - step : step; };
     for (unsigned z = 0; z < size.z; z++) {
         for (unsigned y = 0; y < size.y; y++) {

@@ -22,7 +22,8 @@ namespace {
 
 std::string rewrite_line(std::string line) {
     static const auto& shared = *new std::regex(R"(extern __shared__ (?:__align__\(\d+\) )?(\w+) (\w+)\[\];)");
-    static const auto& instruction = *new std::regex(R"re(asm\("([\w.]+) %0, %1;" : "=\w"(\(\w+\)) : "\w"(\(\w+\))\))re");
+    static const auto& instruction =
+        *new std::regex(R"re(asm\("([\w.]+) %0, %1;" : "=\w"(\(\w+\)) : "\w"(\(\w+\))\))re");
     static const auto& division = *new std::regex(" ([/%]) ");
     std::smatch found;
     if (line.find("asm(") != std::string::npos && std::regex_search(line, found, instruction)) {
@@ -48,8 +49,10 @@ std::string rewrite(const std::string& source) {
         if (line.find("__global__") == std::string::npos || !std::regex_search(line, found, kernel)) continue;
         const std::string max_threads = found[1].matched ? found[1].str() : "1024";
         const std::string barriers = source.find("__syncthreads") != std::string::npos ? "true" : "false";
-        entries += found.format("extern \"C\" const emulator::Entry emulated_$2 = {emulator::Launcher<$2>::run, "
-                                "emulator::Launcher<$2>::parameters, " + max_threads + ", " + barriers + "};\n");
+        entries += found.format(
+            "extern \"C\" const emulator::Entry emulated_$2 = {emulator::Launcher<$2>::run, "
+            "emulator::Launcher<$2>::parameters, " +
+            max_threads + ", " + barriers + "};\n");
     }
     return text + entries;
 }
@@ -71,10 +74,31 @@ bool run(const std::vector<std::string>& words) {
 bool compile(const std::string& stem, const std::string& text, bool contract) {
     const std::string home = setting("HOME");
     std::ofstream(stem + ".cpp") << text;
-    return run({"g++", "-std=c++17", "-O1", "-fexpensive-optimizations", "-march=native", "-w", "-pipe", "-shared",
-                "-fPIC", "-nostdlib", "-fno-exceptions", "-fno-strict-aliasing", "-fwrapv", "-fno-math-errno",
-                contract ? "-ffp-contract=fast" : "-ffp-contract=off", "-I", home + "/include", "-include",
-                "cuda_runtime.h", stem + ".cpp", "-o", stem + ".partial", home + "/driver/libcuda.so.1", "-lm", "-lc",
+    return run({"g++",
+                "-std=c++17",
+                "-O1",
+                "-fexpensive-optimizations",
+                "-march=native",
+                "-w",
+                "-pipe",
+                "-shared",
+                "-fPIC",
+                "-nostdlib",
+                "-fno-exceptions",
+                "-fno-strict-aliasing",
+                "-fwrapv",
+                "-fno-math-errno",
+                contract ? "-ffp-contract=fast" : "-ffp-contract=off",
+                "-I",
+                home + "/include",
+                "-include",
+                "cuda_runtime.h",
+                stem + ".cpp",
+                "-o",
+                stem + ".partial",
+                home + "/driver/libcuda.so.1",
+                "-lm",
+                "-lc",
                 "-lgcc"}) &&
            std::rename((stem + ".partial").c_str(), (stem + ".so").c_str()) == 0;
 }

@@ -37,7 +37,8 @@ constexpr size_t MAX_PARAMETER_BYTES = 4 << 10;
 void check_image(const char* image) {
     char kind[8];
     int architecture, major, minor;
-    if (std::sscanf(image, IMAGE_HEADER, kind, &architecture, &major, &minor) != 4) throw Refusal{CUDA_ERROR_INVALID_IMAGE};
+    if (std::sscanf(image, IMAGE_HEADER, kind, &architecture, &major, &minor) != 4)
+        throw Refusal{CUDA_ERROR_INVALID_IMAGE};
     const Version driver(setting("DRIVER"));
     const Version gpu(setting("CAPABILITY"));
     const bool is_ptx = std::strcmp(kind, "ptx") == 0;
@@ -145,7 +146,8 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
     return call(__func__, [&](Lock&) {
         healthy_gpu();
-        require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CUDA_ERROR_INVALID_VALUE, "it is not emulated");
+        require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CUDA_ERROR_INVALID_VALUE,
+                "it is not emulated");
         require(unsigned(value) <= MAX_SHARED_BYTES, CUDA_ERROR_INVALID_VALUE, "shared memory is past its limit");
         function->max_shared_bytes = value;
     });

@@ -49,7 +49,12 @@ int attribute(CUdevice_attribute which) {
 
 // The name and the description of each result that the emulator gives.
 CUresult describe(CUresult result, const char** text, bool name) {
-#define RESULT(code, description) {code, {#code, description}}
+#define RESULT(code, description) \
+    {                             \
+        code, {                   \
+            #code, description    \
+        }                         \
+    }
     static const auto& known = *new std::map<CUresult, std::pair<const char*, const char*>>{
         RESULT(CUDA_SUCCESS, "no error"),
         RESULT(CUDA_ERROR_INVALID_VALUE, "invalid argument"),

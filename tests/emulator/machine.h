@@ -146,7 +146,8 @@ void want(Mark mark);
 // Blocks the calling thread until the marks are reached, and counts it. `how` says in the log whether it would spin.
 void wait(Lock& lock, Gpu& gpu, const std::vector<Mark>& marks, const char* how);
 void wait_for_all(Lock& lock, Gpu& gpu);
-// Some calls may wait for the whole GPU while they keep other threads from launching. Complains if that could never end.
+// Some calls may wait for the whole GPU while they keep other threads from launching. Complains if that could never
+// end.
 void may_synchronize(const Gpu& gpu);
 
 // records.cpp

@@ -81,7 +81,8 @@ std::shared_ptr<Allocation> allocate(CUmemPoolHandle_st& pool, size_t bytes) {
     const CUdeviceptr address = CUdeviceptr(gpu.index + 1) << 48 | memory.next;
     memory.next += round_up(bytes + 1, 256);
     log(gpu, "allocate " + std::to_string(bytes));
-    return memory.allocations[address] = std::make_shared<Allocation>(Allocation{&gpu, address, bytes, &pool, &current_gpu()});
+    return memory.allocations[address] =
+               std::make_shared<Allocation>(Allocation{&gpu, address, bytes, &pool, &current_gpu()});
 }
 
 std::shared_ptr<Allocation> forget(CUdeviceptr address) {
@@ -249,7 +250,8 @@ CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute,
     return call(__func__, [&](Lock&) {
         check(*known(pool).gpu);
         const bool used = attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT;
-        require(used || attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, CUDA_ERROR_INVALID_VALUE, "it is not emulated");
+        require(used || attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, CUDA_ERROR_INVALID_VALUE,
+                "it is not emulated");
         *static_cast<cuuint64_t*>(value) = used ? pool->used : pool->reserved;
     });
 }

@@ -31,10 +31,10 @@ std::string source() {
         BARRIER
         to[threadIdx.x + SHIFT] = staged[blockDim.x - 1 - threadIdx.x];
     })";
-    const char* barrier = mistake == "no-barrier"       ? ""
-                          : mistake == "split-barrier"  ? "if (threadIdx.x < 8) __syncthreads();\nelse __syncthreads();"
-                          : mistake == "not-cuda"       ? "emulator::barrier(0);"
-                                                        : "__syncthreads();";
+    const char* barrier = mistake == "no-barrier"      ? ""
+                          : mistake == "split-barrier" ? "if (threadIdx.x < 8) __syncthreads();\nelse __syncthreads();"
+                          : mistake == "not-cuda"      ? "emulator::barrier(0);"
+                                                       : "__syncthreads();";
     text.replace(text.find("BARRIER"), 7, barrier);
     return text.replace(text.find("SHIFT"), 5, mistake == "overrun" ? "1" : "0");
 }

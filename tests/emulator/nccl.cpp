@@ -87,10 +87,12 @@ void add_up(Sum& sum) {
     for (const Span& addend : sum.addends) {
         const auto* values = reinterpret_cast<float*>(addend.open(*addend.allocation->gpu, sum.name));
         if (!values) return;
-        if (!is_injected("nccl-zeros")) std::transform(values, values + sum.count, totals.begin(), totals.begin(), std::plus());
+        if (!is_injected("nccl-zeros"))
+            std::transform(values, values + sum.count, totals.begin(), totals.begin(), std::plus());
     }
     for (const Span& result : sum.results) {
-        if (char* data = result.open(*result.allocation->gpu, sum.name)) std::memcpy(data, totals.data(), 4 * sum.count);
+        if (char* data = result.open(*result.allocation->gpu, sum.name))
+            std::memcpy(data, totals.data(), 4 * sum.count);
     }
     sum.finished = true;
 }
@@ -185,7 +187,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
 ncclResult_t ncclCommInitAll(ncclComm_t* comms, int count, const int* devices) {
     if (is_injected("nccl-refuses")) return ncclSystemError;
     return nccl_call(__func__, [&](Lock&) {
-        require(std::set(devices, devices + count).size() == size_t(count), CUDA_ERROR_NOT_PERMITTED, "a GPU is named twice");
+        require(std::set(devices, devices + count).size() == size_t(count), CUDA_ERROR_NOT_PERMITTED,
+                "a GPU is named twice");
         const auto clique = std::make_shared<Clique>(Clique{size_t(count)});
         for (int rank = 0; rank < count; rank++) comms[rank] = join(clique, rank, gpu_at(devices[rank]));
     });

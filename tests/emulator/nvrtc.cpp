@@ -53,8 +53,9 @@ nvrtcResult compile_for_real(_nvrtcProgram& program, std::vector<std::string> op
     // Its own cache needs private parts of the real driver.
     options.push_back("--no-cache");
     nvrtcProgram real;
-    nvrtcResult result = REAL(nvrtcCreateProgram)(&real, program.source.c_str(), nullptr, program.headers.size(),
-                                                  pointers(program.headers).data(), pointers(program.header_names).data());
+    nvrtcResult result =
+        REAL(nvrtcCreateProgram)(&real, program.source.c_str(), nullptr, program.headers.size(),
+                                 pointers(program.headers).data(), pointers(program.header_names).data());
     if (result != NVRTC_SUCCESS) return result;
     result = REAL(nvrtcCompileProgram)(real, options.size(), pointers(options).data());
     size_t size = 1;

@@ -204,7 +204,8 @@ void wait(Lock& lock, Gpu& gpu, const std::vector<Mark>& marks, const char* how)
     log(gpu, std::string("wait ") + how);
     write_totals();
     std::for_each(marks.begin(), marks.end(), want);
-    machine().changed.wait(lock, [&] { return std::all_of(marks.begin(), marks.end(), std::mem_fn(&Mark::is_reached)); });
+    machine().changed.wait(lock,
+                           [&] { return std::all_of(marks.begin(), marks.end(), std::mem_fn(&Mark::is_reached)); });
 }
 
 void wait_for_all(Lock& lock, Gpu& gpu) {

@@ -103,7 +103,7 @@ pub(in crate::devices) fn communicator(indices: &[u32]) -> Result<Box<dyn Commun
     Ok(Box::new(communicator))
 }
 
-/// An abort frees memory, so it may wait for the whole GPU. It cannot take the gate, whose holder may be waiting for it.
+/// An abort frees memory, so it may wait for the whole GPU. It cannot take the gate, whose holder may wait for it.
 fn wait_for_aborts(gpus: &[Arc<Gpu>]) -> Result<(), String> {
     let start = Instant::now();
     while let Some(gpu) = gpus.iter().find(|gpu| gpu.aborts.load(Ordering::Acquire) > 0) {

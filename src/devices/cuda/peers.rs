@@ -22,7 +22,8 @@ static BROKEN: AtomicBool = AtomicBool::new(false);
 
 /// Whether a copy stays off the host. Between GPUs that cannot reach each other, the driver stages it there.
 pub(in crate::devices) fn is_direct(from: u32, to: u32) -> bool {
-    !BROKEN.load(Ordering::Relaxed) && can_reach(from, to)
+    // Until a GPU is open, there may be no driver to ask.
+    !BROKEN.load(Ordering::Relaxed) && Gpu::find(from).is_some() && can_reach(from, to)
 }
 
 fn can_reach(from: u32, to: u32) -> bool {
