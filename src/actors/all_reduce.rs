@@ -37,8 +37,8 @@ static REDUCERS: Mutex<BTreeMap<Vec<(Device, u64)>, Attempt>> = Mutex::new(BTree
 pub(crate) struct Reducer {
     /// In the order of their devices.
     members: Vec<Client>,
-    /// The sums that the thread has yet to take or, once it has stopped, why it has.
-    inbox: Mutex<Result<Vec<Request>>>,
+    /// The sums that the thread has yet to take; `None` once it has stopped.
+    inbox: Mutex<Option<Vec<Request>>>,
     unparker: Unparker,
 }
 
@@ -99,7 +99,7 @@ impl Reducer {
         let communicator = devices::communicator(&members.iter().map(Client::device).collect::<Vec<_>>())?;
         let parker = Parker::new();
         let reducer =
-            Arc::new(Self { members, inbox: Mutex::new(Ok(Vec::new())), unparker: parker.unparker().clone() });
+            Arc::new(Self { members, inbox: Mutex::new(Some(Vec::new())), unparker: parker.unparker().clone() });
         let worker =
             Worker { reducer: reducer.clone(), communicator, waiting: VecDeque::new(), running: VecDeque::new() };
         let thread = std::thread::Builder::new().name("all-reduce".into()).spawn(move || worker.run(&parker));
@@ -108,33 +108,34 @@ impl Reducer {
 
     /// Whether it still works.
     pub(crate) fn is_running(&self) -> bool {
-        self.inbox.lock().is_ok()
+        self.inbox.lock().is_some()
     }
 
     pub(crate) fn has_member(&self, client: &Client) -> bool {
         self.members.iter().any(|member| member.is(client))
     }
 
-    /// Queues the sum of a view of `f32` on each member, all of one size above 0. Returns what each is to receive.
+    /// Queues the sum of a view of `f32` on each member, all of one size above 0. Returns what each is to receive,
+    /// or `None` if a member takes no more work or the thread has stopped.
     pub(crate) fn sum(
         &self,
         mut parts: Vec<(Client, Operand)>,
         site: Site,
-    ) -> Result<BTreeMap<Device, Pending<Parcel>>> {
+    ) -> Option<BTreeMap<Device, Pending<Parcel>>> {
         parts.sort_by_key(|(client, _)| client.device());
         let origin = Origin { site, caller: context::caller(), sent: None };
         let mut request = Request { parts: Vec::new(), callers: Callers { origin, replies: Vec::new() } };
         let mut sums = BTreeMap::new();
         for (client, operand) in parts {
-            let part = client.export(operand, Destination::AllReduce, site)?;
+            let part = client.export(operand, Destination::AllReduce, site).ok()?;
             let (reply, sum) = reply::channel();
             sums.insert(client.device(), part.follow_up(sum));
             request.parts.push(part);
             request.callers.replies.push(reply);
         }
-        self.inbox.lock().as_mut().map_err(|cause| Error::new(cause.kind(), cause.message()))?.push(request);
+        self.inbox.lock().as_mut()?.push(request);
         self.unparker.unpark();
-        Ok(sums)
+        Some(sums)
     }
 }
 
@@ -205,7 +206,7 @@ impl Worker {
     fn stop(self, Breakdown { device, error }: Breakdown) {
         let Self { reducer, communicator, waiting, running } = self;
         drop(communicator);
-        let late = std::mem::replace(&mut *reducer.inbox.lock(), Err(error.clone())).unwrap_or_default();
+        let late = reducer.inbox.lock().take().unwrap_or_default();
         if error.kind() != ErrorKind::DeviceLost {
             tracing::warn!(target: FALLBACK, "{error}; from now on these GPUs sum by copies");
         }

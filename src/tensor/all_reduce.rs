@@ -17,7 +17,7 @@ impl Tensor {
                 let (client, slot) = addend.slot().ok().filter(|(client, _)| reducer.has_member(client))?;
                 Some((client.clone(), addend.operand(slot)))
             };
-            let mut sums = reducer.sum(addends.iter().map(operand).collect::<Option<_>>()?, site).ok()?;
+            let mut sums = reducer.sum(addends.iter().map(operand).collect::<Option<_>>()?, site)?;
             let mut receive = |device: Device| {
                 let sum = sums.remove(&device).expect("each device has one part");
                 scope::creation("all_reduce", device, || Ok(Self::receive(addends[0].spec(), device, || Ok(sum))))

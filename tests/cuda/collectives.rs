@@ -9,8 +9,6 @@ use consort::{DType, Device, ErrorKind, Tensor};
 use crate::emulation::*;
 use crate::harness::{assert_mentions, floats, vector, wait_until};
 
-const BOTH_WAYS: [&str; 2] = ["--gpus 3", "--gpus 3 --without nccl"];
-
 fn parts(group: &Group, scale: f32) -> Vec<Tensor> {
     group.devices().iter().map(|&gpu| vector(&[1.0, 2.0], gpu) * (scale * (gpu.id().index + 1) as f32)).collect()
 }

@@ -10,6 +10,8 @@ use crate::harness::{rerun_under, role};
 
 pub(crate) const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/emulate-cuda");
 pub(crate) const CONSORT: &str = env!("CARGO_BIN_EXE_consort");
+/// Three GPUs, with NCCL and without it.
+pub(crate) const BOTH_WAYS: [&str; 2] = ["--gpus 3", "--gpus 3 --without nccl"];
 
 pub(crate) fn gpus<const N: usize>() -> [Device; N] {
     std::array::from_fn(|index| Device::Cuda(index as u32))

@@ -11,8 +11,6 @@ use serde_json::Value;
 use crate::emulation::*;
 use crate::harness::{assert_mentions, floats, wait_until};
 
-const BOTH_WAYS: [&str; 2] = ["--gpus 3", "--gpus 3 --without nccl"];
-
 /// The losses, the last line and the warnings of `consort train`.
 fn train(options: &str, arguments: &str) -> (Vec<f64>, Value, String) {
     let output = emulator(options).args([CONSORT, "train", "--json"]).args(arguments.split(' ')).output().unwrap();
