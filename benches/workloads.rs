@@ -29,8 +29,9 @@ use models::{Classifier, Cnn, Mlp};
 
 type Workload = fn(Device) -> Result<f64>;
 
-const WORKLOADS: [(&str, Workload); 11] = [
+const WORKLOADS: [(&str, Workload); 12] = [
     ("dispatch", dispatch),
+    ("tracked", tracked),
     ("roundtrip", roundtrip),
     ("chain", chain),
     ("matmul", matmul),
@@ -63,6 +64,16 @@ fn dispatch(device: Device) -> Result<f64> {
         Ok(())
     })?;
     Ok(seconds / 100_000.0)
+}
+
+fn tracked(device: Device) -> Result<f64> {
+    let w = Tensor::ones([16], DType::F32, device).requires_grad();
+    let seconds = median_seconds(9, || {
+        let x = (0..20_000).fold(Tensor::ones([4, 16], DType::F32, device), |x, _| &x + &w);
+        assert_eq!(x.to_vec::<f32>()?[0], 20_001.0);
+        Ok(())
+    })?;
+    Ok(seconds / 20_000.0)
 }
 
 fn roundtrip(device: Device) -> Result<f64> {
