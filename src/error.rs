@@ -181,6 +181,13 @@ impl Error {
         )
     }
 
+    /// A new error for one that a user's closure has returned. That may have been returned before, or come from
+    /// elsewhere, so it says nothing about this device.
+    pub(crate) fn adopted(self) -> Self {
+        let kind = if self.kind() == ErrorKind::DeviceLost { ErrorKind::Engine } else { self.kind() };
+        Self::new(kind, self.report().to_string())
+    }
+
     /// Ties the error to the operation that raised it, after which it is owed to somebody.
     /// Returns false if it already belongs to an earlier operation.
     pub(crate) fn attribute(&self, site: Site, device: Device, shapes: impl FnOnce() -> Vec<Vec<usize>>) -> bool {
@@ -258,7 +265,7 @@ impl std::error::Error for Error {}
 
 /// Turns a panic in `what` into an error.
 #[inline(always)]
-pub(crate) fn caught<T>(what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn catch_panic<T>(what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
         .unwrap_or_else(|panic| Err(Error::from_panic(ErrorKind::Engine, what, &*panic)))
 }

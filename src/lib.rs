@@ -19,12 +19,13 @@
 //!
 //! A [`Job`] gives work a priority and a timeout, and a [`Scheduler`] spreads an application's jobs over devices.
 //! [`nn`] has modules and layers, [`train`] has optimizers and [`DataParallel`](train::DataParallel),
-//! [`library`] reads and writes files, and [`profile`] shows where the time went.
+//! [`library`] reads and writes files, [`custom`] adds operations of your own, and [`profile`] shows where the time went.
 //!
 //! Public names keep working from one release to the next. The exception is what takes or gives the types of wgpu and
 //! tch, whose versions follow the engines'.
 
 mod actors;
+pub mod custom;
 mod devices;
 mod error;
 pub mod library;
@@ -36,14 +37,14 @@ mod scheduler;
 mod tensor;
 pub mod train;
 
-#[cfg(feature = "fault-injection")]
-pub use actors::faults;
 pub use actors::{
     Activity, Client, Generator, Job, JobHandle, Memory, Priority, Status, get_client, get_client_async, reopen,
     reopen_async, seed, shutdown, shutdown_async, statuses, sync_all, sync_all_async,
 };
 #[cfg(feature = "wgpu")]
 pub use devices::adopt_wgpu;
+#[cfg(feature = "fault-injection")]
+pub use devices::faults;
 pub use devices::{Device, DeviceId, DeviceInfo, devices, set_threads};
 pub use error::{Error, ErrorKind, Result, Shortage};
 pub use half::{bf16, f16};
@@ -54,8 +55,8 @@ pub use scheduler::{Batcher, Batching, Replica, ReplicaStatus, Scheduler, Schedu
 #[cfg(feature = "tch")]
 pub use tch;
 pub use tensor::{
-    AttentionOptions, ConvOptions, CrossEntropyOptions, Gradients, Integer, Integers, Operand, Pair, PoolOptions,
-    QuantizedParts, Reduction, Slice, Slices, Tensor, recompute,
+    AttentionOptions, ConvOptions, CrossEntropyOptions, Elements, Gradients, Integer, Integers, Operand, Pair,
+    PoolOptions, QuantizedParts, Reduction, Slice, Slices, Tensor, recompute,
 };
 /// The version of wgpu that [`adopt_wgpu`] takes a device from.
 #[cfg(feature = "wgpu")]

@@ -8,7 +8,7 @@ mod mailbox;
 #[path = "../src/actors/reply.rs"]
 mod reply;
 
-mod sync {
+mod primitives {
     pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU8, Ordering};
     pub(crate) use loom::sync::{Arc, Condvar, MutexGuard};
 
@@ -28,7 +28,7 @@ mod sync {
         condvar.wait(guard).unwrap()
     }
 
-    pub(crate) fn shielded(foreign: impl FnOnce()) {
+    pub(crate) fn ignore_panic(foreign: impl FnOnce()) {
         foreign();
     }
 
@@ -41,7 +41,7 @@ use std::task::{Wake, Waker};
 use loom::future::block_on;
 use loom::thread::spawn;
 use mailbox::{Batch, LANES, Load};
-use sync::Arc;
+use primitives::Arc;
 
 type Mailbox<M> = Arc<mailbox::Mailbox<M, &'static str>>;
 
@@ -59,8 +59,8 @@ fn mailbox<M>(messages: usize) -> Mailbox<M> {
 /// Waits for room, as a client does.
 fn post<M>(mailbox: &Mailbox<M>, lane: usize, bytes: usize, message: M) {
     loop {
-        if let Some(desk) = mailbox.enter(lane, 1) {
-            desk.post(lane, bytes, false, |_| message);
+        if let Some(guard) = mailbox.enter(lane, 1) {
+            guard.post(lane, bytes, false, |_| message);
             return;
         }
         mailbox.room(lane, 1).map(block_on);
@@ -87,7 +87,7 @@ fn a_parked_actor_wakes_for_every_message_and_free() {
         while messages.len() + frees.len() < 3 {
             let batch = take(&mailbox, 0);
             messages.extend(batch.messages);
-            frees.extend(batch.frees);
+            frees.extend(batch.frees.iter().map(|free| free.slot));
         }
         assert_eq!((messages, frees), (vec![1, 2], vec![7]));
     });
@@ -126,7 +126,7 @@ fn closing_wakes_the_actor_and_a_sender_that_waits_and_loses_no_message() {
         let mailbox = mailbox(1);
         let (sender, closer) = (mailbox.clone(), mailbox.clone());
         let sent = spawn(move || {
-            let accepted = sender.enter(0, 1).map(|desk| desk.post(0, 0, false, |_| ())).is_some();
+            let accepted = sender.enter(0, 1).map(|guard| guard.post(0, 0, false, |_| ())).is_some();
             sender.room(0, 1).map(block_on);
             usize::from(accepted)
         });
@@ -162,7 +162,7 @@ fn a_transfer_is_either_there_or_wakes_its_actor() {
         let (mailbox, (sender, receiver)) = (mailbox(1), reply::channel());
         spawn(move || sender.send(5));
         if !receiver.is_ready(&Waker::from(std::sync::Arc::new(Arrival(mailbox.clone())))) {
-            assert_eq!(take(&mailbox, 0).notices, ["arrived"]);
+            assert!(matches!(take(&mailbox, 0).controls[..], [(_, "arrived")]));
         }
         assert_eq!(receiver.take(), Some(5));
     });

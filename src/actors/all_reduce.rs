@@ -15,11 +15,14 @@ use std::time::Duration;
 use crossbeam_utils::sync::{Parker, Unparker};
 use parking_lot::Mutex;
 
+use super::answer::Answer;
+use super::client::Client;
 use super::message::{Destination, Origin};
+use super::pending::Pending;
+use super::primitives::{IS_ACTOR, catch_engine_panic};
 use super::reply::{self, Sender};
-use super::sync::{IS_ACTOR, guarded};
-use super::{Client, Pending, context, ledger};
-use crate::devices::{self, Breakdown, Communicator, FALLBACK, Parcel, Placed};
+use super::{context, unreported};
+use crate::devices::{self, Breakdown, Communicator, FALLBACK, OnDevice, Payload};
 use crate::error::{Site, error};
 use crate::ops::Operand;
 use crate::{Device, Error, ErrorKind, Result};
@@ -54,14 +57,14 @@ impl fmt::Debug for Reducer {
 
 /// A sum whose parts are on their way.
 struct Request {
-    parts: Vec<Pending<Parcel>>,
+    parts: Vec<Answer<Payload>>,
     callers: Callers,
 }
 
 /// Who asked for a sum, and where each device expects it.
 struct Callers {
     origin: Origin,
-    replies: Vec<Sender<Result<Parcel>>>,
+    replies: Vec<Sender<Result<Payload>>>,
 }
 
 impl Callers {
@@ -84,7 +87,7 @@ impl Reducer {
     fn find(clients: &[Client], tries_again: bool) -> Result<Arc<Self>, String> {
         let mut members = clients.to_vec();
         members.sort_by_key(Client::device);
-        let key = members.iter().map(|member| (member.device(), member.0.generation)).collect();
+        let key = members.iter().map(|member| (member.device(), member.0.life.generation)).collect();
         let mut reducers = REDUCERS.lock();
         let latest = reducers.entry(key).or_default();
         if tries_again && latest.get().is_some_and(|made| !made.as_ref().is_ok_and(|reducer| reducer.is_running())) {
@@ -121,15 +124,15 @@ impl Reducer {
         &self,
         mut parts: Vec<(Client, Operand)>,
         site: Site,
-    ) -> Option<BTreeMap<Device, Pending<Parcel>>> {
+    ) -> Option<BTreeMap<Device, Pending<Payload>>> {
         parts.sort_by_key(|(client, _)| client.device());
-        let origin = Origin { site, caller: context::caller(), sent: None };
+        let origin = Origin { site, caller: context::caller(), trace: None };
         let mut request = Request { parts: Vec::new(), callers: Callers { origin, replies: Vec::new() } };
         let mut sums = BTreeMap::new();
         for (client, operand) in parts {
             let part = client.export(operand, Destination::AllReduce, site).ok()?;
             let (reply, sum) = reply::channel();
-            sums.insert(client.device(), part.follow_up(sum));
+            sums.insert(client.device(), Pending(part.follow_up(sum)));
             request.parts.push(part);
             request.callers.replies.push(reply);
         }
@@ -160,7 +163,7 @@ impl Worker {
         };
         let mut losses: Vec<Loss> = self.reducer.members.iter().cloned().map(watch).collect();
         let breakdown = loop {
-            match guarded(|| Ok(self.advance(&mut losses, &waker))) {
+            match catch_engine_panic(|| Ok(self.advance(&mut losses, &waker))) {
                 Ok(Ok(())) if self.waiting.is_empty() && self.running.is_empty() => parker.park(),
                 Ok(Ok(())) => parker.park_timeout(TICK),
                 Ok(Err(breakdown)) => break breakdown,
@@ -178,7 +181,7 @@ impl Worker {
         }
         while let Some(sums) = self.communicator.poll(waker)? {
             let Callers { replies, .. } = self.running.pop_front().expect("it was started");
-            replies.into_iter().zip(sums).for_each(|(reply, sum)| reply.send(Ok(Parcel::Placed(sum))));
+            replies.into_iter().zip(sums).for_each(|(reply, sum)| reply.send(Ok(Payload::OnDevice(sum))));
         }
         for loss in losses {
             if let Poll::Ready(breakdown) = loss.as_mut().poll(&mut Context::from_waker(waker)) {
@@ -189,11 +192,11 @@ impl Worker {
     }
 
     fn start(&mut self, Request { parts, callers }: Request) {
-        let placed = |part: &Pending<Parcel>| match part.take(&callers.origin)? {
-            Parcel::Placed(placed) => Ok(placed),
-            Parcel::Host(_) => Err(error!(Engine, "a part of an all-reduce has left its device")),
+        let placed = |part: &Answer<Payload>| match part.take(callers.origin.site, callers.origin.caller)? {
+            Payload::OnDevice(placed) => Ok(placed),
+            Payload::Host(_) => Err(error!(Engine, "a part of an all-reduce has left its device")),
         };
-        match parts.iter().map(placed).collect::<Result<Vec<Placed>>>() {
+        match parts.iter().map(placed).collect::<Result<Vec<OnDevice>>>() {
             Ok(parts) => {
                 self.communicator.start(parts);
                 self.running.push_back(callers);
@@ -214,8 +217,8 @@ impl Worker {
         for callers in running.into_iter().chain(waiting.into_iter().chain(late).map(|request| request.callers)) {
             let own = Error::new(error.kind(), error.message());
             own.attribute(callers.origin.site, device, Vec::new);
-            ledger::record(callers.origin.caller, device, &own, true);
-            culprit.0.heed(&own);
+            unreported::record(callers.origin.caller, device, &own, true);
+            culprit.0.mark_if_lost(&own);
             callers.fail(&own);
         }
     }

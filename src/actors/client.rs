@@ -5,16 +5,24 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
-use super::ledger::{self, Caller};
-use super::mailbox::{Desk, Load, Ticket};
-use super::message::{Destination, Export, Import, Map, Message, Notice, Origin, Reach, Run, Task};
-use super::report::Sent;
-use super::shared::{COSTLY, Shared};
-use super::sync::may_block;
-use super::{Generator, Memory, Pending, Priority, Status, context, reply};
-use crate::devices::{self, HostBuffer, Parcel};
-use crate::error::{Site, ensure};
-use crate::ops::{MapOp, Op, Operand, Slot, Spec, Target};
+use super::answer::Answer;
+use super::control::Control;
+use super::gauges::Memory;
+use super::generator::Generator;
+use super::handle::{ActorHandle, COSTLY};
+use super::limits::OVERSHOOT;
+use super::mailbox::{Load, MailboxGuard, SeqNo};
+use super::message::{BarrierScope, Destination, Export, Import, Item, Message, Origin, Task, Validation};
+use super::pending::Pending;
+use super::primitives::may_block;
+use super::priority::Priority;
+use super::status::Status;
+use super::trace::TraceContext;
+use super::unreported::{self, Caller};
+use super::{context, reply};
+use crate::devices::{self, HostBuffer, Payload};
+use crate::error::{Site, ensure, error};
+use crate::ops::{Instruction, Operand, Slot, Spec, Target};
 use crate::{DType, Device, Error, Result};
 
 /// A handle to a device's actor, from [`get_client`](crate::get_client). Cheap to clone, and usable on any thread.
@@ -31,22 +39,23 @@ use crate::{DType, Device, Error, Result};
 /// # Ok::<(), consort::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Client(pub(super) &'static Shared);
+pub struct Client(pub(super) &'static ActorHandle);
 
 impl Client {
-    /// The name of the actor, such as `actor<cpu:0>` or `actor<libtorch<cuda:0>>`.
+    /// The name of the actor, such as `actor<cpu:0>` or `actor<libtorch<mps>>`.
     pub fn name(&self) -> &'static str {
         &self.0.name
     }
 
     /// The device that the actor owns.
     pub fn device(&self) -> Device {
-        self.0.device
+        self.0.device()
     }
 
     /// Whether the device can hold and compute with a dtype.
+    #[inline]
     pub fn supports_dtype(&self, dtype: DType) -> bool {
-        self.0.started.get().and_then(Option::as_ref).is_none_or(|dtypes| dtypes.contains(&dtype))
+        self.0.life.opened().is_none_or(|opened| opened.dtypes.contains(&dtype))
     }
 
     /// Seeds this device's default generator. Operations that are already queued keep their numbers.
@@ -63,33 +72,36 @@ impl Client {
     /// queued: the job or, outside any, the thread. Others' failures are theirs to collect.
     #[track_caller]
     pub fn sync(&self) -> Result<()> {
-        let (caller, barrier) = (context::caller(), self.barrier(Site::here("sync")));
-        self.verdict(caller, barrier.wait())
+        let caller = context::caller();
+        let barrier = self.barrier(Site::here("sync"));
+        self.conclude_sync(caller, barrier.wait())
     }
 
     /// As [`sync`](Self::sync), on any executor. The barrier is queued by this call, not by the first poll, and it
     /// answers for the job or thread that made this call. Dropping the future loses nothing.
     #[track_caller]
     pub fn sync_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        let (client, caller, barrier) = (self.clone(), context::caller(), self.barrier(Site::here("sync")));
-        async move { client.verdict(caller, barrier.get().await) }
+        let client = self.clone();
+        let caller = context::caller();
+        let barrier = self.barrier(Site::here("sync"));
+        async move { client.conclude_sync(caller, barrier.get().await) }
     }
 
-    fn verdict(&self, caller: Caller, barrier: Result<Memory>) -> Result<()> {
-        barrier.and_then(|_| ledger::collect(caller, Some(self.device())).map_or(Ok(()), Err))
+    fn conclude_sync(&self, caller: Caller, barrier: Result<Memory>) -> Result<()> {
+        barrier.and_then(|_| unreported::collect(caller, Some(self.device())).map_or(Ok(()), Err))
     }
 
     /// The device's use of memory, once everything queued before has finished, whichever job it belongs to.
     /// [`status`](Self::status) does not wait.
     #[track_caller]
     pub fn memory(&self) -> Result<Memory> {
-        self.question(None, Site::here("memory"), |reply| Message::Barrier(Reach::All, reply)).wait()
+        self.question(None, Site::here("memory"), |reply| Message::Barrier(BarrierScope::All, reply)).wait()
     }
 
     /// As [`memory`](Self::memory), on any executor.
     #[track_caller]
     pub fn memory_async(&self) -> impl Future<Output = Result<Memory>> + Send + use<> {
-        self.question(None, Site::here("memory"), |reply| Message::Barrier(Reach::All, reply)).get()
+        self.question(None, Site::here("memory"), |reply| Message::Barrier(BarrierScope::All, reply)).get()
     }
 
     /// What the actor is doing. This never waits for it, so it works on one that is stuck.
@@ -111,7 +123,7 @@ impl Client {
         Ok(())
     }
 
-    /// Whether the actor may skip operations whose results nobody can read, and join elementwise ones into one kernel.
+    /// Whether the actor may skip operations whose results nobody can read, and join several into one kernel.
     /// It is on at first, unless `CONSORT_LOOK_AHEAD` is `off`. Turn it off to see each operation by itself in a trace.
     pub fn set_look_ahead(&self, on: bool) {
         self.0.set_look_ahead(on);
@@ -119,51 +131,33 @@ impl Client {
 
     /// Has the actor give back the memory that it keeps for reuse, as an application may when it falls idle.
     pub fn trim(&self) {
-        self.0.mailbox.notify(Notice::Trim);
+        self.0.mailbox.notify(Control::Trim);
     }
 
     pub(super) fn barrier(&self, site: Site) -> Pending<Memory> {
-        let reach = if context::caller().account.is_job() { Reach::Own } else { Reach::All };
-        self.question(None, site, |reply| Message::Barrier(reach, reply))
+        let scope = if context::caller().owner.is_job() { BarrierScope::Own } else { BarrierScope::All };
+        self.question(None, site, |reply| Message::Barrier(scope, reply))
     }
 
     pub(crate) fn generator(&self) -> &'static Generator {
         &self.0.generator
     }
 
-    /// Queues an operation, and returns the slots of its outputs. The handles of `given_up` end in the same step, so
-    /// that the actor is sure to see that this is their last use.
-    pub(crate) fn run(
-        &self,
-        op: Op,
-        inputs: SmallVec<[Operand; 3]>,
-        outputs: &[Spec],
-        given_up: &[Slot],
-        site: Site,
-    ) -> Result<SmallVec<[Slot; 4]>> {
-        let envelope = self.envelope(site);
-        let backtrace = op.checks_values().then(|| Box::new(Backtrace::capture()));
-        let pressing = !op.is_elementwise() && outputs[0].bytes() >= COSTLY;
-        let outputs = outputs.iter().map(|&spec| Target { slot: 0, spec }).collect();
-        let mut run = Box::new(Run { op, inputs, outputs, backtrace, verdict: None });
-        let mut desk = self.0.enter(envelope.lane)?;
-        run.outputs.iter_mut().for_each(|output| output.slot = desk.new_slot());
-        let slots = run.outputs.iter().map(|output| output.slot).collect();
-        given_up.iter().for_each(|&slot| desk.free(slot));
-        envelope.post(desk, pressing, Message::Run(run));
-        Ok(slots)
-    }
-
-    /// As [`run`](Self::run), for the operations that a [`Map`] can hold. It allocates nothing, and leaves it to `run`
-    /// to wait for room or to fail.
+    /// Queues an instruction, whose outputs get their slots here, and returns those.
     #[inline(always)]
-    pub(crate) fn map(&self, op: MapOp, inputs: [Slot; 2], given_up: [bool; 2], site: Site) -> Option<Slot> {
+    pub(crate) fn submit(&self, mut instruction: Instruction, site: Site) -> Result<SmallVec<[Slot; 4]>> {
         let envelope = self.envelope(site);
-        let mut desk = self.0.mailbox.enter(envelope.lane as usize, 1)?;
-        let output = desk.new_slot();
-        (0..2).filter(|&input| given_up[input]).for_each(|input| desk.free(inputs[input]));
-        envelope.post(desk, false, Message::Map(Map { op, inputs, output }));
-        Some(output)
+        let validation = || Box::new(Validation { backtrace: Backtrace::capture(), outcome: None });
+        let validation = instruction.op.checks_values().then(validation);
+        let pressing = !instruction.op.is_elementwise() && instruction.outputs[0].meta.bytes >= COSTLY;
+        let mut guard = self.enter(envelope.priority)?;
+        let mut slots = SmallVec::new();
+        for output in &mut instruction.outputs {
+            output.slot = guard.new_slot();
+            slots.push(output.slot);
+        }
+        envelope.post(guard, pressing, Message::Run(instruction, validation));
+        Ok(slots)
     }
 
     /// Asks for a view's elements.
@@ -171,58 +165,111 @@ impl Client {
         self.question(None, site, |reply| Message::Read(input, reply))
     }
 
+    /// Asks for the element of a view that has one.
+    pub(crate) fn read_item(&self, input: Operand, site: Site) -> Pending<Item> {
+        self.question(None, site, |reply| Message::ReadItem(input, reply))
+    }
+
     /// As [`read`](Self::read), for another actor to receive. It waits for room.
-    pub(crate) fn send(&self, input: Operand, to: Device, site: Site) -> Result<Pending<Parcel>> {
-        self.export(input, Destination::Device(to), site)
+    pub(crate) fn send(&self, input: Operand, to: Device, site: Site) -> Result<Pending<Payload>> {
+        self.export(input, Destination::Device(to), site).map(Pending)
     }
 
-    pub(super) fn export(&self, input: Operand, to: Destination, site: Site) -> Result<Pending<Parcel>> {
-        let (envelope, (reply, answer)) = (self.envelope(site), reply::channel());
-        let (message, desk) = (Message::Send(Box::new(Export { input, to, reply })), self.0.enter(envelope.lane)?);
-        Ok(Pending::new(answer, self.0, envelope.post(desk, true, message)))
+    pub(super) fn export(&self, input: Operand, to: Destination, site: Site) -> Result<Answer<Payload>> {
+        let envelope = self.envelope(site);
+        let (reply, cell) = reply::channel();
+        let message = Message::Send(Box::new(Export { input, to, reply }));
+        let guard = self.enter(envelope.priority)?;
+        Ok(Answer::new(cell, self.0, envelope.post(guard, true, message)))
     }
 
-    /// A question always passes, except on an actor's thread: there it is not even queued, or a subscriber that reads
-    /// at every event would feed itself for ever.
+    /// Queues a read or a barrier, however full the mailbox is. On an actor's thread it is refused, because a subscriber
+    /// that reads at every event would feed itself for ever.
     pub(super) fn question<T>(
         &self,
-        lane: Option<Priority>,
+        priority: Option<Priority>,
         site: Site,
         message: impl FnOnce(reply::Sender<Result<T>>) -> Message,
     ) -> Pending<T> {
         if let Err(refusal) = may_block() {
             return Pending::ready(Err(refusal));
         }
-        let (mut envelope, (reply, answer)) = (self.envelope(site), reply::channel());
-        envelope.lane = lane.unwrap_or(envelope.lane);
-        match self.0.mailbox.enter(envelope.lane as usize, usize::MAX) {
-            Some(desk) => Pending::new(answer, self.0, envelope.post(desk, true, message(reply))),
-            // It gets the loss as its answer, once the actor has wound up.
-            None => Pending::new(answer, self.0, Ticket::MAX),
-        }
+        let mut envelope = self.envelope(site);
+        envelope.priority = priority.unwrap_or(envelope.priority);
+        let (reply, cell) = reply::channel();
+        let seq = match self.0.mailbox.enter(envelope.priority as usize, usize::MAX) {
+            Some(guard) => envelope.post(guard, true, message(reply)),
+            // It gets the loss as its answer, once the actor is gone.
+            None => SeqNo::MAX,
+        };
+        Pending(Answer::new(cell, self.0, seq))
     }
 
     /// Makes a slot for data that is on its way. Since its sender was queued first, no cycle of waits can form.
-    pub(crate) fn receive(&self, data: Pending<Parcel>, spec: Spec, site: Site) -> Result<Slot> {
+    pub(crate) fn receive(&self, Pending(data): Pending<Payload>, spec: Spec, site: Site) -> Result<Slot> {
         // What goes straight from GPU to GPU takes no host memory. If it counted, a sum that is under way would keep
         // the rest of the backward pass from being queued.
-        let to = self.device();
-        let is_direct =
-            |from| devices::are_linked_gpus(&[from, to]) && (from == to || !devices::crosses_host(from, to));
-        let queued_bytes = if data.source().is_some_and(|(from, _)| is_direct(from)) { 0 } else { spec.bytes() };
+        let is_direct = data.source().is_some_and(|(from, _)| devices::stays_on_gpus(from, self.device()));
+        let queued_bytes = if is_direct { 0 } else { spec.bytes() };
         let envelope = self.envelope(site);
-        let mut import = Box::new(Import { data, output: Target { slot: 0, spec }, queued_bytes });
-        let mut desk = self.0.enter(envelope.lane)?;
-        let slot = desk.new_slot();
+        let mut import = Box::new(Import { data, output: Target::new(0, &spec), queued_bytes });
+        let mut guard = self.enter(envelope.priority)?;
+        let slot = guard.new_slot();
         import.output.slot = slot;
-        envelope.post(desk, spec.bytes() >= COSTLY, Message::Receive(import));
+        envelope.post(guard, spec.bytes() >= COSTLY, Message::Receive(import));
         Ok(slot)
     }
 
     #[inline(always)]
     fn envelope(&self, site: Site) -> Envelope {
-        let (caller, lane) = context::sending_to(self.0);
-        Envelope { origin: Origin { site, caller, sent: Sent::if_traced() }, lane }
+        let (caller, priority) = context::sending_to(self.0);
+        Envelope { origin: Origin { site, caller, trace: TraceContext::capture(context::job_name) }, priority }
+    }
+
+    /// Takes the mailbox's lock, once it has room at this priority.
+    #[inline(always)]
+    fn enter(&self, priority: Priority) -> Result<Guard> {
+        self.0.mailbox.enter(priority as usize, 1).map_or_else(|| self.enter_crowded(priority), Ok)
+    }
+
+    #[cold]
+    fn enter_crowded(&self, priority: Priority) -> Result<Guard> {
+        let mailbox = &self.0.mailbox;
+        let lane = priority as usize;
+        while context::may_block_here() && self.loss().is_none() {
+            // A cancelled job should return soon, so it waits only at the hard cap. Its operations are still queued,
+            // because it may have shared their results.
+            let has_ended = context::check().is_err();
+            let times = if has_ended { OVERSHOOT } else { 1 };
+            if let Some(guard) = mailbox.enter(lane, times) {
+                return Ok(guard);
+            }
+            match mailbox.room(lane, times) {
+                Some(room) if has_ended => {
+                    context::job().inspect(|job| job.cancel_queued());
+                    pollster::block_on(room);
+                }
+                Some(room) => drop(context::block_on(async { Ok(room.await) })),
+                None => {}
+            }
+        }
+        context::note_crowded(self.0);
+        mailbox.enter(lane, OVERSHOOT).ok_or_else(|| self.refusal(priority))
+    }
+
+    /// Why the mailbox takes no more. Until the caller has seen it, all of its operations share one error.
+    fn refusal(&self, priority: Priority) -> Error {
+        let device = self.device();
+        let Load { messages, bytes } = self.0.mailbox.limit();
+        let error = match self.loss() {
+            Some(_) => self.0.life.loss_error(),
+            None => error!(
+                Overloaded,
+                "{device} is overloaded: {OVERSHOOT} times its bound of {messages} messages or {bytes} bytes is queued \
+                 at {priority} priority; await more often, or run fewer jobs at once"
+            ),
+        };
+        unreported::unseen(context::caller().owner, device, error.kind()).unwrap_or(error)
     }
 
     #[inline]
@@ -237,30 +284,35 @@ impl Client {
 
     /// Why the device is lost, if it is known to be.
     pub(crate) fn loss(&self) -> Option<&'static Error> {
-        self.0.loss()
+        self.0.life.loss()
     }
 
-    /// Comes when the queue has had room at this priority.
+    /// Waits until the queue has room at this priority.
     pub(crate) async fn room(&self, priority: Priority) {
         self.0.room(priority).await;
     }
 
     /// The messages that are queued or running.
     pub(crate) fn backlog(&self) -> usize {
-        self.0.gauges.queued(self.0) + usize::from(self.0.gauges.is_running())
+        self.0.queued() + usize::from(self.0.gauges.current().is_some())
     }
 
     /// Comes when the device has been lost, and its work has failed.
     pub(crate) async fn until_lost(&self) -> Error {
-        self.0.until_gone().await
+        self.0.life.until_gone().await
     }
 
     /// Refuses to mix this client's tensors with another's.
+    #[inline]
     pub(crate) fn require_same(&self, other: &Self) -> Result<()> {
-        let (here, there) = (self.device(), other.device());
+        if self.is(other) {
+            return Ok(());
+        }
+        let here = self.device();
+        let there = other.device();
         ensure!(here == there, Device, "operands are on {here} and {there}; move one with `to`");
-        match [self, other].into_iter().find(|client| !self.is(other) && client.loss().is_some()) {
-            Some(old) => Err(old.0.loss_error()),
+        match [self, other].into_iter().find(|client| client.loss().is_some()) {
+            Some(old) => Err(old.0.life.loss_error()),
             None => Ok(()),
         }
     }
@@ -276,23 +328,18 @@ impl fmt::Debug for Client {
     }
 }
 
+type Guard = MailboxGuard<'static, Task, Control>;
+
 /// All of a task but its message.
 struct Envelope {
     origin: Origin,
-    lane: Priority,
+    priority: Priority,
 }
 
 impl Envelope {
     #[inline(always)]
-    fn post(self, desk: Desk<Task, Notice>, pressing: bool, message: Message) -> Ticket {
-        let Self { origin, lane } = self;
-        desk.post(lane as usize, message.bytes(), pressing, |ticket| Task {
-            message,
-            origin,
-            ticket,
-            lane,
-            urgency: lane,
-            withdrawn: false,
-        })
+    fn post(self, guard: Guard, pressing: bool, message: Message) -> SeqNo {
+        let Self { origin, priority } = self;
+        guard.post(priority as usize, message.bytes(), pressing, |seq| Task { message, origin, seq, priority })
     }
 }

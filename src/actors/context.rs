@@ -4,26 +4,13 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use futures_lite::future::{or, pending};
-use smallvec::SmallVec;
 
-use super::Priority;
-use super::ledger::{Account, Caller};
-use super::running::RunningJob;
-use super::shared::Shared;
-use super::sync::IS_ACTOR;
+use super::handle::ActorHandle;
+use super::primitives::IS_ACTOR;
+use super::priority::Priority;
+use super::running::{Actors, RunningJob, include};
+use super::unreported::{Caller, OwnerId};
 use crate::Result;
-
-pub(super) type Actors = SmallVec<[&'static Shared; 2]>;
-
-/// Adds an actor to a set, and returns whether it was new.
-#[inline(always)]
-pub(super) fn include(actors: &mut Actors, actor: &'static Shared) -> bool {
-    let new = !actors.iter().any(|&other| std::ptr::eq(other, actor));
-    if new {
-        actors.push(actor);
-    }
-    new
-}
 
 /// A stay in a job: one poll of its future, or one blocking call.
 struct Scope {
@@ -36,21 +23,21 @@ struct Scope {
 
 impl Drop for Scope {
     fn drop(&mut self) {
-        // What was queued after the job ended has yet to be withdrawn.
+        // What was queued after the job ended has yet to be cancelled.
         if !self.reached.is_empty() && self.job.check().is_err() {
-            self.job.withdraw();
+            self.job.cancel_queued();
         }
     }
 }
 
 struct Thread {
-    account: Account,
+    owner: OwnerId,
     scope: RefCell<Option<Scope>>,
 }
 
 impl Drop for Thread {
     fn drop(&mut self) {
-        let unseen = self.account.close();
+        let unseen = self.owner.close();
         // Subscribers' own thread-locals may be gone by now, and a panic here would abort the process.
         if !unseen.is_empty() {
             let _ = std::thread::Builder::new().spawn(|| drop(unseen)).map(std::thread::JoinHandle::join);
@@ -59,9 +46,10 @@ impl Drop for Thread {
 }
 
 thread_local! {
-    static THREAD: Thread = Thread { account: Account::open(false, None), scope: RefCell::new(None) };
-    /// The thread's next call on its own behalf. It is quicker to reach, and has no account while that is not the way.
-    static OWN: Cell<Caller> = const { Cell::new(Caller { account: Account::NONE, call: 0 }) };
+    static THREAD: Thread = Thread { owner: OwnerId::open(false, None), scope: RefCell::new(None) };
+    /// The thread's next call on its own behalf, which is quicker to reach here than through `THREAD`. Its owner is
+    /// `NONE` until the first such call, and whenever the thread has entered or left a job since the last.
+    static OWN: Cell<Caller> = const { Cell::new(Caller { owner: OwnerId::NONE, call: 0 }) };
 }
 
 fn with_scope<T>(look: impl FnOnce(&mut Scope) -> T) -> Option<T> {
@@ -69,18 +57,18 @@ fn with_scope<T>(look: impl FnOnce(&mut Scope) -> T) -> Option<T> {
 }
 
 #[inline(always)]
-fn next_call(actor: Option<&'static Shared>) -> (Caller, Priority) {
+fn next_call(actor: Option<&'static ActorHandle>) -> (Caller, Priority) {
     let own = OWN.with(|own| own.replace(Caller { call: own.get().call + 1, ..own.get() }));
-    if own.account == Account::NONE { next_call_in_general(actor) } else { (own, Priority::Normal) }
+    if own.owner == OwnerId::NONE { next_call_in_general(actor) } else { (own, Priority::Normal) }
 }
 
 #[inline(never)]
-fn next_call_in_general(actor: Option<&'static Shared>) -> (Caller, Priority) {
+fn next_call_in_general(actor: Option<&'static ActorHandle>) -> (Caller, Priority) {
     let next = |thread: &Thread| match &mut *thread.scope.borrow_mut() {
         None => {
             let call = OWN.get().call;
-            OWN.set(Caller { account: thread.account, call: call + 1 });
-            (Caller { account: thread.account, call }, Priority::Normal)
+            OWN.set(Caller { owner: thread.owner, call: call + 1 });
+            (Caller { owner: thread.owner, call }, Priority::Normal)
         }
         Some(Scope { job, reached, .. }) => {
             if let Some(actor) = actor.filter(|actor| include(reached, actor)) {
@@ -98,12 +86,16 @@ pub(crate) fn caller() -> Caller {
 
 /// The caller and the priority of a message that is about to go to an actor.
 #[inline(always)]
-pub(super) fn sending_to(actor: &'static Shared) -> (Caller, Priority) {
+pub(super) fn sending_to(actor: &'static ActorHandle) -> (Caller, Priority) {
     next_call(Some(actor))
 }
 
 pub(super) fn job() -> Option<Arc<RunningJob>> {
     with_scope(|scope| scope.job.clone())
+}
+
+pub(super) fn job_name() -> Option<Arc<str>> {
+    job()?.name.clone()
 }
 
 /// Fails if the thread is in a job that has been cancelled or has timed out.
@@ -116,7 +108,7 @@ pub(super) fn may_block_here() -> bool {
     !IS_ACTOR.get() && with_scope(|scope| scope.blocking).unwrap_or(true)
 }
 
-pub(super) fn note_crowded(actor: &'static Shared) {
+pub(super) fn note_crowded(actor: &'static ActorHandle) {
     with_scope(|scope| include(&mut scope.crowded, actor));
 }
 
@@ -135,7 +127,7 @@ pub(super) fn outside<T>(body: impl FnOnce() -> T) -> T {
 
 /// Returns the scope that the thread has left.
 fn enter(scope: Option<Scope>) -> Option<Scope> {
-    OWN.set(Caller { account: Account::NONE, ..OWN.get() });
+    OWN.set(Caller { owner: OwnerId::NONE, ..OWN.get() });
     THREAD.try_with(|thread| thread.scope.replace(scope)).ok().flatten()
 }
 

@@ -1,4 +1,4 @@
-//! Stops the actors of foreign engines before the process exits.
+//! Stops the actors whose engines use a driver or a library, before the process exits.
 //!
 //! `exit` runs the destructors of drivers and of libtorch while other threads go on, and an actor that is inside one
 //! of them by then crashes the process. So a hook asks each such actor to stop between two operations, and waits.
@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::message::Notice;
-use super::shared::Shared;
+use super::control::Control;
+use super::handle::ActorHandle;
 
 /// How long the hook waits for operations that are running.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-static ACTORS: Mutex<Vec<&'static Shared>> = Mutex::new(Vec::new());
+static ACTORS: Mutex<Vec<&'static ActorHandle>> = Mutex::new(Vec::new());
 static BEGUN: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C" {
@@ -22,7 +22,7 @@ unsafe extern "C" {
 }
 
 /// Hooks run in reverse order, so this is called once the engine has loaded its libraries.
-pub(super) fn enrol(actor: &'static Shared) {
+pub(super) fn enrol(actor: &'static ActorHandle) {
     ACTORS.lock().push(actor);
     renew();
 }
@@ -41,9 +41,10 @@ extern "C" fn stop_actors() {
     if BEGUN.swap(true, Ordering::AcqRel) {
         return;
     }
-    let (actors, start) = (ACTORS.lock().clone(), Instant::now());
-    actors.iter().for_each(|actor| actor.mailbox.notify(Notice::Recheck));
-    while !actors.iter().all(|actor| actor.has_stopped()) && start.elapsed() < PATIENCE {
+    let actors = ACTORS.lock().clone();
+    let start = Instant::now();
+    actors.iter().for_each(|actor| actor.mailbox.notify(Control::Recheck));
+    while !actors.iter().all(|actor| actor.life.has_stopped()) && start.elapsed() < PATIENCE {
         std::thread::sleep(Duration::from_micros(200));
     }
 }

@@ -9,51 +9,17 @@ use std::time::Duration;
 use futures_lite::future::{or, poll_fn, yield_now};
 use futures_lite::{Stream, StreamExt, stream};
 
+use super::priority::Priority;
+use super::registry::get_client_async;
 use super::running::{End, RunningJob};
-use super::{context, get_client_async, ledger};
-use crate::error::error;
-use crate::{Device, Error, Result};
-
-/// How urgent a job is. Work outside any job is `Normal`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Priority {
-    /// Runs when nothing else can. If that is never, it still gets about a tenth of the time.
-    Low,
-    /// Overtakes `Low`, and is to `High` as `Low` is to it.
-    #[default]
-    Normal,
-    /// Waits for the operation that is running, for earlier `High` work and for its own inputs.
-    High,
-}
-
-impl Priority {
-    /// The lowest first.
-    pub const ALL: &[Self] = &Self::LEVELS;
-    pub(crate) const LEVELS: [Self; 3] = [Self::Low, Self::Normal, Self::High];
-}
-
-impl fmt::Display for Priority {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["low", "normal", "high"][*self as usize])
-    }
-}
-
-impl std::str::FromStr for Priority {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let named = Self::LEVELS.into_iter().find(|priority| text.trim().eq_ignore_ascii_case(&priority.to_string()));
-        named.ok_or_else(|| error!(Invalid, "unknown priority {text:?}; write low, normal or high"))
-    }
-}
+use super::{context, unreported};
+use crate::{Device, Result};
 
 /// The settings of a piece of work. Every tensor operation that the work queues, on any device, belongs to the job.
 ///
-/// - **Priority.** More urgent work overtakes queued work between any two operations. Values never depend on it.
-/// - **Cancellation.** When the future is dropped or the timeout passes, queued work is removed unless a live tensor
-///   depends on it. So a tensor that the job has shared keeps its value.
+/// - **Priority.** More urgent work overtakes queued work, and interrupts a long operation. Values never depend on it.
+/// - **Cancellation.** When the future is dropped or the timeout passes, queued work is removed, and a long operation
+///   stops, unless a live tensor depends on it. So a tensor that the job has shared keeps its value.
 /// - **Errors.** [`sync`](crate::Client::sync) waits for the job's own work, and returns its own failures.
 ///
 /// Each run is a job of its own. One that is started inside another is independent of it; to make a task part of the
@@ -126,7 +92,8 @@ impl Job {
     ///
     /// Dropping the future cancels the job. Every tensor that outlives it has the value that it would have had.
     pub fn run<T, F: Future<Output = Result<T>>>(&self, work: F) -> impl Future<Output = Result<T>> + use<T, F> {
-        let (lead, device) = (self.start(), self.device);
+        let lead = self.start();
+        let device = self.device;
         async move {
             let job = lead.handle();
             let outcome = job
@@ -210,7 +177,9 @@ impl JobHandle {
         let job = self.0.clone();
         async move {
             job.check()?;
-            let (part, mut work) = (Unfinished { job: Some(job.clone()), cancels: false }, pin!(work));
+            let mut work = pin!(work);
+            // This is dropped before the work, so the actors know why its tensors go.
+            let part = Unfinished { job: Some(job.clone()), cancels: false };
             let mut step =
                 |context: &mut Context<'_>| match context::within(&job, false, || work.as_mut().poll(context)) {
                     (Poll::Pending, crowded) if crowded.is_empty() => Poll::Pending,
@@ -271,7 +240,7 @@ impl fmt::Debug for JobHandle {
     }
 }
 
-/// A part of a job that withdraws the job's work if it is dropped before it has finished.
+/// A part of a job that cancels the job's queued work if it is dropped before it has finished.
 struct Unfinished {
     job: Option<Arc<RunningJob>>,
     /// It is the part that started the job, and takes the others with it.
@@ -289,7 +258,7 @@ impl Unfinished {
 
     fn conclude<T>(self, outcome: Result<T>) -> Result<T> {
         let caller = self.handle().0.next_call();
-        let outcome = outcome.and_then(|value| ledger::collect(caller, None).map_or(Ok(value), Err));
+        let outcome = outcome.and_then(|value| unreported::collect(caller, None).map_or(Ok(value), Err));
         self.finish();
         outcome
     }
@@ -299,7 +268,7 @@ impl Drop for Unfinished {
     fn drop(&mut self) {
         match &self.job {
             Some(job) if self.cancels => job.end(End::Cancelled),
-            Some(job) => job.withdraw(),
+            Some(job) => job.cancel_queued(),
             None => {}
         }
     }

@@ -35,7 +35,9 @@ impl Limits {
 /// A variable is a list of `DEVICE=VALUE`, and of `VALUE` for the devices that it does not name.
 fn setting(name: &str, form: &str, device: Device, parse: impl Fn(&str) -> Option<usize>) -> Result<Option<usize>> {
     let text = std::env::var_os(name).unwrap_or_default();
-    let (text, mut own, mut general) = (text.to_string_lossy(), None, None);
+    let text = text.to_string_lossy();
+    let mut own = None;
+    let mut general = None;
     for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
         let (target, value) = entry.split_once('=').map_or((None, entry), |(target, value)| (Some(target), value));
         let value = parse(value.trim());

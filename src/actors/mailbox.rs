@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
+use super::primitives::{AtomicU8, Condvar, Mutex, MutexGuard, Ordering, spin, wait};
 use super::reply::{self, Receiver, Sender};
-use super::sync::{AtomicU8, Condvar, Mutex, MutexGuard, Ordering, spin, wait};
 
 /// One for each priority, the lowest first.
 pub(super) const LANES: usize = 3;
@@ -24,17 +24,17 @@ const PREFETCH: usize = 8;
 
 // The signal has a bit for each lane that has mail, and these.
 const FREES: u8 = 1 << LANES;
-const NOTICES: u8 = FREES << 1;
-const PRESSING: u8 = NOTICES << 1;
+const CONTROLS: u8 = FREES << 1;
+const PRESSING: u8 = CONTROLS << 1;
 
 /// A message's place in its actor's order.
-pub(super) type Ticket = u64;
+pub(super) type SeqNo = u64;
 
-/// Starts moving a place into this core's cache, for writing. The actor's core read it last, and unlocking would
+/// Starts moving a place into this core's cache, from that of the core that used it last. A sender's unlocking would
 /// otherwise wait for each line to cross over.
 #[inline(always)]
 fn claim<T>(_place: &T) {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     for offset in (0..size_of::<T>()).step_by(64) {
         let line = std::ptr::from_ref(_place).cast::<u8>().wrapping_add(offset);
         // SAFETY: a prefetch changes no memory or register, and never faults.
@@ -50,17 +50,31 @@ pub(super) struct Load {
     pub bytes: usize,
 }
 
+/// The last handle to a slot is gone. Every message that uses the slot came before this.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Free {
+    pub slot: u32,
+    /// How many of its batch's messages came before it.
+    pub position: u32,
+}
+
+/// How many of its batch's messages and frees came before a control.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Place {
+    pub messages: usize,
+    pub frees: usize,
+}
+
 pub(super) struct Batch<M, N> {
     pub messages: Vec<M>,
-    /// Slots whose last handle is gone. Every message that uses one is in this batch or an earlier one.
-    pub frees: Vec<u32>,
+    pub frees: Vec<Free>,
     /// News about messages of this batch or earlier ones.
-    pub notices: Vec<N>,
+    pub controls: Vec<(Place, N)>,
 }
 
 impl<M, N> Default for Batch<M, N> {
     fn default() -> Self {
-        Self { messages: Vec::new(), frees: Vec::new(), notices: Vec::new() }
+        Self { messages: Vec::new(), frees: Vec::new(), controls: Vec::new() }
     }
 }
 
@@ -75,7 +89,7 @@ struct Queue<M, N> {
     batch: Batch<M, N>,
     lanes: [Lane; LANES],
     limit: Load,
-    posted: Ticket,
+    posted: SeqNo,
     spare_slots: Vec<u32>,
     slots: u32,
     /// A copy of the signal, so that senders touch the line that the actor polls only to change it.
@@ -106,12 +120,12 @@ impl<M, N> Queue<M, N> {
 }
 
 /// A sender's hold on the lock. It must not drop a tensor meanwhile.
-pub(super) struct Desk<'a, M, N> {
+pub(super) struct MailboxGuard<'a, M, N> {
     mailbox: &'a Mailbox<M, N>,
     queue: MutexGuard<'a, Queue<M, N>>,
 }
 
-impl<M, N> Desk<'_, M, N> {
+impl<M, N> MailboxGuard<'_, M, N> {
     #[inline(always)]
     pub(super) fn new_slot(&mut self) -> u32 {
         let queue = &mut *self.queue;
@@ -121,32 +135,26 @@ impl<M, N> Desk<'_, M, N> {
         })
     }
 
-    /// Frees a slot along with the message that is about to be posted.
-    #[inline(always)]
-    pub(super) fn free(&mut self, slot: u32) {
-        self.queue.batch.frees.push(slot);
-    }
-
     /// The actor takes a `pressing` message at once.
     #[inline(always)]
-    pub(super) fn post(
-        mut self,
-        lane: usize,
-        bytes: usize,
-        pressing: bool,
-        message: impl FnOnce(Ticket) -> M,
-    ) -> Ticket {
+    pub(super) fn post(mut self, lane: usize, bytes: usize, pressing: bool, message: impl FnOnce(SeqNo) -> M) -> SeqNo {
         let queue = &mut *self.queue;
-        let (ticket, queued) = (queue.posted, &mut queue.lanes[lane].queued);
+        let seq = queue.posted;
+        let queued = &mut queue.lanes[lane].queued;
         *queued = Load { messages: queued.messages + 1, bytes: queued.bytes.saturating_add(bytes) };
         queue.posted += 1;
-        queue.batch.messages.push(message(ticket));
+        if queue.batch.messages.is_empty() {
+            // A free and a read often follow, and their memory can cross over together with this message's.
+            queue.batch.messages.spare_capacity_mut().iter().take(2).for_each(claim);
+            queue.batch.frees.spare_capacity_mut().first().inspect(|place| claim(*place));
+        }
+        queue.batch.messages.push(message(seq));
         if let Some(ahead) = queue.batch.messages.spare_capacity_mut().get(PREFETCH) {
             claim(ahead);
         }
         let pressing = pressing || queue.batch.messages.len() >= FULL_BATCH;
         self.signal(1 << lane | if pressing { PRESSING } else { 0 });
-        ticket
+        seq
     }
 
     #[inline(always)]
@@ -170,22 +178,30 @@ pub(super) struct Mailbox<M, N> {
 impl<M, N> Mailbox<M, N> {
     /// With the batch that the actor took last, at most twice `limit` is outstanding in a lane whose senders wait.
     pub(super) fn new(limit: Load) -> Self {
-        let (batch, lanes, spare_slots) = Default::default();
-        let queue =
-            Queue { batch, lanes, limit, posted: 0, spare_slots, slots: 0, signalled: 0, closed: false, waiting: None };
+        let queue = Queue {
+            batch: Batch::default(),
+            lanes: Default::default(),
+            limit,
+            posted: 0,
+            spare_slots: Vec::new(),
+            slots: 0,
+            signalled: 0,
+            closed: false,
+            waiting: None,
+        };
         Self { queue: Mutex::new(queue).into(), signal: AtomicU8::new(0).into(), work: Condvar::new() }
     }
 
     #[inline(always)]
-    fn desk(&self) -> Desk<'_, M, N> {
-        Desk { mailbox: self, queue: self.queue.lock() }
+    fn lock(&self) -> MailboxGuard<'_, M, N> {
+        MailboxGuard { mailbox: self, queue: self.queue.lock() }
     }
 
     /// Takes the lock, unless the mailbox is closed or the lane holds this many `times` its limit.
     #[inline(always)]
-    pub(super) fn enter(&self, lane: usize, times: usize) -> Option<Desk<'_, M, N>> {
-        let desk = self.desk();
-        if !desk.queue.closed && desk.queue.has_room(lane, times) { Some(desk) } else { None }
+    pub(super) fn enter(&self, lane: usize, times: usize) -> Option<MailboxGuard<'_, M, N>> {
+        let guard = self.lock();
+        if !guard.queue.closed && guard.queue.has_room(lane, times) { Some(guard) } else { None }
     }
 
     /// If the lane holds this many `times` its limit, a cell that closes when it is next within the limit, or when the
@@ -195,7 +211,9 @@ impl<M, N> Mailbox<M, N> {
         if queue.closed || queue.has_room(lane, times) {
             return None;
         }
-        let ((sender, room), waiting) = (reply::channel(), &mut queue.waiting.get_or_insert_default()[lane]);
+        let (sender, room) = reply::channel();
+        let waiting = &mut queue.waiting.get_or_insert_default()[lane];
+        // Senders that have stopped waiting are removed whenever the list would have to grow.
         let sweep = if waiting.len() == waiting.capacity() { waiting.len() } else { 0 };
         let gone: Vec<_> = waiting.extract_if(..sweep, |sender| sender.is_unheard()).collect();
         waiting.reserve(sweep - gone.len());
@@ -204,32 +222,38 @@ impl<M, N> Mailbox<M, N> {
         Some(room)
     }
 
+    #[inline]
     pub(super) fn free(&self, slot: u32) {
-        let mut desk = self.desk();
-        if !desk.queue.closed {
-            desk.free(slot);
-            desk.signal(FREES);
+        let mut guard = self.lock();
+        if !guard.queue.closed {
+            let batch = &mut guard.queue.batch;
+            batch.frees.push(Free { slot, position: batch.messages.len() as u32 });
+            // Each change of the signal costs a cache miss, and the actor takes frees with any other mail.
+            if guard.queue.signalled == 0 {
+                guard.signal(FREES);
+            }
         }
     }
 
-    pub(super) fn notify(&self, notice: N) {
-        let mut desk = self.desk();
-        if !desk.queue.closed {
-            desk.queue.batch.notices.push(notice);
-            desk.signal(NOTICES | PRESSING);
+    pub(super) fn notify(&self, control: N) {
+        let mut guard = self.lock();
+        if !guard.queue.closed {
+            let batch = &mut guard.queue.batch;
+            batch.controls.push((Place { messages: batch.messages.len(), frees: batch.frees.len() }, control));
+            guard.signal(CONTROLS | PRESSING);
         }
     }
 
     /// Refuses everything from now on, and wakes the actor and every sender that waits.
     pub(super) fn close(&self) {
-        let mut desk = self.desk();
-        desk.queue.closed = true;
-        let _relieved = desk.queue.relieved();
-        desk.signal(NOTICES | PRESSING);
+        let mut guard = self.lock();
+        guard.queue.closed = true;
+        let _relieved = guard.queue.relieved();
+        guard.signal(CONTROLS | PRESSING);
     }
 
     /// How many messages there have ever been.
-    pub(super) fn posted(&self) -> Ticket {
+    pub(super) fn posted(&self) -> SeqNo {
         self.queue.lock().posted
     }
 
@@ -248,10 +272,12 @@ impl<M, N> Mailbox<M, N> {
         drop(queue);
     }
 
-    /// Whether there is mail that should not wait until the actor has worked through `lane`.
+    /// Whether there is mail that should not wait until the actor has worked through `lane`. If frees matter, any mail may
+    /// bring some.
     #[inline(always)]
-    pub(super) fn interrupts(&self, lane: usize, heed_frees: bool) -> bool {
-        self.signal.load(Ordering::Relaxed) & !(1 << lane | PRESSING | if heed_frees { 0 } else { FREES }) != 0
+    pub(super) fn interrupts(&self, lane: usize, frees_matter: bool) -> bool {
+        let ignored = if frees_matter { 0 } else { 1 << lane | PRESSING | FREES };
+        self.signal.load(Ordering::Relaxed) & !ignored != 0
     }
 
     /// Gives a sender who is in the middle of urgent work a moment to go on, before the actor turns to `lane`.
@@ -285,6 +311,9 @@ impl<M, N> Mailbox<M, N> {
     pub(super) fn take(&self, batch: &mut Batch<M, N>, released: &mut Vec<u32>, held: [Load; LANES]) {
         self.revise(|queue| {
             std::mem::swap(&mut queue.batch, batch);
+            // Fetching these all at once is quicker than missing the cache on each in turn.
+            batch.messages.iter().take(2).for_each(claim);
+            batch.frees.first().inspect(|free| claim(*free));
             queue.spare_slots.append(released);
             queue
                 .lanes

@@ -1,79 +1,58 @@
-//! What can be sent to an actor. Messages are data, so that it can inspect, reorder, drop and trace them.
+//! What can be queued on an actor. Messages are data, so that it can inspect, reorder, drop and trace them.
 
 use std::backtrace::Backtrace;
+use std::sync::Arc;
 
-use smallvec::{SmallVec, smallvec};
-
-use super::ledger::{Account, Caller};
-use super::mailbox::Ticket;
+use super::answer::Answer;
+use super::gauges::Memory;
+use super::mailbox::SeqNo;
+use super::priority::Priority;
 use super::reply::{Receiver, Sender};
-use super::report::Sent;
-use super::{Memory, Pending, Priority};
-use crate::devices::{HostBuffer, Parcel};
+use super::trace::TraceContext;
+use super::unreported::Caller;
+use crate::devices::{HostBuffer, Payload};
 use crate::error::Site;
-use crate::ops::{MapOp, Op, Operand, Slot, Spec, Target};
+use crate::ops::{Instruction, Operand, Target};
 use crate::{Device, Result};
 
-/// A message, with who sent it and where it stands.
+/// A message, with who sent it and when.
+/// Each has its own cache lines, which cross from the sender's core to the actor's.
+#[repr(align(64))]
 pub(super) struct Task {
     pub message: Message,
     pub origin: Origin,
-    pub ticket: Ticket,
-    /// The sender's priority, against whose limits it counts.
-    pub lane: Priority,
-    /// The highest priority of anything that is known to wait for it.
-    pub urgency: Priority,
-    /// Its job no longer wants it, so it runs only if something else does.
-    pub withdrawn: bool,
+    pub seq: SeqNo,
+    /// The sender's priority, against whose bounds it counts.
+    pub priority: Priority,
 }
 
 /// Who asked for something, and where.
+#[derive(Clone)]
 pub(super) struct Origin {
     pub site: Site,
     pub caller: Caller,
-    pub sent: Option<Box<Sent>>,
+    pub trace: Option<Arc<TraceContext>>,
 }
 
-impl Origin {
-    /// Whether a failure, and a trace, would put the two down to the same caller.
-    pub(super) fn is_with(&self, other: &Self) -> bool {
-        let span = |origin: &Self| origin.sent.as_ref().map(|sent| sent.parent.clone());
-        self.caller.account == other.caller.account && span(self) == span(other)
-    }
+pub(super) enum Message {
+    /// The validation is there if the operation can fail on its values.
+    Run(Instruction, Option<Box<Validation>>),
+    Read(Operand, Sender<Result<HostBuffer>>),
+    /// A read of one element. Its bytes come back in the reply itself, so its buffer stays in the actor's cache.
+    ReadItem(Operand, Sender<Result<Item>>),
+    Send(Box<Export>),
+    Receive(Box<Import>),
+    Barrier(BarrierScope, Sender<Result<Memory>>),
 }
 
-/// The commonest instruction, in a form that is quick to write and to run: an elementwise operation on whole buffers
-/// of one dtype and shape, which its output shares. With one input, both slots are the same.
-pub(super) struct Map {
-    pub op: MapOp,
-    pub inputs: [Slot; 2],
-    pub output: Slot,
-}
+/// An element's bytes, and zeros after them.
+pub(crate) type Item = [u8; 8];
 
-impl Map {
-    #[inline(always)]
-    pub(super) fn inputs(&self) -> &[Slot] {
-        &self.inputs[..self.op.inputs()]
-    }
-
-    /// The same instruction in the general form, for when it must wait, fail or be traced.
-    #[cold]
-    pub(super) fn generalize(&self, spec: Spec) -> Box<Run> {
-        let inputs = self.inputs().iter().map(|&slot| Operand { slot, view: None }).collect();
-        let outputs = smallvec![Target { slot: self.output, spec }];
-        Box::new(Run { op: self.op.into(), inputs, outputs, backtrace: None, verdict: None })
-    }
-}
-
-/// Any instruction.
-pub(super) struct Run {
-    pub op: Op,
-    pub inputs: SmallVec<[Operand; 3]>,
-    pub outputs: SmallVec<[Target; 1]>,
-    /// Too slow to capture for every operation, so only for those that can fail on their values.
-    pub backtrace: Option<Box<Backtrace>>,
-    /// Whether the inputs' values meet the operation's demand, once the actor has asked the engine.
-    pub verdict: Option<Receiver<Result<()>>>,
+pub(super) struct Validation {
+    /// The caller's. It is too slow to capture for every operation.
+    pub backtrace: Backtrace,
+    /// Whether the values pass, once the actor has asked the engine.
+    pub outcome: Option<Receiver<Result<()>>>,
 }
 
 /// Where values are sent.
@@ -88,89 +67,61 @@ pub(super) enum Destination {
 pub(super) struct Export {
     pub input: Operand,
     pub to: Destination,
-    pub reply: Sender<Result<Parcel>>,
+    pub reply: Sender<Result<Payload>>,
 }
 
 /// An upload, or the second half of a transfer.
 pub(super) struct Import {
-    pub data: Pending<Parcel>,
+    pub data: Answer<Payload>,
     pub output: Target,
-    /// What it counts for against the mailbox's limit on bytes.
+    /// What it counts for against the mailbox's bound on bytes.
     pub queued_bytes: usize,
 }
 
 /// Which earlier messages a barrier waits for.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Reach {
+pub(super) enum BarrierScope {
     All,
     /// Those of the job that sent it.
     Own,
-    /// Those ahead of it in its lane that wait for nothing, and so for no other device.
-    Queued,
-}
-
-pub(super) enum Message {
-    Map(Map),
-    Run(Box<Run>),
-    Read(Operand, Sender<Result<HostBuffer>>),
-    Send(Box<Export>),
-    Receive(Box<Import>),
-    Barrier(Reach, Sender<Result<Memory>>),
+    /// Those of its priority that are ready to run, and so wait for no other device.
+    Ready,
 }
 
 impl Message {
-    /// Those of a [`Map`] are left out.
+    #[inline]
+    pub(super) fn instruction(&self) -> Option<&Instruction> {
+        if let Self::Run(instruction, _) = self { Some(instruction) } else { None }
+    }
+
+    #[inline]
     pub(super) fn inputs(&self) -> &[Operand] {
         match self {
-            Self::Run(run) => &run.inputs,
-            Self::Read(input, _) => std::slice::from_ref(input),
+            Self::Run(instruction, _) => &instruction.inputs,
+            Self::Read(input, _) | Self::ReadItem(input, _) => std::slice::from_ref(input),
             Self::Send(export) => std::slice::from_ref(&export.input),
-            _ => &[],
+            Self::Receive(_) | Self::Barrier(..) => &[],
         }
     }
 
-    /// That of a [`Map`] is left out.
+    #[inline]
     pub(super) fn outputs(&self) -> &[Target] {
         match self {
-            Self::Run(run) => &run.outputs,
+            Self::Run(instruction, _) => &instruction.outputs,
             Self::Receive(import) => std::slice::from_ref(&import.output),
-            _ => &[],
+            Self::Read(..) | Self::ReadItem(..) | Self::Send(_) | Self::Barrier(..) => &[],
         }
     }
 
-    /// The slots that it reads, and those that it fills.
-    pub(super) fn slots(&self) -> [SmallVec<[Slot; 4]>; 2] {
-        match self {
-            Self::Map(map) => [map.inputs().into(), smallvec![map.output]],
-            _ => [self.inputs().iter().map(|x| x.slot).collect(), self.outputs().iter().map(|x| x.slot).collect()],
-        }
-    }
-
-    /// What it counts for against the mailbox's limit on bytes.
+    /// What it counts for against the mailbox's bound on bytes.
     #[inline(always)]
     pub(super) fn bytes(&self) -> usize {
         if let Self::Receive(import) = self { import.queued_bytes } else { 0 }
     }
 
-    pub(super) fn checks_values(&self) -> bool {
-        matches!(self, Self::Run(run) if run.op.checks_values())
+    /// Whether its sender holds an [`Answer`] to it.
+    #[inline]
+    pub(super) fn is_question(&self) -> bool {
+        matches!(self, Self::Read(..) | Self::ReadItem(..) | Self::Send(_) | Self::Barrier(..))
     }
-}
-
-/// What an actor acts on between any two operations, whatever is queued.
-pub(super) enum Notice {
-    /// What a message was set aside for is there: the data of a `Receive`, or the verdict of a `Run`.
-    Arrived(Ticket),
-    /// Another device's work of this priority waits for a `Send`.
-    Hurry(Ticket, Priority),
-    /// Nobody waits for a message's answer any more.
-    Unwanted(Ticket),
-    /// A job no longer wants the work that it has queued so far. Unless it has ended, it still wants its errors.
-    Withdraw { account: Account, ended: bool },
-    /// The hardware has finished a stretch of paced work.
-    Landed,
-    /// Something that the actor may be waiting for has changed: a device has been given up, or the process is exiting.
-    Recheck,
-    /// Give back the memory that is kept for reuse.
-    Trim,
 }

@@ -4,31 +4,33 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use parking_lot::RwLock;
 
-use super::actor::Actor;
+use super::client::Client;
+use super::generator::Generator;
+use super::handle::ActorHandle;
+use super::life::Opened;
 use super::limits::Limits;
-use super::report::Sent;
-use super::shared::Shared;
-use super::sync::{IS_ACTOR, may_block, shielded};
-use super::{Client, Generator, Status, context, faults, ledger};
-use crate::devices::{self, Engine, Host};
+use super::primitives::{IS_ACTOR, ignore_panic, may_block};
+use super::status::Status;
+use super::trace::TraceContext;
+use super::{actor, context, exit, unreported};
+use crate::devices::{self, Engine, EngineOwner, faults};
 use crate::error::{Site, error};
 use crate::{DType, Device, Error, ErrorKind, Result};
 
 struct Registry {
     /// Each device's latest actor, which may be starting, or have failed to.
-    actors: BTreeMap<Device, &'static Shared>,
+    actors: BTreeMap<Device, &'static ActorHandle>,
     seed: Option<u64>,
 }
 
 /// Never held while an engine opens.
 static REGISTRY: RwLock<Registry> = RwLock::new(Registry { actors: BTreeMap::new(), seed: None });
 
-fn failed_to_start(actor: &Shared) -> bool {
-    matches!(actor.started.get(), Some(None))
+fn failed_to_start(actor: &ActorHandle) -> bool {
+    actor.life.failed_to_start()
 }
 
 /// The client of a device's actor, which is started if this is the first call for it.
@@ -54,42 +56,43 @@ pub async fn get_client_async(device: Device) -> Result<Client> {
 ///
 /// # Errors
 ///
-/// If the device does not start. After some faults CUDA does not, until the process is restarted.
+/// If the device does not start. After some faults a GPU does not, until the process is restarted.
 pub fn reopen(device: Device) -> Result<Client> {
-    wait_for_start(find(device, |actor| actor.loss().is_some(), true)?)
+    wait_for_start(find(device, |actor| actor.life.loss().is_some(), true)?)
 }
 
 /// As [`reopen`], on any executor.
 pub async fn reopen_async(device: Device) -> Result<Client> {
-    started(find(device, |actor| actor.loss().is_some(), false)?).await
+    started(find(device, |actor| actor.life.loss().is_some(), false)?).await
 }
 
 /// A client to queue work with. For a caller that may not wait, its device may still be starting.
 pub(crate) fn connect(device: Device) -> Result<Client> {
     let actor = REGISTRY.read().actors.get(&device).copied();
-    match actor.filter(|actor| matches!(actor.started.get(), Some(Some(_)))) {
+    match actor.filter(|actor| actor.life.opened().is_some()) {
         Some(actor) => Ok(Client(actor)),
         None if IS_ACTOR.get() || (context::may_block_here() && context::check().is_ok()) => get_client(device),
         None => find(device, failed_to_start, false).map(Client),
     }
 }
 
-fn wait_for_start(actor: &'static Shared) -> Result<Client> {
-    if !actor.started.is_initialized() {
+fn wait_for_start(actor: &'static ActorHandle) -> Result<Client> {
+    if actor.life.is_starting() {
         may_block()?;
     }
     context::block_on(started(actor))
 }
 
-async fn started(actor: &'static Shared) -> Result<Client> {
-    actor.started.wait().await.as_ref().map(|_| Client(actor)).ok_or_else(|| {
-        actor.loss().map_or_else(|| actor.loss_error(), |cause| Error::new(cause.kind(), cause.message()))
-    })
+async fn started(actor: &'static ActorHandle) -> Result<Client> {
+    if actor.life.until_started().await {
+        return Ok(Client(actor));
+    }
+    Err(actor.life.loss().map_or_else(|| actor.life.loss_error(), |cause| Error::new(cause.kind(), cause.message())))
 }
 
 /// The device's actor, or a new one if there is none or it is `spent`. Looking for hardware is slow the first time,
 /// so then only a `patient` caller does it here.
-fn find(device: Device, spent: fn(&Shared) -> bool, patient: bool) -> Result<&'static Shared> {
+fn find(device: Device, spent: fn(&ActorHandle) -> bool, patient: bool) -> Result<&'static ActorHandle> {
     let old = REGISTRY.read().actors.get(&device).copied();
     if let Some(actor) = old.filter(|actor| !spent(actor)) {
         return Ok(actor);
@@ -98,10 +101,7 @@ fn find(device: Device, spent: fn(&Shared) -> bool, patient: bool) -> Result<&'s
     if patient || old.is_some() {
         devices::require(device)?;
     }
-    let limits = old.map_or_else(
-        || Limits::from_environment(device),
-        |old| Ok(Limits { budget: old.budget(), queue: old.mailbox.limit(), look_ahead: old.looks_ahead() }),
-    )?;
+    let limits = old.map_or_else(|| Limits::from_environment(device), |old| Ok(old.limits()))?;
 
     let mut registry = REGISTRY.write();
     let old = registry.actors.get(&device).copied();
@@ -110,13 +110,13 @@ fn find(device: Device, spent: fn(&Shared) -> bool, patient: bool) -> Result<&'s
     }
     let seed = registry.seed.unwrap_or_else(|| RandomState::new().hash_one(device));
     let generator = old.map_or_else(|| Arc::new(Generator::new(seed)), |old| old.generator.clone());
-    let actor = Shared::new(device, old.map_or(0, |old| old.generation + 1), generator, limits);
+    let actor = ActorHandle::new(device, old.map_or(0, |old| old.life.generation + 1), generator, limits);
     registry.actors.insert(device, actor);
     drop(registry);
     if let Some(old) = old.filter(|old| !failed_to_start(old)) {
-        old.reopened.store(true, Ordering::Relaxed);
+        old.life.note_reopened();
     }
-    let starting = Starting(actor, Sent::if_traced());
+    let starting = Starting { handle: actor, trace: TraceContext::capture(context::job_name) };
     if let Err(cause) = std::thread::Builder::new().name(actor.name.clone()).spawn(|| live(starting)) {
         give_up_start(actor, error!(Device, "{device} failed to start: {cause}"));
     }
@@ -124,27 +124,34 @@ fn find(device: Device, spent: fn(&Shared) -> bool, patient: bool) -> Result<&'s
 }
 
 /// An actor that is waiting for its engine.
-struct Starting(&'static Shared, Option<Box<Sent>>);
+struct Starting {
+    handle: &'static ActorHandle,
+    trace: Option<Arc<TraceContext>>,
+}
 
-impl Host for Starting {
-    fn serve(self, engine: impl Engine) {
-        let Self(shared, sent) = self;
+impl EngineOwner for Starting {
+    fn serve<E: Engine>(self, engine: E) {
+        let Self { handle, trace } = self;
+        let device = handle.device();
         IS_ACTOR.set(true);
         let dtypes = DType::ALL.iter().copied().filter(|&dtype| engine.supports_dtype(dtype)).collect();
-        let (actor, device) = (Actor::new(shared, engine), shared.device);
-        shielded(|| tracing::info!(%device, "actor started"));
-        sent.into_iter().for_each(|sent| sent.tell_start(device));
-        shielded(|| _ = shared.started.set_blocking(Some(dtypes)));
-        shielded(|| actor.run());
-        shared.note_stopped();
-        shielded(|| tracing::info!(%device, cause = shared.loss().map(Error::message), "actor stopped"));
+        if E::CAPABILITIES.needs_exit_hook {
+            exit::enrol(handle);
+        }
+        ignore_panic(|| tracing::info!(%device, "actor started"));
+        trace.into_iter().for_each(|trace| trace.emit_start(device));
+        handle.life.note_started(Some(Opened { dtypes, capabilities: E::CAPABILITIES }));
+        ignore_panic(move || actor::serve(handle, &engine));
+        handle.life.note_stopped();
+        ignore_panic(|| tracing::info!(%device, cause = handle.life.loss().map(Error::message), "actor stopped"));
     }
 }
 
 /// The whole life of an actor's thread.
 fn live(starting: Starting) {
     IS_ACTOR.set(true);
-    let (actor, device) = (starting.0, starting.0.device);
+    let actor = starting.handle;
+    let device = actor.device();
     let open = || faults::at_start(device).and_then(|()| faults::open(device, starting));
     let served = devices::require(device).and_then(|()| {
         catch_unwind(AssertUnwindSafe(open))
@@ -152,16 +159,16 @@ fn live(starting: Starting) {
             .map_err(|cause| error!(Device, "{device} failed to start: {cause}"))
     });
     if let Err(error) = served {
-        shielded(|| tracing::warn!(%device, %error, "actor failed to start"));
+        ignore_panic(|| tracing::warn!(%device, %error, "actor failed to start"));
         give_up_start(actor, error);
     }
 }
 
-fn give_up_start(actor: &Shared, cause: Error) {
+fn give_up_start(actor: &ActorHandle, cause: Error) {
     actor.lose(cause);
-    actor.note_stopped();
-    shielded(|| _ = actor.started.set_blocking(None));
-    actor.wind_up(std::iter::empty());
+    actor.life.note_stopped();
+    actor.life.note_started(None);
+    actor.fail_queued(std::iter::empty());
 }
 
 /// The actors that have started, or are starting.
@@ -202,12 +209,13 @@ pub fn sync_all() -> Result<()> {
 #[track_caller]
 pub fn sync_all_async() -> impl Future<Output = Result<()>> + Send + use<> {
     // What is queued on a device that is starting comes from jobs.
-    let running = || clients().into_iter().filter(|client| client.0.started.is_initialized()).collect();
+    let running = || clients().into_iter().filter(|client| !client.0.life.is_starting()).collect();
     let clients: Vec<Client> =
         context::job().map_or_else(running, |job| job.reached().into_iter().map(Client).collect());
-    let (caller, site) = (context::caller(), Site::here("sync_all"));
-    // A thread may never have used a device that is known to be lost. If that failed its work, the ledger says so.
-    let is_old_news = |client: &Client| client.loss().is_some() && !caller.account.is_job();
+    let caller = context::caller();
+    let site = Site::here("sync_all");
+    // A thread may never have used a device that is known to be lost. If that failed its work, its unreported failures say so.
+    let is_old_news = |client: &Client| client.loss().is_some() && !caller.owner.is_job();
     let barriers: Vec<_> = clients.iter().map(|client| (is_old_news(client), client.barrier(site))).collect();
     async move {
         let mut found = Ok(());
@@ -215,6 +223,6 @@ pub fn sync_all_async() -> impl Future<Output = Result<()>> + Send + use<> {
             found = found
                 .and(barrier.get_quietly().await.map(drop).or_else(|error| if known { Ok(()) } else { Err(error) }));
         }
-        ledger::collect(caller, None).map_or(found.map_err(Error::report), Err)
+        unreported::collect(caller, None).map_or(found.map_err(Error::report), Err)
     }
 }

@@ -5,7 +5,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
-use super::sync::{Arc, AtomicBool, Mutex, Ordering, shielded};
+use super::primitives::{Arc, AtomicBool, Mutex, Ordering, ignore_panic};
 
 struct Cell<T> {
     contents: Mutex<(Option<T>, Option<Waker>)>,
@@ -38,7 +38,7 @@ impl<T> Sender<T> {
         self.0.closed.store(true, Ordering::Relaxed);
         drop(contents);
         if let Some(waker) = waker {
-            shielded(|| waker.wake());
+            ignore_panic(|| waker.wake());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A job that has been started: its account, the actors that hold its work, and whether it has been ended.
+//! A job that has been started: its owner, the actors that hold its work, and whether it has been ended.
 
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,18 +9,30 @@ use std::time::{Duration, Instant};
 use async_lock::OnceCell;
 use futures_timer::Delay;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
-use super::Priority;
-use super::context::{Actors, include};
-use super::ledger::{Account, Caller};
-use super::message::Notice;
-use super::shared::Shared;
-use super::sync::shielded;
+use super::control::Control;
+use super::handle::ActorHandle;
+use super::primitives::ignore_panic;
+use super::priority::Priority;
+use super::unreported::{Caller, OwnerId};
 use crate::error::error;
 use crate::{Error, Result};
 
 /// A longer timeout than this is none, which keeps arithmetic on instants from overflowing.
 pub(crate) const FOREVER: Duration = Duration::from_secs(1 << 32);
+
+pub(super) type Actors = SmallVec<[&'static ActorHandle; 2]>;
+
+/// Adds an actor to a set, and returns whether it was new.
+#[inline(always)]
+pub(super) fn include(actors: &mut Actors, actor: &'static ActorHandle) -> bool {
+    let is_new = !actors.iter().any(|&other| std::ptr::eq(other, actor));
+    if is_new {
+        actors.push(actor);
+    }
+    is_new
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum End {
@@ -33,7 +45,7 @@ pub(super) enum End {
 pub(super) struct RunningJob {
     pub name: Option<Arc<str>>,
     pub priority: Priority,
-    account: Account,
+    owner: OwnerId,
     calls: AtomicU64,
     reached: Mutex<Actors>,
     ended: OnceCell<End>,
@@ -44,12 +56,20 @@ pub(super) struct RunningJob {
 
 impl RunningJob {
     pub(super) fn start(name: Option<Arc<str>>, priority: Priority, timeout: Option<Duration>) -> Arc<Self> {
-        let (account, timeout) = (Account::open(true, name.clone()), timeout.filter(|&timeout| timeout < FOREVER));
-        let (deadline, (calls, reached, ended, timer)) =
-            (timeout.map(|timeout| (Instant::now() + timeout, timeout)), Default::default());
-        let job = Arc::new(Self { name, priority, account, calls, reached, ended, deadline, timer });
+        let timeout = timeout.filter(|&timeout| timeout < FOREVER);
+        let job = Arc::new(Self {
+            owner: OwnerId::open(true, name.clone()),
+            name,
+            priority,
+            calls: AtomicU64::new(0),
+            reached: Mutex::default(),
+            ended: OnceCell::new(),
+            deadline: timeout.map(|timeout| (Instant::now() + timeout, timeout)),
+            timer: Mutex::default(),
+        });
         if let Some(timeout) = timeout {
-            let (mut timer, alarm) = (Delay::new(timeout), Arc::new(Alarm(Arc::downgrade(&job), timeout)));
+            let mut timer = Delay::new(timeout);
+            let alarm = Arc::new(Alarm(Arc::downgrade(&job), timeout));
             if Pin::new(&mut timer).poll(&mut Context::from_waker(&alarm.clone().into())).is_ready() {
                 alarm.wake();
             }
@@ -60,10 +80,10 @@ impl RunningJob {
 
     #[inline(always)]
     pub(super) fn next_call(&self) -> Caller {
-        Caller { account: self.account, call: self.calls.fetch_add(1, Ordering::Relaxed) }
+        Caller { owner: self.owner, call: self.calls.fetch_add(1, Ordering::Relaxed) }
     }
 
-    pub(super) fn note_reached(&self, actor: &'static Shared) {
+    pub(super) fn note_reached(&self, actor: &'static ActorHandle) {
         include(&mut self.reached.lock(), actor);
     }
 
@@ -72,15 +92,15 @@ impl RunningJob {
     }
 
     /// Has the actors drop what the job has queued so far, unless something else depends on it.
-    pub(super) fn withdraw(&self) {
-        let (account, ended) = (self.account, self.check().is_err());
-        self.reached().iter().for_each(|actor| actor.mailbox.notify(Notice::Withdraw { account, ended }));
+    pub(super) fn cancel_queued(&self) {
+        let has_ended = self.check().is_err();
+        self.reached().iter().for_each(|actor| actor.mailbox.notify(Control::Cancel { owner: self.owner, has_ended }));
     }
 
     /// Only the first end counts.
     pub(super) fn end(&self, end: End) {
-        shielded(|| _ = self.ended.set_blocking(end));
-        self.withdraw();
+        ignore_panic(|| _ = self.ended.set_blocking(end));
+        self.cancel_queued();
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -105,7 +125,13 @@ impl RunningJob {
 
 impl Drop for RunningJob {
     fn drop(&mut self) {
-        shielded(|| drop(self.account.close()));
+        // Such an actor may be holding the job's last operations back, to see what follows them.
+        let holds_back =
+            |actor: &&&ActorHandle| actor.life.opened().is_none_or(|opened| opened.capabilities.compiles_kernels);
+        for actor in self.reached.get_mut().iter().filter(holds_back) {
+            actor.mailbox.notify(Control::Finished(self.owner));
+        }
+        ignore_panic(|| drop(self.owner.close()));
     }
 }
 

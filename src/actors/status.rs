@@ -1,31 +1,12 @@
 //! What an actor shows of itself. Looking never waits for it.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crossbeam_utils::CachePadded;
-use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::ledger::Account;
-use super::message::Origin;
-use super::report::Line;
-use super::shared::Shared;
+use super::handle::ActorHandle;
+use super::trace::Line;
 use crate::Device;
-use crate::error::Site;
-
-/// A device's use of memory, in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Memory {
-    /// In tensors that a handle or a queued operation still needs.
-    pub live_bytes: usize,
-    /// The live bytes, and memory that is kept for reuse. CPU actors share one such cache.
-    pub reserved_bytes: usize,
-    /// The most that has been live at once.
-    pub peak_bytes: usize,
-}
 
 /// An actor at one moment, from [`Client::status`](crate::Client::status) or [`statuses`](crate::statuses). The counts
 /// start again when a device is reopened.
@@ -53,7 +34,7 @@ pub struct Status {
     pub operations: u64,
     /// How many failures have arisen on it, not counting those that were only inherited.
     pub failures: u64,
-    /// How many operations and uploads it has dropped for cancelled jobs.
+    /// How many operations and uploads it has dropped or stopped for cancelled jobs.
     pub cancelled: u64,
 }
 
@@ -71,80 +52,27 @@ pub struct Activity {
     pub elapsed: Duration,
 }
 
-/// The actor's own counts, which it copies to the gauges.
-#[derive(Default)]
-pub(super) struct Tally {
-    /// Messages from the mailbox.
-    pub taken: u64,
-    pub operations: u64,
-    pub cancelled: u64,
-    shows_activity: bool,
-}
-
-#[derive(Default)]
-struct Readings {
-    /// Messages that are no longer queued.
-    left: AtomicU64,
-    operations: AtomicU64,
-    cancelled: AtomicU64,
-    failures: AtomicU64,
-    live_bytes: AtomicUsize,
-    peak_bytes: AtomicUsize,
-    running: Mutex<Option<(Site, Account, Instant)>>,
-}
-
-/// Written for every operation, so it shares no cache line with what senders read.
-#[derive(Default)]
-pub(super) struct Gauges(CachePadded<Readings>);
-
-impl Gauges {
-    #[inline(always)]
-    pub(super) fn publish(&self, tally: &mut Tally, held: usize, [live, peak]: [usize; 2], running: Option<&Origin>) {
-        self.0.left.store(tally.taken - held as u64, Relaxed);
-        self.0.operations.store(tally.operations, Relaxed);
-        self.0.cancelled.store(tally.cancelled, Relaxed);
-        self.0.live_bytes.store(live, Relaxed);
-        self.0.peak_bytes.store(peak, Relaxed);
-        if std::mem::replace(&mut tally.shows_activity, running.is_some()) || running.is_some() {
-            *self.0.running.lock() = running.map(|origin| (origin.site, origin.caller.account, Instant::now()));
-        }
-    }
-
-    pub(super) fn queued(&self, actor: &Shared) -> usize {
-        let left = self.0.left.load(Relaxed);
-        if actor.is_gone() { 0 } else { actor.mailbox.posted().saturating_sub(left) as usize }
-    }
-
-    pub(super) fn is_running(&self) -> bool {
-        self.0.running.lock().is_some()
-    }
-
-    pub(super) fn count_failure(&self) {
-        self.0.failures.fetch_add(1, Relaxed);
-    }
-}
-
 impl Status {
-    pub(super) fn of(actor: &Shared) -> Self {
-        let (gauges, holds_anything) = (&actor.gauges.0, !actor.has_stopped());
-        let running = gauges.running.lock().filter(|_| holds_anything);
+    pub(super) fn of(actor: &ActorHandle) -> Self {
+        let readings = actor.gauges.read();
+        let holds_anything = !actor.life.has_stopped();
         Self {
-            device: actor.device,
-            starting: !actor.started.is_initialized(),
-            lost: actor.loss().map(|cause| cause.message().into()),
-            running: running.map(|(site, account, began)| Activity {
-                operation: site.operation,
-                line: Line(&site).to_string(),
-                job: account.name().as_deref().map(Into::into),
-                elapsed: began.elapsed(),
+            device: actor.device(),
+            starting: actor.life.is_starting(),
+            lost: actor.life.loss().map(|cause| cause.message().into()),
+            running: actor.gauges.current().filter(|_| holds_anything).map(|current| Activity {
+                operation: current.site.operation,
+                line: Line(&current.site).to_string(),
+                job: current.owner.name().as_deref().map(Into::into),
+                elapsed: current.began.elapsed(),
             }),
-            queued: actor.gauges.queued(actor),
-            live_bytes: if holds_anything { gauges.live_bytes.load(Relaxed) } else { 0 },
-            peak_bytes: gauges.peak_bytes.load(Relaxed),
+            queued: actor.queued(),
+            live_bytes: if holds_anything { readings.live_bytes } else { 0 },
+            peak_bytes: readings.peak_bytes,
             budget_bytes: Some(actor.budget()).filter(|&bytes| bytes < usize::MAX),
-            operations: gauges.operations.load(Relaxed),
-            failures: gauges.failures.load(Relaxed),
-            cancelled: gauges.cancelled.load(Relaxed),
+            operations: readings.operations,
+            failures: actor.gauges.failures(),
+            cancelled: readings.cancelled,
         }
     }
 }

@@ -8,10 +8,15 @@ use crossbeam_channel::{RecvTimeoutError, Sender};
 use futures_lite::future::or;
 use futures_timer::Delay;
 
-use super::message::{Message, Notice, Reach};
+use super::client::Client;
+use super::control::Control;
+use super::gauges::Memory;
+use super::message::{BarrierScope, Message};
+use super::pending::Pending;
+use super::primitives::may_block;
+use super::priority::Priority;
+use super::registry;
 use super::running::FOREVER;
-use super::sync::may_block;
-use super::{Client, Memory, Pending, Priority, registry};
 use crate::error::{Site, ensure, error};
 use crate::{Error, Result};
 
@@ -32,10 +37,10 @@ impl Watchdog {
         let thread = std::thread::Builder::new().name("watchdog".into()).spawn(move || {
             let mut pings: Vec<Option<(Pending<Memory>, u32)>> = clients.iter().map(|_| None).collect();
             while stopped.recv_timeout(limit / TICKS) == Err(RecvTimeoutError::Timeout) {
-                for (client, last) in clients.iter().zip(&mut pings).filter(|(client, _)| !client.0.is_gone()) {
-                    let (_, age) = match last.take().filter(|(ping, _)| !ping.has_come()) {
+                for (client, last) in clients.iter().zip(&mut pings).filter(|(client, _)| !client.0.life.is_gone()) {
+                    let (_, age) = match last.take().filter(|(ping, _)| !ping.0.has_come()) {
                         Some((ping, age)) => last.insert((ping, age.saturating_add(1))),
-                        None => last.insert((client.ping(priority, Reach::Queued), 0)),
+                        None => last.insert((client.ping(priority, BarrierScope::Ready), 0)),
                     };
                     if *age == TICKS {
                         let device = client.device();
@@ -53,14 +58,14 @@ impl Watchdog {
 }
 
 impl Client {
-    fn ping(&self, priority: Priority, reach: Reach) -> Pending<Memory> {
-        self.question(Some(priority), Site::here("ping"), |reply| Message::Barrier(reach, reply))
+    fn ping(&self, priority: Priority, scope: BarrierScope) -> Pending<Memory> {
+        self.question(Some(priority), Site::here("ping"), |reply| Message::Barrier(scope, reply))
     }
 
     fn give_up(&self, cause: Error) {
         self.0.lose(cause);
-        self.0.note_gone();
-        registry::clients().iter().for_each(|other| other.0.mailbox.notify(Notice::Recheck));
+        self.0.life.note_gone();
+        registry::clients().iter().for_each(|other| other.0.mailbox.notify(Control::Recheck));
     }
 
     /// As [`shutdown`], for this device alone.
@@ -98,14 +103,15 @@ pub async fn shutdown_async(within: Duration) -> Result<()> {
 }
 
 async fn drain(clients: Vec<Client>, within: Duration) -> Result<()> {
-    let mut barriers: Vec<_> = clients.iter().map(|client| client.ping(Priority::Normal, Reach::All)).collect();
+    let mut barriers: Vec<_> = clients.iter().map(|client| client.ping(Priority::Normal, BarrierScope::All)).collect();
     let drained = async {
         for barrier in &mut barriers {
-            drop(barrier.outcome().await);
+            drop(barrier.0.outcome().await);
         }
     };
     or(drained, Delay::new(within.min(FOREVER))).await;
-    let late = clients.iter().zip(&barriers).filter(|(client, barrier)| !barrier.has_come() && client.loss().is_none());
+    let late =
+        clients.iter().zip(&barriers).filter(|(client, barrier)| !barrier.0.has_come() && client.loss().is_none());
     let late: Vec<String> = late.map(|(client, _)| client.device().to_string()).collect();
     clients.iter().for_each(|client| client.give_up(error!(DeviceLost, "{} has been shut down", client.device())));
     ensure!(late.is_empty(), Timeout, "work was still queued on {} after {within:?}, and was dropped", late.join(", "));

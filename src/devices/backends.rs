@@ -5,8 +5,8 @@ use super::{Communicator, Device, Engine, cpu};
 use crate::Result;
 
 /// The owner of an engine until its device is lost: an actor.
-pub(crate) trait Host: Send {
-    fn serve(self, engine: impl Engine);
+pub(crate) trait EngineOwner: Send {
+    fn serve<E: Engine>(self, engine: E);
 }
 
 pub(super) fn engine_name(device: Device) -> &'static str {
@@ -57,6 +57,11 @@ pub(crate) fn crosses_host(from: Device, to: Device) -> bool {
     }
 }
 
+/// Whether values that go from one device to another, or come back to it as a sum, take no host memory on the way.
+pub(crate) fn stays_on_gpus(from: Device, to: Device) -> bool {
+    are_linked_gpus(&[from, to]) && (from == to || !crosses_host(from, to))
+}
+
 /// Whether these are GPUs that copy to each other beside their kernels, and may have a [`communicator`].
 pub(crate) fn are_linked_gpus(devices: &[Device]) -> bool {
     #[cfg(feature = "fault-injection")]
@@ -77,18 +82,18 @@ pub(crate) fn communicator(devices: &[Device]) -> Result<Box<dyn Communicator>, 
     }
 }
 
-/// Builds the engine of a device that the survey found, and gives it to `host` on the thread that owns its context.
+/// Builds the engine of a device that the survey found, and gives it to `owner` on the thread that owns its context.
 /// Fails only if the engine does not open.
-pub(crate) fn open(device: Device, host: impl Host) -> Result<()> {
+pub(crate) fn open(device: Device, owner: impl EngineOwner) -> Result<()> {
     match device {
-        Device::Cpu(_) => cpu::CpuEngine::open().map(|engine| host.serve(engine)),
+        Device::Cpu(_) => cpu::CpuEngine::open().map(|engine| owner.serve(engine)),
         #[cfg(feature = "wgpu")]
-        Device::Vulkan(_) | Device::Metal(_) => super::cube::wgpu::open(device, host),
+        Device::Vulkan(_) | Device::Metal(_) => super::cube::wgpu::open(device, owner),
         #[cfg(feature = "cuda")]
-        Device::Cuda(index) => super::cube::cuda::open(index, host),
+        Device::Cuda(index) => super::cube::cuda::open(index, owner),
         #[cfg(feature = "tch")]
         Device::TchCpu | Device::TchCuda(_) | Device::Mps | Device::TchVulkan => {
-            super::torch::TorchEngine::open(device).map(|engine| host.serve(engine))
+            super::torch::TorchEngine::open(device).map(|engine| owner.serve(engine))
         }
         #[cfg(not(all(feature = "wgpu", feature = "cuda", feature = "tch")))]
         _ => unreachable!("no survey finds {device}"),

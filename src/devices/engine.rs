@@ -1,22 +1,41 @@
 //! What an actor needs from a device.
 
 use std::any::Any;
+use std::sync::Arc;
 
 use super::{Clock, Device, HostBuffer, Timing};
 use crate::Result;
 use crate::error::error;
-use crate::ops::{DType, Demand, Layout, MapOp, Op, Spec};
+use crate::ops::{BufferMeta, DType, Layout, Op, Spec, ValueCheck};
+
+/// What an actor must know of an engine to drive it.
+#[derive(Clone, Copy)]
+pub(crate) struct Capabilities {
+    /// It calls into a driver or a library that the process tears down when it exits.
+    pub needs_exit_hook: bool,
+    /// Its calls may return before the hardware has done their work.
+    pub is_asynchronous: bool,
+    /// It has a kernel for an [`Op::Chain`].
+    pub runs_chains: bool,
+    /// It compiles a kernel for each form of an operation, and its bits may depend on what is fused. So what it is
+    /// asked to run must not depend on timing.
+    pub compiles_kernels: bool,
+}
+
+impl Capabilities {
+    pub(super) const NONE: Self =
+        Self { needs_exit_hook: false, is_asynchronous: false, runs_chains: false, compiles_kernels: false };
+}
 
 /// Buffers and kernels. An engine is built on its actor's thread and never leaves it.
+///
+/// Its methods take `&self` because they may be called again from inside [`execute`](Self::execute), wherever a kernel
+/// [gives way](super::interrupt).
 pub(crate) trait Engine {
     /// A cheap handle to device memory, which is freed with the last clone.
     type Buffer: Clone;
 
-    /// Whether it calls into a driver or a library that the process tears down when it exits.
-    const FOREIGN: bool;
-
-    /// Whether it runs an [`Op::Chain`].
-    const FUSES: bool = false;
+    const CAPABILITIES: Capabilities;
 
     fn supports_dtype(&self, dtype: DType) -> bool;
 
@@ -24,93 +43,79 @@ pub(crate) trait Engine {
     fn has_kernel(&self, op: &Op, inputs: &[Input<Self::Buffer>], output: &Spec) -> bool;
 
     /// A buffer with any contents.
-    fn allocate(&mut self, spec: &Spec) -> Result<Self::Buffer>;
+    fn allocate(&self, spec: &Spec) -> Result<Self::Buffer>;
 
     /// Whether this is the only handle, so that writing to the buffer changes nobody else's value.
     fn is_exclusive(&self, buffer: &Self::Buffer) -> bool;
 
-    fn upload(&mut self, data: HostBuffer, spec: &Spec) -> Result<Self::Buffer>;
+    fn upload(&self, data: HostBuffer, spec: &Spec) -> Result<Self::Buffer>;
 
     /// The elements of a view, in row-major order. Even if there are none, it comes once they have been computed.
-    fn download(&mut self, input: &Input<Self::Buffer>) -> Result<Eventually<HostBuffer>>;
+    fn download(&self, input: &Input<Self::Buffer>) -> Result<Deferred<HostBuffer>>;
 
     /// A view's elements for another device: by way of the host, unless the engine can put them there itself.
-    fn export(&mut self, input: &Input<Self::Buffer>, _to: Device) -> Result<Eventually<Parcel>> {
-        Ok(self.download(input)?.map(Parcel::Host))
+    fn export(&self, input: &Input<Self::Buffer>, _to: Device) -> Result<Deferred<Payload>> {
+        Ok(self.download(input)?.map(Payload::Host))
     }
 
     /// Makes a view of `f32` that has elements this device's part of an all-reduce, for a
     /// [`Communicator`](super::Communicator) to start.
-    fn contribute(&mut self, _input: &Input<Self::Buffer>) -> Result<Placed> {
+    fn contribute(&self, _input: &Input<Self::Buffer>) -> Result<OnDevice> {
         Err(error!(Engine, "this engine has no library for all-reduces"))
     }
 
     /// Takes what an engine of the same type, or its communicator, has put on this device.
-    fn import(&mut self, _placed: Placed, _spec: &Spec) -> Result<Self::Buffer> {
+    fn import(&self, _placed: OnDevice, _spec: &Spec) -> Result<Self::Buffer> {
         Err(error!(Engine, "this engine takes values only from the host"))
     }
 
-    /// Fails with the demand's refusal of the first element that it does not allow. The view is not empty.
-    fn screen(&mut self, input: &Input<Self::Buffer>, demand: Demand) -> Result<Eventually<()>>;
+    /// Fails with the check's refusal of the first element that it does not allow. The view is not empty.
+    fn validate(&self, input: &Input<Self::Buffer>, check: ValueCheck) -> Result<Deferred<()>>;
 
-    /// Runs an operation whose inputs passed its shape rule and its [`Demand`]. At least one output has elements.
+    /// Runs an operation whose inputs passed its shape rule and its [`ValueCheck`]. Unless it is a user's, at least one
+    /// output has elements.
     /// An [`Op::Update`] may return an error only before it has changed anything.
-    fn execute(&mut self, op: &Op, inputs: &[Input<Self::Buffer>], outputs: &mut [Output<Self::Buffer>]) -> Result<()>;
-
-    /// Runs an elementwise operation on whole buffers, which all have the output's `spec` and may be empty. An input
-    /// that is `None` is in the output.
-    fn map(
-        &mut self,
-        op: MapOp,
-        inputs: [Option<&Self::Buffer>; 2],
-        output: &mut Self::Buffer,
-        spec: &Spec,
-    ) -> Result<()> {
-        if spec.bytes() == 0 {
-            return Ok(());
-        }
-        let layout = Layout::dense(spec.shape);
-        let inputs = inputs.map(|buffer| Input { buffer, dtype: spec.dtype, layout: &layout });
-        let mut outputs = [Output { buffer: output.clone(), spec }];
-        self.execute(&op.into(), &inputs[..op.inputs()], &mut outputs)?;
-        *output = outputs[0].buffer.clone();
-        Ok(())
-    }
+    fn execute(&self, op: &Op, inputs: &[Input<Self::Buffer>], outputs: &mut [Output<Self::Buffer>]) -> Result<()>;
 
     /// Told `true` when the actor takes up work, and `false` when its mailbox has run dry.
-    fn set_busy(&mut self, busy: bool);
+    fn set_busy(&self, busy: bool);
 
     /// Comes when the hardware has finished everything so far.
-    fn finish(&mut self) -> Result<Eventually<()>>;
+    fn finish(&self) -> Result<Deferred<()>>;
 
     /// Starts to measure the work that follows. An engine whose work is done when its calls return has nothing to do.
-    fn start_timing(&mut self) -> Result<()> {
+    fn start_timing(&self) -> Result<()> {
         Ok(())
     }
 
-    fn stop_timing(&mut self) -> Result<Eventually<Timing>> {
+    fn stop_timing(&self) -> Result<Deferred<Timing>> {
         Ok(Timing::by(Clock::Host).into())
+    }
+
+    /// How many kernels it has compiled.
+    fn compiled_kernels(&self) -> usize {
+        0
     }
 
     /// Memory that is kept for reuse.
     fn cached_bytes(&self) -> usize;
 
     /// Gives back such memory, until no more than `keep` bytes are left if it can.
-    fn trim(&mut self, _keep: usize) {}
+    fn trim(&self, _keep: usize) {}
 }
 
 /// Something on a device, which only its own kind of engine can use.
-pub(crate) type Placed = Box<dyn Any + Send>;
+pub(crate) type OnDevice = Box<dyn Any + Send>;
 
 /// Values between two actors.
-pub(crate) enum Parcel {
+pub(crate) enum Payload {
     Host(HostBuffer),
     /// Already on the device that is to have them.
-    Placed(Placed),
+    OnDevice(OnDevice),
 }
 
 /// An answer that the hardware may still be working on.
-pub(crate) enum Eventually<T> {
+pub(crate) enum Deferred<T> {
     Now(T),
     /// Blocks until the answer is there. It is called on another thread, while the engine goes on.
     #[cfg_attr(
@@ -120,19 +125,19 @@ pub(crate) enum Eventually<T> {
     Later(Box<dyn FnOnce() -> Result<T> + Send>),
 }
 
-impl<T: 'static> Eventually<T> {
-    pub(super) fn map<U: 'static>(self, convert: fn(T) -> U) -> Eventually<U> {
+impl<T: 'static> Deferred<T> {
+    pub(crate) fn map<U: 'static>(self, convert: fn(T) -> U) -> Deferred<U> {
         match self {
-            Self::Now(answer) => Eventually::Now(convert(answer)),
-            Self::Later(wait) => Eventually::Later(Box::new(move || wait().map(convert))),
+            Self::Now(answer) => Deferred::Now(convert(answer)),
+            Self::Later(wait) => Deferred::Later(Box::new(move || wait().map(convert))),
         }
     }
 
     #[cfg(any(feature = "wgpu", feature = "cuda"))]
-    pub(super) fn and_then<U>(self, next: impl FnOnce(T) -> Result<U> + Send + 'static) -> Result<Eventually<U>> {
+    pub(super) fn and_then<U>(self, next: impl FnOnce(T) -> Result<U> + Send + 'static) -> Result<Deferred<U>> {
         match self {
-            Self::Now(answer) => next(answer).map(Eventually::Now),
-            Self::Later(wait) => Ok(Eventually::Later(Box::new(move || wait().and_then(next)))),
+            Self::Now(answer) => next(answer).map(Deferred::Now),
+            Self::Later(wait) => Ok(Deferred::Later(Box::new(move || wait().and_then(next)))),
         }
     }
 
@@ -145,28 +150,40 @@ impl<T: 'static> Eventually<T> {
     }
 }
 
-pub(crate) struct Input<'a, B> {
+#[derive(Clone)]
+pub(crate) struct Input<B> {
     /// `None` if the values are in an output, to be overwritten: the first output of an elementwise operation, or
     /// else the output with this input's number.
-    pub buffer: Option<&'a B>,
-    pub dtype: DType,
-    pub layout: &'a Layout,
+    pub buffer: Option<B>,
+    pub meta: BufferMeta,
+    /// `None` for the whole buffer as it was made.
+    pub view: Option<Arc<Layout>>,
 }
 
-impl<B> Input<'_, B> {
+impl<B> Input<B> {
     /// The buffer that holds the values of the operation's input with this number.
     #[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
     pub(super) fn home<'a>(&'a self, op: &Op, number: usize, outputs: &'a [Output<B>]) -> &'a B {
-        self.buffer.unwrap_or_else(|| &outputs[if op.is_elementwise() { 0 } else { number }].buffer)
+        self.buffer.as_ref().unwrap_or_else(|| &outputs[if op.is_elementwise() { 0 } else { number }].buffer)
+    }
+
+    #[inline]
+    pub(crate) fn dtype(&self) -> DType {
+        self.meta.spec.dtype
+    }
+
+    #[inline]
+    pub(crate) fn layout(&self) -> &Layout {
+        self.view.as_deref().unwrap_or(&self.meta.layout)
     }
 
     pub(crate) fn spec(&self) -> Spec {
-        Spec { dtype: self.dtype, shape: self.layout.shape }
+        Spec { dtype: self.dtype(), shape: self.layout().shape }
     }
 }
 
-pub(crate) struct Output<'a, B> {
+pub(crate) struct Output<B> {
     /// Nothing else reads it. The engine may write into it, or put another buffer in its place.
     pub buffer: B,
-    pub spec: &'a Spec,
+    pub meta: BufferMeta,
 }

@@ -12,7 +12,10 @@ mod cuda;
 mod device;
 mod discovery;
 mod engine;
+#[cfg(feature = "fault-injection")]
+pub mod faults;
 mod host;
+pub(crate) mod interrupt;
 #[cfg(any(feature = "cuda", feature = "tch"))]
 mod nvidia;
 mod series;
@@ -23,7 +26,7 @@ mod timing;
 #[cfg(feature = "tch")]
 mod torch;
 
-pub(crate) use backends::{Host, actor_name, are_linked_gpus, communicator, crosses_host, open};
+pub(crate) use backends::{EngineOwner, actor_name, are_linked_gpus, communicator, crosses_host, open, stays_on_gpus};
 pub(crate) use communicator::{Breakdown, Communicator};
 pub use cpu::set_threads;
 #[cfg(feature = "wgpu")]
@@ -31,7 +34,7 @@ pub use cube::wgpu::adopt_wgpu;
 pub use device::{Device, DeviceId};
 pub(crate) use discovery::require;
 pub use discovery::{DeviceInfo, devices};
-pub(crate) use engine::{Engine, Eventually, Input, Output, Parcel, Placed};
+pub(crate) use engine::{Capabilities, Deferred, Engine, Input, OnDevice, Output, Payload};
 pub(crate) use host::{Block, HostBuffer};
 #[cfg(feature = "fault-injection")]
 pub(crate) use simulated::{SimulatedGpu, Simulation};
@@ -40,3 +43,30 @@ pub(crate) use timing::{Clock, Timing};
 
 /// The target of the warnings that a fast path is missing or wrong, and a slower one is used in its place.
 pub(crate) const FALLBACK: &str = "consort::fallback";
+
+/// Without the feature, there is nothing to inject.
+#[cfg(not(feature = "fault-injection"))]
+pub(crate) mod faults {
+    pub(crate) use super::open;
+    use crate::{Device, Result};
+
+    pub(crate) fn any() -> bool {
+        false
+    }
+
+    pub(crate) fn at_start(_: Device) -> Result<()> {
+        Ok(())
+    }
+
+    pub(crate) fn at_operation(_: Device, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    pub(crate) fn aims_at(_: Device, _: &str) -> bool {
+        false
+    }
+
+    pub(crate) fn hides_fused_kernels(_: Device) -> bool {
+        false
+    }
+}

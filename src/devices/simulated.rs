@@ -1,5 +1,6 @@
 //! An engine that computes nothing, and only takes time; and a library that sums over such engines.
 
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::{Context, Waker};
@@ -10,9 +11,13 @@ use futures_lite::FutureExt;
 use futures_timer::Delay;
 use parking_lot::Mutex;
 
-use super::{Block, Breakdown, Communicator, Device, Engine, Eventually, HostBuffer, Input, Output, Parcel, Placed};
+use super::{
+    Block, Breakdown, Capabilities, Communicator, Deferred, Device, Engine, HostBuffer, Input, OnDevice, Output,
+    Payload,
+};
 use crate::Result;
-use crate::ops::{DType, Demand, Op, Spec, cost};
+use crate::ops::cost::Operands;
+use crate::ops::{DType, Op, Spec, ValueCheck};
 
 /// The devices that are linked to each other.
 static SIMULATED: Mutex<BTreeMap<Device, Simulation>> = Mutex::new(BTreeMap::new());
@@ -35,7 +40,8 @@ pub(crate) struct SimulatedGpu {
 impl Simulation {
     pub(crate) fn engine(self, device: Device) -> impl Engine {
         SIMULATED.lock().insert(device, self);
-        SimulatedEngine { settings: self, computed: Instant::now(), link_free: Instant::now(), zeros: Vec::new() }
+        let now = Instant::now();
+        SimulatedEngine { settings: self, computed: now.into(), link_free: now.into(), zeros: RefCell::default() }
     }
 }
 
@@ -47,8 +53,8 @@ fn time_for(amount: f64, per_second: u64) -> Duration {
     Duration::from_secs_f64(amount / per_second.max(1) as f64)
 }
 
-fn at<T: Send + 'static>(time: Instant, answer: T) -> Eventually<T> {
-    Eventually::Later(Box::new(move || {
+fn at<T: Send + 'static>(time: Instant, answer: T) -> Deferred<T> {
+    Deferred::Later(Box::new(move || {
         sleep(time.saturating_duration_since(Instant::now()));
         Ok(answer)
     }))
@@ -57,26 +63,26 @@ fn at<T: Send + 'static>(time: Instant, answer: T) -> Eventually<T> {
 struct SimulatedEngine {
     settings: Simulation,
     /// When the kernels that it has queued will be done.
-    computed: Instant,
+    computed: Cell<Instant>,
     /// When its one outgoing link will have carried all that it has been given.
-    link_free: Instant,
+    link_free: Cell<Instant>,
     /// A block of each size that has been read.
-    zeros: Vec<HostBuffer>,
+    zeros: RefCell<Vec<HostBuffer>>,
 }
 
 impl SimulatedEngine {
     /// When a view will have crossed the link.
-    fn carry(&mut self, input: &Input<()>) -> Instant {
-        let start = self.link_free.max(self.computed).max(Instant::now());
-        self.link_free = start + time_for(input.spec().bytes() as f64, self.settings.bytes_per_second);
-        self.link_free
+    fn carry(&self, input: &Input<()>) -> Instant {
+        let start = self.link_free.get().max(self.computed.get()).max(Instant::now());
+        self.link_free.set(start + time_for(input.spec().bytes() as f64, self.settings.bytes_per_second));
+        self.link_free.get()
     }
 }
 
 impl Engine for SimulatedEngine {
     type Buffer = ();
 
-    const FOREIGN: bool = false;
+    const CAPABILITIES: Capabilities = Capabilities::NONE;
 
     fn supports_dtype(&self, _: DType) -> bool {
         true
@@ -86,7 +92,7 @@ impl Engine for SimulatedEngine {
         true
     }
 
-    fn allocate(&mut self, _: &Spec) -> Result<()> {
+    fn allocate(&self, _: &Spec) -> Result<()> {
         Ok(())
     }
 
@@ -94,61 +100,62 @@ impl Engine for SimulatedEngine {
         true
     }
 
-    fn upload(&mut self, _: HostBuffer, _: &Spec) -> Result<()> {
+    fn upload(&self, _: HostBuffer, _: &Spec) -> Result<()> {
         Ok(())
     }
 
-    fn download(&mut self, input: &Input<()>) -> Result<Eventually<HostBuffer>> {
+    fn download(&self, input: &Input<()>) -> Result<Deferred<HostBuffer>> {
         let bytes = input.spec().bytes();
-        let data = match self.zeros.iter().find(|block| block.bytes().len() == bytes) {
+        let mut zeros = self.zeros.borrow_mut();
+        let data = match zeros.iter().find(|block| block.bytes().len() == bytes) {
             Some(block) => block.clone(),
             None => {
                 let mut block = Block::new(bytes)?;
                 block.bytes_mut().fill(0);
-                self.zeros.push_mut(Arc::new(block)).clone()
+                zeros.push_mut(Arc::new(block)).clone()
             }
         };
         Ok(at(self.carry(input), data))
     }
 
-    fn export(&mut self, input: &Input<()>, to: Device) -> Result<Eventually<Parcel>> {
+    fn export(&self, input: &Input<()>, to: Device) -> Result<Deferred<Payload>> {
         if SIMULATED.lock().contains_key(&to) {
-            Ok(at(self.carry(input), Parcel::Placed(Box::new(()))))
+            Ok(at(self.carry(input), Payload::OnDevice(Box::new(()))))
         } else {
-            Ok(self.download(input)?.map(Parcel::Host))
+            Ok(self.download(input)?.map(Payload::Host))
         }
     }
 
-    fn contribute(&mut self, input: &Input<()>) -> Result<Placed> {
-        Ok(Box::new(Part { bytes: input.spec().bytes(), ready: self.computed }))
+    fn contribute(&self, input: &Input<()>) -> Result<OnDevice> {
+        Ok(Box::new(Part { bytes: input.spec().bytes(), ready: self.computed.get() }))
     }
 
-    fn import(&mut self, _: Placed, _: &Spec) -> Result<()> {
+    fn import(&self, _: OnDevice, _: &Spec) -> Result<()> {
         Ok(())
     }
 
-    fn screen(&mut self, _: &Input<()>, _: Demand) -> Result<Eventually<()>> {
-        Ok(Eventually::Now(()))
+    fn validate(&self, _: &Input<()>, _: ValueCheck) -> Result<Deferred<()>> {
+        Ok(Deferred::Now(()))
     }
 
-    fn execute(&mut self, op: &Op, inputs: &[Input<()>], outputs: &mut [Output<()>]) -> Result<()> {
+    fn execute(&self, op: &Op, inputs: &[Input<()>], outputs: &mut [Output<()>]) -> Result<()> {
         let Some(gpu) = self.settings.gpu else {
             sleep(self.settings.kernel_time);
             return Ok(());
         };
-        let inputs: Vec<_> = inputs.iter().map(|input| (input.dtype, *input.layout)).collect();
-        let outputs: Vec<Spec> = outputs.iter().map(|output| *output.spec).collect();
-        let cost = cost::of(op, &inputs, &outputs);
+        let inputs = inputs.iter().map(|input| (input.dtype(), *input.layout())).collect();
+        let cost = op.cost(&Operands { inputs, outputs: outputs.iter().map(|output| output.meta.spec).collect() });
         let arithmetic = time_for(cost.flops as f64, gpu.flops_per_second);
         let traffic = time_for(cost.bytes as f64, gpu.memory_bytes_per_second);
-        self.computed = self.computed.max(Instant::now()) + self.settings.kernel_time + arithmetic.max(traffic);
+        let start = self.computed.get().max(Instant::now());
+        self.computed.set(start + self.settings.kernel_time + arithmetic.max(traffic));
         Ok(())
     }
 
-    fn set_busy(&mut self, _: bool) {}
+    fn set_busy(&self, _: bool) {}
 
-    fn finish(&mut self) -> Result<Eventually<()>> {
-        Ok(if self.settings.gpu.is_some() { at(self.computed, ()) } else { Eventually::Now(()) })
+    fn finish(&self) -> Result<Deferred<()>> {
+        Ok(if self.settings.gpu.is_some() { at(self.computed.get(), ()) } else { Deferred::Now(()) })
     }
 
     fn cached_bytes(&self) -> usize {
@@ -179,7 +186,7 @@ pub(super) fn communicator(devices: &[Device]) -> Result<Box<dyn Communicator>, 
 }
 
 impl Communicator for Ring {
-    fn start(&mut self, parts: Vec<Placed>) {
+    fn start(&mut self, parts: Vec<OnDevice>) {
         let parts: Vec<&Part> = parts.iter().filter_map(|part| part.downcast_ref()).collect();
         let start = parts.iter().map(|part| part.ready).fold(self.free.max(Instant::now()), Instant::max);
         let sent = (2 * (self.size - 1) * parts[0].bytes) as f64 / self.size as f64;
@@ -188,8 +195,8 @@ impl Communicator for Ring {
         self.sums.push_back(Delay::new(self.free.saturating_duration_since(Instant::now())));
     }
 
-    fn poll(&mut self, waker: &Waker) -> Result<Option<Vec<Placed>>, Breakdown> {
+    fn poll(&mut self, waker: &Waker) -> Result<Option<Vec<OnDevice>>, Breakdown> {
         let done = self.sums.pop_front_if(|sum| sum.poll(&mut Context::from_waker(waker)).is_ready());
-        Ok(done.map(|_| (0..self.size).map(|_| Box::new(()) as Placed).collect()))
+        Ok(done.map(|_| (0..self.size).map(|_| Box::new(()) as OnDevice).collect()))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Eventually;
+use super::Deferred;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(dead_code, reason = "which are used depends on the engines in the build")]
@@ -40,7 +40,7 @@ impl Timing {
     }
 }
 
-impl From<Timing> for Eventually<Timing> {
+impl From<Timing> for Deferred<Timing> {
     fn from(timing: Timing) -> Self {
         Self::Now(timing)
     }

@@ -1,6 +1,6 @@
-//! How much arithmetic an operation does, and how much memory it must touch.
+//! How much arithmetic an operation does, and how much memory it must touch. `table.rs` names each one's function.
 
-use super::{DType, Layout, Op, Spec};
+use super::{DType, Layout, Program, Spec};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Cost {
@@ -17,41 +17,118 @@ impl Cost {
     }
 }
 
-pub(crate) fn of(op: &Op, inputs: &[(DType, Layout)], outputs: &[Spec]) -> Cost {
-    let product = |sizes: &[usize]| sizes.iter().fold(1u64, |product, &size| product.saturating_mul(size as u64));
-    let shape = |input: usize| &inputs[input].1.shape[..];
-    let multiply_adds =
-        |results: &[usize], terms: &[usize]| product(results).saturating_mul(product(terms)).saturating_mul(2);
-    // `products` is how many of them take the keys' width, and how many the values'.
-    let attention = |query: usize, products: [usize; 2]| {
-        let width = products[0] * shape(query)[3] + products[1] * shape(query + 2)[3];
-        multiply_adds(&shape(query)[..3], &[shape(query + 1)[2], width])
-    };
-    let out = &outputs[0].shape[..];
-    let flops = match op {
-        Op::Matmul | Op::Linear | Op::PackedMatmul(_) => multiply_adds(out, &shape(0)[shape(0).len() - 1..]),
-        Op::Conv(_) => multiply_adds(out, &shape(1)[1..]),
-        Op::ConvBackwardInput(_) => multiply_adds(shape(0), &shape(1)[1..]),
-        Op::ConvBackwardWeight(_) => multiply_adds(shape(0), &out[1..]),
-        Op::Attention(_) => attention(0, [1, 1]),
-        Op::AttentionBackward(_) => attention(1, [3, 2]),
-        Op::Update(_) => outputs.iter().map(|output| product(&output.shape)).fold(0, u64::saturating_add),
-        Op::Fill(_) | Op::Copy | Op::Gather { .. } | Op::Assign(_) | Op::Concat { .. } => 0,
-        Op::Replace | Op::Check(_) | Op::Unfold(_) => 0,
-        Op::Chain(links) => product(out).saturating_mul(links.len() as u64),
-        Op::ScatterAdd { .. } => product(shape(2)),
-        _ => (0..inputs.len()).map(|input| product(shape(input))).fold(product(out), u64::max),
-    };
-    let read = |(dtype, layout): &(DType, Layout)| product(&[layout.without_repeats().elements(), dtype.size()]);
-    let written = outputs.iter().map(|output| output.bytes() as u64);
-    let bytes = match op {
-        Op::Fill(_) => outputs[0].bytes() as u64,
-        // These touch only a part of their first input.
-        Op::Gather { .. } => read(&inputs[1]).saturating_add(written.sum::<u64>().saturating_mul(2)),
-        Op::Assign(_) | Op::ScatterAdd { .. } => {
-            inputs[1..].iter().map(read).fold(read(&inputs[inputs.len() - 1]), u64::saturating_add)
-        }
-        _ => inputs.iter().map(read).chain(written).fold(0, u64::saturating_add),
-    };
-    Cost { flops, bytes }
+/// An operation's inputs, as they lie, and its outputs.
+pub(crate) struct Operands {
+    pub inputs: Vec<(DType, Layout)>,
+    pub outputs: Vec<Spec>,
+}
+
+impl Operands {
+    fn shape(&self, input: usize) -> &[usize] {
+        &self.inputs[input].1.shape
+    }
+
+    fn output_shape(&self) -> &[usize] {
+        &self.outputs[0].shape
+    }
+
+    fn bytes_read(&self, input: usize) -> u64 {
+        let (dtype, layout) = &self.inputs[input];
+        count(&[layout.without_repeats().elements(), dtype.size()])
+    }
+
+    fn bytes_written(&self) -> u64 {
+        sum(self.outputs.iter().map(|output| output.bytes() as u64))
+    }
+
+    /// The cost of an operation that touches every operand once.
+    fn with_flops(&self, flops: u64) -> Cost {
+        let read = sum((0..self.inputs.len()).map(|input| self.bytes_read(input)));
+        Cost { flops, bytes: read.saturating_add(self.bytes_written()) }
+    }
+
+    /// The cost of a sum of products, for each element of the shape `results`, over each of `terms`.
+    fn multiply_adds(&self, results: &[usize], terms: &[usize]) -> Cost {
+        self.with_flops(count(results).saturating_mul(count(terms)).saturating_mul(2))
+    }
+}
+
+fn count(sizes: &[usize]) -> u64 {
+    sizes.iter().fold(1, |product, &size| product.saturating_mul(size as u64))
+}
+
+fn sum(terms: impl IntoIterator<Item = u64>) -> u64 {
+    terms.into_iter().fold(0, u64::saturating_add)
+}
+
+pub(super) fn per_element(io: &Operands) -> Cost {
+    let inputs = (0..io.inputs.len()).map(|input| count(io.shape(input)));
+    io.with_flops(inputs.fold(count(io.output_shape()), u64::max))
+}
+
+pub(super) fn per_output(io: &Operands) -> Cost {
+    io.with_flops(sum(io.outputs.iter().map(|output| count(&output.shape))))
+}
+
+pub(super) fn copy(io: &Operands) -> Cost {
+    io.with_flops(0)
+}
+
+pub(super) fn fill(io: &Operands) -> Cost {
+    Cost { flops: 0, bytes: io.bytes_written() }
+}
+
+/// It reads only as much of its source as it writes.
+pub(super) fn gather(io: &Operands) -> Cost {
+    Cost { flops: 0, bytes: sum([io.bytes_read(1), io.bytes_written(), io.bytes_written()]) }
+}
+
+/// It writes only as much of its base as it reads of its source.
+pub(super) fn assign(io: &Operands) -> Cost {
+    Cost { flops: 0, bytes: sum([1, 1].map(|input| io.bytes_read(input))) }
+}
+
+pub(super) fn scatter_add(io: &Operands) -> Cost {
+    Cost { flops: count(io.shape(2)), bytes: sum([1, 2, 2].map(|input| io.bytes_read(input))) }
+}
+
+pub(super) fn product(io: &Operands) -> Cost {
+    let left = io.shape(0);
+    io.multiply_adds(io.output_shape(), &left[left.len() - 1..])
+}
+
+pub(super) fn conv(io: &Operands) -> Cost {
+    io.multiply_adds(io.output_shape(), &io.shape(1)[1..])
+}
+
+pub(super) fn conv_backward_input(io: &Operands) -> Cost {
+    io.multiply_adds(io.shape(0), &io.shape(1)[1..])
+}
+
+pub(super) fn conv_backward_weight(io: &Operands) -> Cost {
+    io.multiply_adds(io.shape(0), &io.output_shape()[1..])
+}
+
+pub(super) fn attention(io: &Operands) -> Cost {
+    attention_products(io, 0, [1, 1])
+}
+
+pub(super) fn attention_backward(io: &Operands) -> Cost {
+    attention_products(io, 1, [3, 2])
+}
+
+/// `query` is the query's number. `products` is how many take the keys' width, and how many the values'.
+fn attention_products(io: &Operands, query: usize, products: [usize; 2]) -> Cost {
+    let width = products[0] * io.shape(query)[3] + products[1] * io.shape(query + 2)[3];
+    io.multiply_adds(&io.shape(query)[..3], &[io.shape(query + 1)[2], width])
+}
+
+/// The arithmetic of all its steps, and the traffic of its own operands alone.
+pub(super) fn chain(program: &Program, io: &Operands) -> Cost {
+    let flops = program.steps.iter().map(|step| {
+        let specs = step.inputs.iter().map(|input| program.spec(input.slot));
+        let inputs = specs.map(|spec| (spec.dtype, Layout::dense(spec.shape))).collect();
+        step.op.cost(&Operands { inputs, outputs: vec![step.outputs[0].meta.spec] }).flops
+    });
+    io.with_flops(sum(flops))
 }

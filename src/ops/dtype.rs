@@ -8,6 +8,8 @@ use half::{bf16, f16};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
+// A whole word leaves no padding beside a shape, and copying padding stalls the processor in every operation.
+#[repr(u64)]
 pub enum DType {
     /// 32-bit float.
     F32,

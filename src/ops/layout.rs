@@ -1,9 +1,7 @@
-//! Where a tensor's elements lie in a buffer, and how instructions name buffers.
+//! Where a tensor's elements lie in a buffer.
 //!
 //! The view methods trust their arguments, which the tensor layer has checked, and never reach outside the elements
 //! of the layout that they start from.
-
-use std::sync::Arc;
 
 use super::{DType, Dims};
 
@@ -17,6 +15,7 @@ pub(crate) struct Layout {
 
 impl Layout {
     /// Row-major order from the start of the buffer.
+    #[inline]
     pub(crate) fn dense(shape: Dims) -> Self {
         let mut strides = shape;
         let mut step = 1;
@@ -163,25 +162,8 @@ pub(crate) struct Spec {
 }
 
 impl Spec {
+    #[inline]
     pub(crate) fn bytes(&self) -> usize {
         self.shape.elements() * self.dtype.size()
     }
-}
-
-/// The number of a buffer in its actor's table.
-pub(crate) type Slot = u32;
-
-/// What an instruction reads.
-#[derive(Clone, Debug)]
-pub(crate) struct Operand {
-    pub slot: Slot,
-    /// `None` for the buffer as it was made, which is the usual case and keeps messages small.
-    pub view: Option<Arc<Layout>>,
-}
-
-/// What an instruction writes: always a whole, new, dense buffer.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Target {
-    pub slot: Slot,
-    pub spec: Spec,
 }

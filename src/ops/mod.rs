@@ -1,24 +1,39 @@
-//! The vocabulary that tensors, actors and engines share: dtypes, shapes, layouts, operations, their shape rules and
-//! their decompositions. All of it is plain data; nothing here starts a thread or touches a device.
+//! The vocabulary that tensors, actors and engines share: dtypes, shapes, layouts, operations and programs of them.
+//! All of it is plain data and pure functions; nothing here starts a thread or touches a device.
+//!
+//! `op.rs` lists the operations, and `table.rs` has their properties. A [`Program`] is a list of them, and has three
+//! passes: [`decompose()`], [`Program::without_dead_work`] and [`fuse()`].
 
 pub(crate) mod cost;
-pub(crate) mod decompose;
-mod demand;
+pub(crate) mod custom;
+mod decompose;
 mod dtype;
+mod fuse;
 mod layout;
+mod meta;
 mod op;
 pub(crate) mod philox;
-pub(crate) mod rules;
+mod program;
+mod rules;
 mod shape;
+mod table;
+#[cfg(test)]
+mod tests;
+mod value_check;
 mod window;
 
-pub(crate) use demand::Demand;
+pub(crate) use custom::CustomCall;
+pub(crate) use decompose::decompose;
 pub use dtype::{DType, Element, Scalar};
-pub(crate) use layout::{Layout, Operand, Slot, Spec, Target};
+pub(crate) use fuse::{MAX_CHAIN_STEPS, Role, fuse};
+pub(crate) use layout::{Layout, Spec};
+pub(crate) use meta::BufferMeta;
 pub use op::RopeLayout;
 pub(crate) use op::{
-    AdamWStep, AttentionOp, BinaryOp, Distribution, Draw, Link, MapOp, NormOp, Op, PackedProduct, ReduceOp, SgdStep,
-    UnaryOp, UpdateRule,
+    AdamWStep, AttentionOp, BinaryOp, Distribution, Draw, NormOp, Op, PackedProduct, ReduceOp, SgdStep, UnaryOp,
+    UpdateRule,
 };
+pub(crate) use program::{Instruction, Operand, Program, Slot, Target};
 pub(crate) use shape::{Dims, MAX_RANK};
+pub(crate) use value_check::ValueCheck;
 pub(crate) use window::{Conv, Regions, Window};

@@ -2,20 +2,22 @@
 //!
 //! An engine must have the core operations. A fused one that it lacks runs as its decomposition. Inputs may be any
 //! view; outputs are dense. Half types are computed in `f32`, and rounded once, when an output is stored.
+//!
+//! Each variant has a row in `table.rs`, and holds whatever its outputs' shapes need beyond its inputs'.
 
-use super::{Conv, Layout, Regions, Scalar, Window};
+use super::{Conv, CustomCall, DType, Layout, Program, Regions, Scalar, Spec, Window};
 use crate::Scheme;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub(crate) enum Op {
     // Core.
     /// Reads nothing. Any inputs are there so that the output fails if they have.
-    Fill(Scalar),
+    Fill(Scalar, Box<Spec>),
     /// `start + index * step`.
-    Iota(Box<[Scalar; 2]>),
-    Random(Box<Draw>),
-    /// The input, converted to the output's dtype.
-    Copy,
+    Iota(Box<[Scalar; 2]>, Box<Spec>),
+    Random(Box<Draw>, Box<Spec>),
+    /// The input, converted to this dtype.
+    Copy(DType),
     Unary(UnaryOp),
     /// Two inputs of one dtype, which broadcast.
     Binary(BinaryOp),
@@ -62,10 +64,13 @@ pub(crate) enum Op {
     Check(&'static str),
     /// `[n, c, h, w]` to `[n, c, kernel positions, places]`, with zeros for padding.
     Unfold(Box<Window>),
-    /// The transpose of `Unfold`: adds the windows back into an image.
-    Fold(Box<Window>),
+    /// The transpose of `Unfold`: adds the windows back into an image of this height and width.
+    Fold(Box<Window>, [usize; 2]),
     /// Packed rows `[rows, bytes]`, each one run of bytes, to `f32` of `[rows, width]`, without their factor.
-    Dequantize(Scheme),
+    Dequantize {
+        scheme: Scheme,
+        width: usize,
+    },
 
     // Core, and sent to the CPU engine alone.
     /// `[rows, width]` to packed rows and their factor.
@@ -73,13 +78,17 @@ pub(crate) enum Op {
     /// Values, scales and a factor, to packed rows and that factor.
     Pack(Scheme),
     /// Packed rows to their values, scales and minimums.
-    Unpack(Scheme),
+    Unpack {
+        scheme: Scheme,
+        width: usize,
+    },
 
-    /// Elementwise operations on floats of one dtype, each rounded to it. Only the actor makes these, and only for
-    /// engines that want them.
-    Chain(Vec<Link>),
+    /// A user's kernel. It is queued only on a device that it has code for.
+    Custom(Box<CustomCall>),
 
     // Fused.
+    /// Several instructions as one kernel, with each result rounded to its dtype. Only [`fuse`](super::fuse()) makes it.
+    Chain(Box<Program>),
     /// `f32` of `[m, k]` by packed rows or by their transpose, without their factor.
     PackedMatmul(PackedProduct),
     /// `[m, k]` by the transpose of `[n, k]`, plus a bias `[n]`.
@@ -114,25 +123,36 @@ pub(crate) enum Op {
     },
     /// Query, key and value as `[batch, heads, length, width]`, and perhaps a mask to add to the scores.
     Attention(AttentionOp),
-    /// The output's gradient, then as `Attention`. Gives the gradients of query, key, value and, if there is a
-    /// fourth output, the scores.
-    AttentionBackward(AttentionOp),
+    /// The output's gradient, then as `Attention`. Gives the gradients of query, key, value and, if asked,
+    /// the scores.
+    AttentionBackward {
+        settings: AttentionOp,
+        gives_scores: bool,
+    },
     /// Input `[.., width]`, and cosines and sines that broadcast to `[.., width / 2]`.
     Rope(RopeLayout),
     /// Image, weight, and perhaps a bias.
     Conv(Box<Conv>),
-    /// The output's gradient and the weight.
-    ConvBackwardInput(Box<Conv>),
+    /// The output's gradient and the weight. Gives the gradient of an image of this height and width.
+    ConvBackwardInput(Box<Conv>, [usize; 2]),
     /// The output's gradient and the image.
     ConvBackwardWeight(Box<Conv>),
     /// Gives the maxima and, as `i32`, where in its plane each was.
     MaxPool(Box<Window>),
-    /// The output's gradient and the positions.
-    MaxPoolBackward(Box<Window>),
+    /// The output's gradient and the positions. Gives the gradient of an image of this height and width.
+    MaxPoolBackward(
+        #[cfg_attr(
+            not(any(feature = "wgpu", feature = "cuda", feature = "tch")),
+            allow(dead_code, reason = "the CPU needs only the positions")
+        )]
+        Box<Window>,
+        [usize; 2],
+    ),
     AvgPool(Box<Regions>),
-    AvgPoolBackward(Box<Regions>),
+    /// The output's gradient. Gives the gradient of an image of this height and width.
+    AvgPoolBackward(Box<Regions>, [usize; 2]),
     /// One optimizer step, with a rule for each parameter. Inputs: each parameter followed by its `f32` state, then
-    /// all the gradients. Outputs: the new parameters and state, then an empty receipt.
+    /// all the gradients. Outputs: the new parameters and state, then an empty tensor that fails if the step did.
     Update(Vec<UpdateRule>),
 }
 
@@ -144,86 +164,8 @@ impl Op {
             Op::Binary(op) | Op::BinaryScalar { op, .. } => format!("{op:?}"),
             Op::Reduce { op, .. } => format!("{op:?}"),
             Op::Update(_) => "Update".into(),
+            Op::Chain(_) => "Chain".into(),
             other => format!("{other:?}").chars().take_while(char::is_ascii_alphanumeric).collect(),
-        }
-    }
-
-    pub(crate) fn is_core(&self) -> bool {
-        use Op::*;
-        self.is_elementwise()
-            || matches!(self, Fill(_) | Iota(_) | Random(_) | Reduce { .. } | Cumsum { .. } | Sort { .. } | Matmul)
-            || matches!(self, Gather { .. } | ScatterAdd { .. } | Assign(_) | Concat { .. } | Check(_))
-            || matches!(self, Replace | Unfold(_) | Fold(_))
-            || matches!(self, Dequantize(_) | Quantize(_) | Pack(_) | Unpack(_))
-    }
-
-    /// Each output element depends only on the inputs' elements at its own index, so it may overwrite one of them.
-    pub(crate) fn is_elementwise(&self) -> bool {
-        matches!(self, Op::Copy | Op::Unary(_) | Op::Binary(_) | Op::BinaryScalar { .. } | Op::Select | Op::Chain(_))
-    }
-
-    /// Whether the values in the inputs can make it fail; see [`Demand`](super::Demand).
-    pub(crate) fn checks_values(&self) -> bool {
-        use Op::*;
-        matches!(self, Gather { .. } | ScatterAdd { .. } | CrossEntropy { .. } | CrossEntropyBackward { .. } | Check(_))
-            || matches!(self, Quantize(_) | Pack(_))
-            || matches!(self, Binary(op) | BinaryScalar { op, .. } if matches!(op, BinaryOp::Remainder))
-    }
-
-    /// How many of the first outputs are state: if the operation fails, they keep the values of the inputs with the
-    /// same numbers, which are dense.
-    pub(crate) fn preserved(&self) -> usize {
-        match self {
-            Op::Replace => 1,
-            Op::Update(_) => self.edited(),
-            _ => 0,
-        }
-    }
-
-    /// How many of the first outputs start out as the input with the same number, for the kernel to edit in place.
-    pub(crate) fn edited(&self) -> usize {
-        match self {
-            Op::ScatterAdd { .. } | Op::Assign(_) | Op::Check(_) => 1,
-            Op::Update(rules) => rules.iter().map(UpdateRule::tensors).sum(),
-            _ => 0,
-        }
-    }
-}
-
-/// One operation of a chain: `Unary`, `Binary` or `BinaryScalar`. The last gives the output.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Link {
-    pub op: Op,
-    /// The chain's inputs by their numbers, and earlier links' results from `MAX_INPUTS` on. A single one is given twice.
-    pub operands: [usize; 2],
-}
-
-impl Link {
-    /// With its output and its numbers, a chain then has the eight bindings that every GPU allows.
-    pub(crate) const MAX_INPUTS: usize = 6;
-}
-
-/// An elementwise operation on floats that gives the same dtype, small enough to pass in a register.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum MapOp {
-    Unary(UnaryOp),
-    Binary(BinaryOp),
-    /// With a number on the right.
-    Scalar(BinaryOp, f32),
-}
-
-impl MapOp {
-    pub(crate) fn inputs(self) -> usize {
-        if matches!(self, Self::Binary(_)) { 2 } else { 1 }
-    }
-}
-
-impl From<MapOp> for Op {
-    fn from(op: MapOp) -> Self {
-        match op {
-            MapOp::Unary(op) => Op::Unary(op),
-            MapOp::Binary(op) => Op::Binary(op),
-            MapOp::Scalar(op, scalar) => Op::BinaryScalar { op, scalar: scalar.into(), reversed: false },
         }
     }
 }

@@ -1,100 +1,203 @@
 //! Shape rules: which inputs each operation accepts, and the outputs that it gives for them.
 //!
-//! Kernels rely on these checks. Gradient kernels and the operations that make a tensor from nothing have no rule:
-//! their caller names the outputs.
+//! `table.rs` names each operation's rule. Kernels rely on these checks.
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{BinaryOp, Conv, DType, Dims, Op, ReduceOp, Regions, Spec, Window};
-use crate::Result;
+use super::{BinaryOp, Conv, DType, Dims, PackedProduct, ReduceOp, Regions, Spec, UpdateRule, Window};
 use crate::error::{ensure, error};
+use crate::{Result, Scheme};
 
-pub(crate) type Specs = SmallVec<[Spec; 3]>;
+pub(crate) type Specs = SmallVec<[Spec; 1]>;
 
-pub(crate) fn outputs(op: &Op, inputs: &[Spec]) -> Result<Specs> {
-    let x = &inputs[0];
-    let like = |shape: &[usize]| Dims::checked(shape).map(|shape| Spec { dtype: x.dtype, shape });
-    let retyped = |dtype, spec: Spec| Spec { dtype, ..spec };
-    let output = match op {
-        Op::Unary(_) | Op::Cumsum { .. } | Op::Assign(_) | Op::Check(_) => *x,
-        Op::Binary(op) => binary(*op, x.dtype, Dims::broadcast(&x.shape, &inputs[1].shape)?)?,
-        Op::BinaryScalar { op, .. } => binary(*op, x.dtype, x.shape)?,
-        Op::Select => {
-            ensure!(x.dtype == DType::Bool, DType, "the condition must be bool, not {}", x.dtype);
-            let values = Dims::broadcast(&inputs[1].shape, &inputs[2].shape)?;
-            Spec { dtype: inputs[1].dtype, shape: Dims::broadcast(&x.shape, &values)? }
-        }
-        Op::Reduce { op, dims } => reduce(*op, *dims, x)?,
-        Op::Sort { dim, keep, .. } => {
-            ensure!(*keep <= x.shape[*dim], Shape, "cannot take {keep} of {} values", x.shape[*dim]);
-            let values = like(&x.shape.with(*dim, *keep))?;
-            return Ok(smallvec![values, retyped(DType::I64, values)]);
-        }
-        Op::Matmul => matmul(x, &inputs[1])?,
-        Op::Gather { .. } => {
-            indices(&inputs[1])?;
-            like(&inputs[1].shape)?
-        }
-        Op::ScatterAdd { .. } => {
-            indices(&inputs[1])?;
-            same_dtype([x, &inputs[2]])?;
-            *x
-        }
-        Op::Concat { dim } => concat(inputs, *dim)?,
-        Op::Unfold(window) => {
-            let [n, c, h, w] = x.shape.array();
-            let [rows, columns] = window.places([h, w])?;
-            like(&[n, c, window.kernel[0] * window.kernel[1], rows.saturating_mul(columns)])?
-        }
-        Op::Linear => {
-            same_floats(inputs)?;
-            like(&[x.shape[0], inputs[1].shape[0]])?
-        }
-        Op::Softmax { .. } | Op::Norm(_) | Op::Rope(_) => {
-            floats(inputs)?;
-            *x
-        }
-        Op::BatchNorm { .. } => {
-            floats(inputs)?;
-            let statistic = retyped(DType::F32, like(&x.shape[1..2])?);
-            return Ok(smallvec![*x, statistic, statistic]);
-        }
-        Op::CrossEntropy { .. } => {
-            floats([x])?;
-            indices(&inputs[1])?;
-            retyped(DType::F32, inputs[1])
-        }
-        Op::Attention(_) => attention(inputs)?,
-        Op::Conv(conv) => convolution(conv, inputs)?,
-        Op::MaxPool(window) => {
-            ensure!(x.dtype != DType::Bool, DType, "not defined for bool");
-            ensure!(x.shape[2] * x.shape[3] <= i32::MAX as usize, Shape, "an image may have at most 2^31 - 1 pixels");
-            let maxima = like(&[x.shape[..2].to_vec(), pooled(window, x)?.to_vec()].concat())?;
-            return Ok(smallvec![maxima, retyped(DType::I32, maxima)]);
-        }
-        Op::AvgPool(regions) => {
-            floats([x])?;
-            let [n, c, h, w] = x.shape.array();
-            ensure!(h > 0 && w > 0, Shape, "the image is empty");
-            let [rows, columns] = match &**regions {
-                Regions::Sliding(window) => pooled(window, x)?,
-                Regions::Adaptive(cells) => *cells,
-            };
-            like(&[n, c, rows, columns])?
-        }
-        _ => return Err(error!(Invalid, "{op:?} has no shape rule")),
-    };
-    Ok(smallvec![output])
+/// The outputs of an operation that has just one.
+#[inline(always)]
+pub(super) fn one(output: Result<Spec>) -> Result<Specs> {
+    output.map(|output| Specs::from_buf([output]))
 }
 
-fn binary(op: BinaryOp, dtype: DType, shape: Dims) -> Result<Spec> {
+/// For an operation on floats whose output is like its first input.
+pub(super) fn float_map(inputs: &[Spec]) -> Result<Spec> {
+    floats(inputs).map(|()| inputs[0])
+}
+
+/// `inputs` has one entry if the other operand is a number.
+#[inline(always)]
+pub(super) fn binary(op: BinaryOp, inputs: &[Spec]) -> Result<Spec> {
+    let dtype = inputs[0].dtype;
+    let shape = match inputs {
+        [a, b] if a.shape != b.shape => Dims::broadcast(&a.shape, &b.shape)?,
+        _ => inputs[0].shape,
+    };
     ensure!(!(op.is_bitwise() && dtype.is_float()), DType, "not defined for {dtype}");
     let numeric = matches!(op, BinaryOp::Sub | BinaryOp::Pow | BinaryOp::Remainder);
     ensure!(!(numeric && dtype == DType::Bool), DType, "not defined for bool");
     Ok(Spec { dtype: if op.is_comparison() { DType::Bool } else { dtype }, shape })
 }
 
-fn reduce(op: ReduceOp, dims: u8, x: &Spec) -> Result<Spec> {
+pub(super) fn select(condition: &Spec, yes: &Spec, no: &Spec) -> Result<Spec> {
+    ensure!(condition.dtype == DType::Bool, DType, "the condition must be bool, not {}", condition.dtype);
+    let values = Dims::broadcast(&yes.shape, &no.shape)?;
+    Ok(Spec { dtype: yes.dtype, shape: Dims::broadcast(&condition.shape, &values)? })
+}
+
+pub(super) fn sort(dim: usize, keep: usize, x: &Spec) -> Result<Specs> {
+    ensure!(keep <= x.shape[dim], Shape, "cannot take {keep} of {} values", x.shape[dim]);
+    let values = like(x, &x.shape.with(dim, keep))?;
+    Ok(smallvec![values, Spec { dtype: DType::I64, ..values }])
+}
+
+pub(super) fn gather(source: &Spec, picks: &Spec) -> Result<Spec> {
+    indices(picks)?;
+    like(source, &picks.shape)
+}
+
+pub(super) fn scatter_add(base: &Spec, places: &Spec, source: &Spec) -> Result<Spec> {
+    indices(places)?;
+    same_dtype([base, source]).map(|()| *base)
+}
+
+pub(super) fn unfold(window: &Window, x: &Spec) -> Result<Spec> {
+    let [n, c, h, w] = sizes(x)?;
+    let [rows, columns] = window.places([h, w])?;
+    like(x, &[n, c, window.kernel[0] * window.kernel[1], rows.saturating_mul(columns)])
+}
+
+/// For an operation that gives an image of this size, with its input's samples and channels.
+pub(super) fn image(x: &Spec, [height, width]: [usize; 2]) -> Result<Spec> {
+    let [n, c, _, _] = sizes(x)?;
+    like(x, &[n, c, height, width])
+}
+
+pub(super) fn dequantize(width: usize, rows: &Spec) -> Result<Spec> {
+    let [count, _] = sizes(rows)?;
+    in_f32(&[count, width])
+}
+
+/// Packed rows and their factor.
+pub(super) fn pack(scheme: Scheme, values: &Spec) -> Result<Specs> {
+    let [count, width] = sizes(values)?;
+    let rows = Spec { dtype: DType::U8, shape: Dims::checked(&[count, scheme.row_bytes(width)?])? };
+    Ok(smallvec![rows, in_f32(&[])?])
+}
+
+pub(super) fn unpack(scheme: Scheme, width: usize, rows: &Spec) -> Result<Specs> {
+    let values = dequantize(width, rows)?;
+    let dtype = if scheme.unit() < 1.0 { DType::F32 } else { DType::I8 };
+    let per_group = in_f32(&[values.shape[0], scheme.groups(width)])?;
+    Ok(smallvec![Spec { dtype, ..values }, per_group, per_group])
+}
+
+pub(super) fn packed_matmul(product: &PackedProduct, x: &Spec, rows: &Spec) -> Result<Spec> {
+    let [m, k] = sizes(x)?;
+    let [count, _] = sizes(rows)?;
+    let [depth, n] = if product.along_rows { [product.width, count] } else { [count, product.width] };
+    ensure!(k == depth, Shape, "the inner sizes {k} and {depth} differ");
+    in_f32(&[m, n])
+}
+
+pub(super) fn rope(inputs: &[Spec]) -> Result<Spec> {
+    let [x, cos, sin] = [0, 1, 2].map(|number| inputs[number].shape);
+    let last = x.len().checked_sub(1).ok_or_else(|| error!(Shape, "needs at least one dimension"))?;
+    ensure!(x[last] % 2 == 0, Shape, "the width {} is odd", x[last]);
+    let pairs = x.with(last, x[last] / 2);
+    let fits = cos.last() == pairs.last() && Dims::broadcast(&cos, &pairs).is_ok_and(|shape| shape == pairs);
+    ensure!(
+        fits && sin == cos,
+        Shape,
+        "cos and sin must have one shape, which ends in {} and broadcasts to {pairs:?}",
+        pairs[last]
+    );
+    float_map(inputs)
+}
+
+pub(super) fn linear(inputs: &[Spec]) -> Result<Spec> {
+    same_floats(inputs)?;
+    like(&inputs[0], &[inputs[0].shape[0], inputs[1].shape[0]])
+}
+
+pub(super) fn softmax_backward(grad: &Spec, y: &Spec) -> Result<Spec> {
+    gradient_of(grad, y).map(|()| *y)
+}
+
+pub(super) fn norm_backward(grad: &Spec, rows: &Spec, weight: &Spec) -> Result<Specs> {
+    gradient_of(grad, rows).map(|()| smallvec![*rows, *weight])
+}
+
+pub(super) fn batch_norm(inputs: &[Spec]) -> Result<Specs> {
+    let y = float_map(inputs)?;
+    let per_channel = in_f32(&y.shape[1..2])?;
+    Ok(smallvec![y, per_channel, per_channel])
+}
+
+pub(super) fn batch_norm_backward(inputs: &[Spec]) -> Result<Specs> {
+    gradient_of(&inputs[0], &inputs[1])?;
+    batch_norm(&inputs[1..])
+}
+
+pub(super) fn cross_entropy(logits: &Spec, labels: &Spec) -> Result<Spec> {
+    floats([logits])?;
+    indices(labels)?;
+    in_f32(&labels.shape)
+}
+
+pub(super) fn cross_entropy_backward(grad: &Spec, logits: &Spec, labels: &Spec) -> Result<Spec> {
+    gradient_of(grad, &cross_entropy(logits, labels)?).map(|()| *logits)
+}
+
+pub(super) fn attention_backward(gives_scores: bool, grad: &Spec, inputs: &[Spec]) -> Result<Specs> {
+    gradient_of(grad, &attention(inputs)?)?;
+    let mut outputs = Specs::from_slice(&inputs[..3]);
+    if gives_scores {
+        outputs.push(in_f32(&inputs[0].shape.with(3, inputs[1].shape[2]))?);
+    }
+    Ok(outputs)
+}
+
+pub(super) fn conv_backward_input(conv: &Conv, image: [usize; 2], grad: &Spec, weight: &Spec) -> Result<Spec> {
+    let [samples, _, _, _] = sizes(grad)?;
+    let [_, depth, _, _] = sizes(weight)?;
+    let input = like(grad, &[samples, depth.saturating_mul(conv.groups), image[0], image[1]])?;
+    gradient_of(grad, &convolution(conv, &[input, *weight])?).map(|()| input)
+}
+
+pub(super) fn conv_backward_weight(conv: &Conv, grad: &Spec, image: &Spec) -> Result<Spec> {
+    let [_, filters, _, _] = sizes(grad)?;
+    let [_, channels, _, _] = sizes(image)?;
+    let [height, width] = conv.window.kernel;
+    let weight = like(grad, &[filters, channels / conv.groups.max(1), height, width])?;
+    gradient_of(grad, &convolution(conv, &[*image, weight])?).map(|()| weight)
+}
+
+pub(super) fn max_pool(window: &Window, x: &Spec) -> Result<Specs> {
+    ensure!(x.dtype != DType::Bool, DType, "not defined for bool");
+    ensure!(x.shape[2] * x.shape[3] <= i32::MAX as usize, Shape, "an image may have at most 2^31 - 1 pixels");
+    let maxima = image(x, pooled(window, x)?)?;
+    Ok(smallvec![maxima, Spec { dtype: DType::I32, ..maxima }])
+}
+
+pub(super) fn avg_pool(regions: &Regions, x: &Spec) -> Result<Spec> {
+    floats([x])?;
+    let [_, _, h, w] = sizes(x)?;
+    ensure!(h > 0 && w > 0, Shape, "the image is empty");
+    match regions {
+        Regions::Sliding(window) => image(x, pooled(window, x)?),
+        Regions::Adaptive(cells) => image(x, *cells),
+    }
+}
+
+/// How many of an optimizer step's inputs are parameters and their state.
+pub(super) fn state_count(rules: &[UpdateRule]) -> usize {
+    rules.iter().map(UpdateRule::tensors).sum()
+}
+
+pub(super) fn update(rules: &[UpdateRule], inputs: &[Spec]) -> Result<Specs> {
+    let mut outputs = Specs::from_slice(&inputs[..state_count(rules)]);
+    outputs.push(in_f32(&[0])?);
+    Ok(outputs)
+}
+
+pub(super) fn reduce(op: ReduceOp, dims: u8, x: &Spec) -> Result<Spec> {
     let mut shape = x.shape;
     for (dim, size) in shape.iter_mut().enumerate().filter(|(dim, _)| dims >> dim & 1 == 1) {
         ensure!(*size > 0 || matches!(op, ReduceOp::Sum | ReduceOp::Mean), Shape, "dimension {dim} is empty");
@@ -109,7 +212,7 @@ fn reduce(op: ReduceOp, dims: u8, x: &Spec) -> Result<Spec> {
     Ok(Spec { dtype, shape })
 }
 
-fn matmul(a: &Spec, b: &Spec) -> Result<Spec> {
+pub(super) fn matmul(a: &Spec, b: &Spec) -> Result<Spec> {
     same_dtype([a, b])?;
     ensure!(a.dtype != DType::Bool, DType, "not defined for bool");
     let ([left @ .., m, k], [right @ .., depth, n]) = (&*a.shape, &*b.shape) else {
@@ -122,7 +225,7 @@ fn matmul(a: &Spec, b: &Spec) -> Result<Spec> {
     Ok(Spec { dtype: a.dtype, shape: Dims::checked(&shape)? })
 }
 
-fn concat(parts: &[Spec], dim: usize) -> Result<Spec> {
+pub(super) fn concat(parts: &[Spec], dim: usize) -> Result<Spec> {
     let first = parts[0].shape;
     let mut total = 0usize;
     for (number, part) in parts.iter().enumerate() {
@@ -138,7 +241,7 @@ fn concat(parts: &[Spec], dim: usize) -> Result<Spec> {
     Ok(Spec { dtype: parts[0].dtype, shape: Dims::checked(&first.with(dim, total))? })
 }
 
-fn attention(inputs: &[Spec]) -> Result<Spec> {
+pub(super) fn attention(inputs: &[Spec]) -> Result<Spec> {
     same_floats(&inputs[..3])?;
     let (&[batch, heads, queries, width], &[_, shared, keys, _], &[.., value_width]) =
         (&*inputs[0].shape, &*inputs[1].shape, &*inputs[2].shape)
@@ -161,10 +264,11 @@ fn attention(inputs: &[Spec]) -> Result<Spec> {
     Ok(Spec { dtype: inputs[0].dtype, shape: Dims::checked(&scores.with(3, value_width))? })
 }
 
-fn convolution(conv: &Conv, inputs: &[Spec]) -> Result<Spec> {
+pub(super) fn convolution(conv: &Conv, inputs: &[Spec]) -> Result<Spec> {
     same_floats(inputs)?;
-    let (groups, [n, channels, h, w], [filters, depth, ..]) =
-        (conv.groups, inputs[0].shape.array(), inputs[1].shape.array::<4>());
+    let groups = conv.groups;
+    let [n, channels, h, w] = sizes(&inputs[0])?;
+    let [filters, depth, _, _] = sizes(&inputs[1])?;
     ensure!(groups > 0 && filters.is_multiple_of(groups), Shape, "{filters} filters cannot form {groups} groups");
     ensure!(filters > 0 && depth > 0, Shape, "the weight is empty");
     ensure!(
@@ -185,6 +289,26 @@ fn pooled(window: &Window, x: &Spec) -> Result<[usize; 2]> {
     let covered = padding[0] <= kernel[0] / 2 && padding[1] <= kernel[1] / 2;
     ensure!(covered, Invalid, "padding {padding:?} is more than half of the kernel {kernel:?}");
     Ok(places)
+}
+
+fn like(x: &Spec, shape: &[usize]) -> Result<Spec> {
+    Ok(Spec { dtype: x.dtype, shape: Dims::checked(shape)? })
+}
+
+fn in_f32(shape: &[usize]) -> Result<Spec> {
+    Ok(Spec { dtype: DType::F32, shape: Dims::checked(shape)? })
+}
+
+fn sizes<const N: usize>(spec: &Spec) -> Result<[usize; N]> {
+    let shape = spec.shape;
+    (*shape).try_into().map_err(|_| error!(Shape, "expected {N} dimensions, but the shape is {shape:?}"))
+}
+
+/// Requires a gradient to be that of this output.
+fn gradient_of(grad: &Spec, output: &Spec) -> Result<()> {
+    floats([grad])?;
+    ensure!(grad.shape == output.shape, Shape, "the gradient is {:?}, but the output {:?}", grad.shape, output.shape);
+    Ok(())
 }
 
 fn indices(spec: &Spec) -> Result<()> {

@@ -31,6 +31,7 @@ impl Dims {
         sizes.iter().copied().collect()
     }
 
+    #[inline]
     pub(crate) fn elements(&self) -> usize {
         self.iter().product()
     }
@@ -75,6 +76,7 @@ impl Dims {
 impl Deref for Dims {
     type Target = [usize];
 
+    #[inline]
     fn deref(&self) -> &[usize] {
         &self.values[..self.rank]
     }
@@ -101,8 +103,9 @@ impl FromIterator<usize> for Dims {
 }
 
 impl PartialEq for Dims {
+    #[inline]
     fn eq(&self, other: &Self) -> bool {
-        self.iter().eq(other.iter())
+        self.rank == other.rank && self.iter().zip(other.iter()).all(|(a, b)| a == b)
     }
 }
 

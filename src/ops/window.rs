@@ -40,7 +40,9 @@ impl Window {
 
     /// The places along an axis at which kernel position `tap` is inside the image, and the pixel under the first.
     pub(crate) fn inside(&self, axis: usize, tap: usize, size: usize, places: usize) -> (Range<usize>, usize) {
-        let (shift, padding, stride) = (tap * self.dilation[axis], self.padding[axis], self.stride[axis]);
+        let shift = tap * self.dilation[axis];
+        let padding = self.padding[axis];
+        let stride = self.stride[axis];
         let end = (size + padding).saturating_sub(shift).div_ceil(stride).min(places);
         let start = padding.saturating_sub(shift).div_ceil(stride).min(end);
         (start..end, (start * stride + shift).saturating_sub(padding))

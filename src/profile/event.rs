@@ -69,6 +69,7 @@ impl Visit for Fields<'_> {
             "made" => &mut record.made_bytes,
             "temporary" => &mut record.temporary_bytes,
             "copied" => &mut record.copied_bytes,
+            "joined_to" => &mut record.joined_to,
             "source_id" => &mut record.source_id,
             _ => return,
         } = value;
@@ -78,6 +79,7 @@ impl Visit for Fields<'_> {
         *match field.name() {
             "backward" => &mut self.record.backward,
             "internal" => &mut self.record.internal,
+            "interrupted" => &mut self.record.interrupted,
             "through_host" => &mut self.record.through_host,
             _ => return,
         } = value;

@@ -19,7 +19,7 @@ use super::event;
 use super::record::{Kind, NESTED, Record, Text, Texts, Time};
 use super::trace::{MAX_RECORDS, Trace};
 use crate::Result;
-use crate::actors::report::{TARGET, now, test_line, thread_name};
+use crate::actors::trace::{TARGET, emit_probe, now, thread_name};
 use crate::error::ensure;
 
 /// The most that is kept of a span's fields, or of the names of the spans around it, in bytes.
@@ -115,7 +115,7 @@ impl Profiler {
         });
         drop(buffer);
         self.switch(true);
-        test_line();
+        emit_probe();
         let reached = self.shared.buffer.lock().as_ref().is_none_or(|buffer| buffer.reached);
         ensure!(
             reached || self.stop().is_err(),

@@ -188,6 +188,10 @@ record! {
     source: Text,
     source_id: u64,
     through_host: bool,
+    /// It is a part of an operation, whose next part follows after more urgent work.
+    interrupted: bool,
+    /// It ran in one kernel with the operation of this id, which has the time.
+    joined_to: u64,
     error: Text,
 }
 

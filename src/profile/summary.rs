@@ -135,7 +135,7 @@ impl<'a> Survey<'a> {
             let (row, clocks) = groups
                 .entry(key(record))
                 .or_insert_with(|| (Row { name: name(record), ..Row::default() }, BTreeSet::new()));
-            row.calls += 1;
+            row.calls += u64::from(!record.interrupted);
             row.self_seconds += seconds(record.duration);
             row.queue_wait_seconds += seconds(record.queue_wait_ns);
             row.gflops += record.flops as f64 / 1e9;

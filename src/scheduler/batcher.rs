@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex};
 use super::pool::Pool;
 use super::{Replica, Scheduler};
 use crate::actors::{FOREVER, context, may_block, reply};
-use crate::error::{caught, ensure, error};
+use crate::error::{catch_panic, ensure, error};
 use crate::{ErrorKind, Job, JobHandle, Priority, Result};
 
 /// When a batch is complete.
@@ -259,7 +259,8 @@ impl<S, Q, A, F: Fn(&Replica<S>, &[Q]) -> Result<Vec<A>>> Worker<S, Q, A, F> {
                 .for_each(|slot| *slot.lock() = interest.clone());
             drop(interest);
             let (replica, _lease) = context::block_on(self.pool.place())?;
-            let (answers, asked) = (caught("answering a batch", || (self.answer)(&replica, requests))?, requests.len());
+            let (answers, asked) =
+                (catch_panic("answering a batch", || (self.answer)(&replica, requests))?, requests.len());
             ensure!(answers.len() == asked, Invalid, "a batch of {asked} requests was given {} answers", answers.len());
             Ok(answers)
         })

@@ -8,7 +8,7 @@ use futures_timer::Delay;
 
 use super::pool::Pool;
 use crate::actors::{Watchdog, reply};
-use crate::error::{caught, error};
+use crate::error::{catch_panic, error};
 use crate::{Client, Device, Job, Priority, Result, reopen, sync_all};
 
 /// The pause before a device is reopened doubles with each failure, between these. It starts again from the first
@@ -70,7 +70,7 @@ impl<S> Supervisor<S> {
         let client = reopen(self.device)?;
         let watchdog = Watchdog::start(vec![client.clone()], self.pool.options.stall_limit, Priority::High)?;
         let state = Job::new().name("building a replica").run_blocking(|| {
-            let state = caught("building a replica", || (self.build)(self.device))?;
+            let state = catch_panic("building a replica", || (self.build)(self.device))?;
             sync_all().map(|()| state)
         })?;
         self.pool.install(self.index, Ok((client.clone(), Arc::new(state))));

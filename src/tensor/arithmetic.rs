@@ -4,10 +4,10 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use super::launch::{apply, apply_alike, apply_giving};
+use super::launch::{apply, apply_donating};
 use super::{Tensor, operation};
-use crate::error::{Site, ensure};
-use crate::ops::{BinaryOp, MapOp, Op};
+use crate::error::ensure;
+use crate::ops::{BinaryOp, Op};
 use crate::{DType, Result, Scalar, bf16, f16};
 
 /// The other side of an elementwise operation: a `Tensor`, a `&Tensor` or a number, through `From`.
@@ -63,9 +63,10 @@ impl Operand<'_> {
 }
 
 /// The operand with less say decides the dtype only if it is of a higher category.
+#[inline]
 fn promote(a: &Operand, b: &Operand) -> DType {
-    let (a, b) = (a.claim(), b.claim());
-    let ((major, say), (minor, other_say)) = if a.1 >= b.1 { (a, b) } else { (b, a) };
+    let claims = [a.claim(), b.claim()];
+    let [(major, say), (minor, other_say)] = if claims[0].1 >= claims[1].1 { claims } else { [claims[1], claims[0]] };
     if say == other_say || minor.category() > major.category() { major.promote(minor) } else { major }
 }
 
@@ -128,11 +129,13 @@ impl Tensor {
     /// Takes from `yes` where this boolean tensor is true, and from `no` elsewhere. This is PyTorch's `where`.
     #[track_caller]
     pub fn where_cond<'a, 'b>(&self, yes: impl Into<Operand<'a>>, no: impl Into<Operand<'b>>) -> Tensor {
-        let (yes, no) = (yes.into(), no.into());
+        let yes = yes.into();
+        let no = no.into();
         let operands: SmallVec<[_; 3]> = [Some(self), yes.tensor(), no.tensor()].into_iter().flatten().collect();
         operation("where_cond", &operands, || {
             let dtype = promote(&yes, &no);
-            let (yes, no) = (yes.to_tensor(dtype, self), no.to_tensor(dtype, self));
+            let yes = yes.to_tensor(dtype, self);
+            let no = no.to_tensor(dtype, self);
             Ok(apply(Op::Select, &[self, &yes, &no])?.record(&[&yes, &no], [self], |input, grad, [condition]| {
                 Ok(if input == 0 { condition.where_cond(grad, 0) } else { condition.where_cond(0, grad) })
             }))
@@ -181,65 +184,47 @@ impl Tensor {
 /// At least one operand is a tensor.
 #[track_caller]
 pub(super) fn binary(name: &'static str, op: BinaryOp, a: Operand, b: Operand) -> Tensor {
-    let (site, owned) = (Site::here(name), |tensor: &Cow<Tensor>| matches!(tensor, Cow::Owned(_)));
-    let alike = match (&a.0, &b.0) {
-        _ if !matches!(op, BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div) => None,
-        (Side::Tensor(a), Side::Tensor(b)) => apply_alike(MapOp::Binary(op), [a, b], [owned(a), owned(b)], site),
-        (Side::Tensor(x), &Side::Number(scalar @ (Scalar::Float(_) | Scalar::Int(_)))) => {
-            apply_alike(MapOp::Scalar(op, scalar.to_f64() as f32), [x, x], [owned(x), false], site)
-        }
-        _ => None,
+    let operands: &[&Tensor] = match (a.tensor(), b.tensor()) {
+        (Some(a), Some(b)) => &[a, b],
+        (a, b) => &[a.or(b).expect("one of them is a tensor")],
     };
-    match alike {
-        Some(result) => result,
-        None => promoted(name, op, &a, &b),
-    }
+    let is_tracked = !op.is_comparison() && operands.iter().any(|operand| operand.is_tracked());
+    // A gradient rule may save its operands, so they cannot be donated.
+    let donates = |side: &Operand| !is_tracked && matches!(side.0, Side::Tensor(Cow::Owned(_)));
+    operation(name, operands, || {
+        let has_bool = || a.claim().0 == DType::Bool || b.claim().0 == DType::Bool;
+        ensure!(op != BinaryOp::Sub || !has_bool(), DType, "not defined for bool; use `logical_not` or `bitwise_xor`");
+        let dtype = if op == BinaryOp::Div { promote(&a, &b).or_f32() } else { promote(&a, &b) };
+        let (side, scalar, reversed) = match (&a.0, &b.0) {
+            (_, Side::Number(scalar)) if !matches!(op, BinaryOp::Maximum | BinaryOp::Minimum) => (&a, *scalar, false),
+            (Side::Number(scalar), _) => (&b, *scalar, true),
+            _ => {
+                let left = a.to_tensor(dtype, operands[0]);
+                let right = b.to_tensor(dtype, operands[0]);
+                let y = apply_donating(Op::Binary(op), &[&left, &right], &[donates(&a), donates(&b)])?;
+                return Ok(if is_tracked { record_pair(op, &y, &left, &right) } else { y });
+            }
+        };
+        let scalar = beside(op, scalar, dtype)?;
+        let x = side.to_tensor(dtype, operands[0]);
+        let y = apply_donating(Op::BinaryScalar { op, scalar, reversed }, &[&x], &[donates(side)])?;
+        Ok(if is_tracked { record_scalar(op, &y, &x, scalar.to_f64(), reversed) } else { y })
+    })
 }
 
-#[track_caller]
-#[inline(never)]
-fn promoted(name: &'static str, op: BinaryOp, a: &Operand, b: &Operand) -> Tensor {
-    let (mut operands, mut spent) = (SmallVec::<[&Tensor; 2]>::new(), SmallVec::<[&Tensor; 2]>::new());
-    for side in [&a.0, &b.0] {
-        if let Side::Tensor(tensor) = side {
-            operands.push(tensor);
-            if let Cow::Owned(tensor) = tensor {
-                spent.push(tensor);
-            }
-        }
-    }
-    let tracked = !op.is_comparison() && operands.iter().any(|operand| operand.is_tracked());
-    // A gradient rule may save its operands, so they cannot be given up.
-    let spent = if tracked { &[] } else { &*spent };
-    operation(name, &operands, || {
-        let has_bool = a.claim().0 == DType::Bool || b.claim().0 == DType::Bool;
-        ensure!(op != BinaryOp::Sub || !has_bool, DType, "not defined for bool; use `logical_not` or `bitwise_xor`");
-        let dtype = if op == BinaryOp::Div { promote(a, b).or_f32() } else { promote(a, b) };
-        let beside = operands[0];
-        let (x, scalar, reversed) = match (&a.0, &b.0) {
-            (_, Side::Number(scalar)) if !matches!(op, BinaryOp::Maximum | BinaryOp::Minimum) => (a, *scalar, false),
-            (Side::Number(scalar), _) => (b, *scalar, true),
-            _ => {
-                let (a, b) = (a.to_tensor(dtype, beside), b.to_tensor(dtype, beside));
-                let y = apply_giving(Op::Binary(op), &[&a, &b], spent)?;
-                return Ok(if tracked { record_pair(op, &y, &a, &b) } else { y });
-            }
-        };
-        let negative_power = op == BinaryOp::Pow && !dtype.is_float() && scalar.to_i64() < 0;
-        ensure!(!negative_power, Invalid, "integers cannot be raised to a negative power");
-        // A number is compared at the tensor's precision, so that `half(0.1) == 0.1`. An integer wraps, as in PyTorch.
-        let wraps = op.is_comparison() || op == BinaryOp::Remainder;
-        let scalar = match dtype {
-            DType::F16 if op.is_comparison() => f16::from_f64(scalar.to_f64()).into(),
-            DType::BF16 if op.is_comparison() => bf16::from_f64(scalar.to_f64()).into(),
-            DType::I32 if wraps => (scalar.to_i64() as i32).into(),
-            DType::I8 if wraps => (scalar.to_i64() as i8).into(),
-            DType::U8 if wraps => (scalar.to_i64() as u8).into(),
-            _ => scalar,
-        };
-        let x = x.to_tensor(dtype, beside);
-        let y = apply_giving(Op::BinaryScalar { op, scalar, reversed }, &[&x], spent)?;
-        Ok(if tracked { record_scalar(op, &y, &x, scalar.to_f64(), reversed) } else { y })
+/// A number as an operation takes it beside a tensor of this dtype.
+fn beside(op: BinaryOp, scalar: Scalar, dtype: DType) -> Result<Scalar> {
+    let negative_power = op == BinaryOp::Pow && !dtype.is_float() && scalar.to_i64() < 0;
+    ensure!(!negative_power, Invalid, "integers cannot be raised to a negative power");
+    // A number is compared at the tensor's precision, so that `half(0.1) == 0.1`. An integer wraps, as in PyTorch.
+    let wraps = op.is_comparison() || op == BinaryOp::Remainder;
+    Ok(match dtype {
+        DType::F16 if op.is_comparison() => f16::from_f64(scalar.to_f64()).into(),
+        DType::BF16 if op.is_comparison() => bf16::from_f64(scalar.to_f64()).into(),
+        DType::I32 if wraps => (scalar.to_i64() as i32).into(),
+        DType::I8 if wraps => (scalar.to_i64() as i8).into(),
+        DType::U8 if wraps => (scalar.to_i64() as u8).into(),
+        _ => scalar,
     })
 }
 

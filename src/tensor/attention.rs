@@ -1,9 +1,8 @@
 //! Attention and rotary position embedding.
 
-use super::launch::{apply, launch};
+use super::launch::{apply, apply_on};
 use super::{Tensor, operation};
-use crate::error::ensure;
-use crate::ops::{AttentionOp, Dims, Op, Spec, rules};
+use crate::ops::{AttentionOp, Op};
 use crate::{DType, Result, RopeLayout};
 
 /// The settings of [`Tensor::attention`]. By default every query sees every key.
@@ -58,20 +57,15 @@ impl Tensor {
             let [query, key, value] = &with_one_batch([self, key, value]);
             let inputs: Vec<&Tensor> = [query, key, value].into_iter().chain(&mask).collect();
             if options.dropout != 0.0 {
-                rules::outputs(&Op::Attention(settings), &inputs.iter().map(|input| input.spec()).collect::<Vec<_>>())?;
+                Op::Attention(settings).outputs(&inputs.iter().map(|input| input.spec()).collect::<Vec<_>>())?;
                 return with_dropout(settings, &inputs, options.dropout);
             }
-            let (y, count) = (apply(Op::Attention(settings), &inputs)?, inputs.len());
+            let y = apply(Op::Attention(settings), &inputs)?;
+            let count = inputs.len();
             Ok(y.record_jointly(&inputs, [query, key, value, inputs[count - 1]], move |grad, saved, wanted| {
-                let mut outputs: Vec<Spec> = saved[..3].iter().map(Tensor::spec).collect();
-                if wanted.get(3) == Some(&true) {
-                    outputs.push(Spec { dtype: DType::F32, shape: outputs[0].shape.with(3, outputs[1].shape[2]) });
-                }
+                let op = Op::AttentionBackward { settings, gives_scores: wanted.get(3) == Some(&true) };
                 let inputs: Vec<&Tensor> = [grad].into_iter().chain(&saved[..count]).collect();
-                Ok(launch(Op::AttentionBackward(settings), &inputs, &outputs, &[], None)
-                    .into_iter()
-                    .map(Some)
-                    .collect())
+                Ok(apply_on(grad.device(), op, &inputs, &[])?.into_iter().map(Some).collect())
             }))
         })
     }
@@ -82,17 +76,8 @@ impl Tensor {
     pub fn rope(&self, cos: &Tensor, sin: &Tensor, layout: RopeLayout) -> Tensor {
         operation("rope", &[self, cos, sin], || {
             let (last, width) = self.dimension(-1)?;
-            ensure!(width % 2 == 0, Shape, "the width {width} is odd");
-            let pairs = self.spec().shape.with(last, width / 2);
-            let fits = cos.shape().last() == Some(&pairs[last])
-                && Dims::broadcast(cos.shape(), &pairs).is_ok_and(|shape| shape == pairs);
-            ensure!(
-                fits && sin.shape() == cos.shape(),
-                Shape,
-                "cos and sin must have one shape, which ends in {} and broadcasts to {pairs:?}",
-                width / 2
-            );
             let y = apply(Op::Rope(layout), &[self, cos, sin])?;
+            let pairs = self.spec().shape.with(last, width / 2);
             // The input is saved only if a table wants a gradient.
             let x = if cos.is_tracked() || sin.is_tracked() { self } else { cos };
             Ok(y.record(&[self, cos, sin], [x, cos, sin], move |input, grad, [x, cos, sin]| {

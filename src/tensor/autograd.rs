@@ -111,12 +111,29 @@ impl Tensor {
         saved: [&Tensor; N],
         rule: impl Fn(&Tensor, &[Tensor; N], &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
     ) -> Tensor {
-        if !self.dtype().is_float() || !inputs.iter().any(|input| input.is_tracked()) {
+        if !self.needs_rule(inputs) {
             return self.clone();
         }
         let saved = saved.map(Tensor::detach);
         let rule: Rule = Arc::new(move |grad, wanted| rule(grad, &saved, wanted));
         let kind = if N == 0 { Kind::Free(rule) } else { Kind::Saving(Mutex::new(Some(rule))) };
         self.linked(kind, inputs.iter().map(|input| input.node.clone()).collect())
+    }
+
+    /// As [`record_jointly`](Self::record_jointly), for a rule that holds untracked tensors itself.
+    pub(super) fn record_holding(
+        &self,
+        inputs: &[&Tensor],
+        rule: impl Fn(&Tensor, &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+    ) -> Tensor {
+        if !self.needs_rule(inputs) {
+            return self.clone();
+        }
+        let kind = Kind::Saving(Mutex::new(Some(Arc::new(rule))));
+        self.linked(kind, inputs.iter().map(|input| input.node.clone()).collect())
+    }
+
+    fn needs_rule(&self, inputs: &[&Tensor]) -> bool {
+        self.dtype().is_float() && inputs.iter().any(|input| input.is_tracked())
     }
 }

@@ -76,7 +76,7 @@ impl Mode {
     pub(super) fn watch(self, op: &Op, inputs: &[&Tensor], queue: impl FnOnce() -> Result<Tensors>) -> Result<Tensors> {
         // An infinity that was asked for, as in a mask, is no fault; nor is one that is only passed along.
         let asked = match op {
-            Op::Fill(Scalar::Float(value)) | Op::BinaryScalar { scalar: Scalar::Float(value), .. } => *value as f32,
+            Op::Fill(Scalar::Float(value), _) | Op::BinaryScalar { scalar: Scalar::Float(value), .. } => *value as f32,
             _ => 0.0,
         };
         self.examine(queue, || worst(inputs.iter().copied()).max(worst_of([asked].into_iter())))

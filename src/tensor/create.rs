@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::launch::{generate, produce, supported};
+use super::launch::{apply, generate, supported};
 use super::scope::{self, creation};
 use super::{Tensor, check, operation};
 use crate::actors::{Pending, connect};
-use crate::devices::{Block, HostBuffer, Parcel};
+use crate::devices::{Block, HostBuffer, Payload};
 use crate::error::{Site, ensure};
 use crate::ops::{Dims, Op, Spec};
 use crate::{DType, Device, Element, Result, Scalar};
@@ -15,12 +15,33 @@ impl Tensor {
     /// A tensor of these values, in row-major order. On the CPU it takes over the vector without a copy.
     #[track_caller]
     pub fn from_vec<T: Element>(values: Vec<T>, shape: impl AsRef<[usize]>, device: Device) -> Tensor {
-        creation("from_vec", device, || {
-            Ok(Self::made(shape.as_ref(), T::DTYPE, device, |spec| {
-                let (count, shape) = (values.len(), spec.shape);
-                ensure!(count == shape.elements(), Shape, "{count} values do not fill the shape {shape:?}");
-                Ok(Self::from_block(Block::from_vec(values), spec, device))
-            }))
+        creation("from_vec", device, || Ok(Self::filled_by::<T>(Block::from_vec(values), shape.as_ref(), device)))
+    }
+
+    /// A tensor of values that others hold too, in row-major order: an `Arc<[T]>`, an `Arc<Vec<T>>`, or an `Arc` of
+    /// anything else that lends a slice. On the CPU it uses that memory, which it never changes, for as long as it lives.
+    ///
+    /// ```
+    /// # use consort::{Device, Tensor};
+    /// let values = std::sync::Arc::new(vec![1.0f32, 2.0]);
+    /// let x = Tensor::from_shared(values.clone(), [2], Device::Cpu(0));
+    /// assert_eq!(x.read::<f32>()?.as_ptr(), values.as_ptr());
+    /// # Ok::<(), consort::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn from_shared<T: Element>(
+        values: Arc<impl AsRef<[T]> + Send + Sync + ?Sized + 'static>,
+        shape: impl AsRef<[usize]>,
+        device: Device,
+    ) -> Tensor {
+        creation("from_shared", device, || Ok(Self::filled_by::<T>(Block::shared(values), shape.as_ref(), device)))
+    }
+
+    fn filled_by<T: Element>(values: Block, shape: &[usize], device: Device) -> Tensor {
+        Self::made(shape, T::DTYPE, device, |spec| {
+            let count = values.bytes().len() / size_of::<T>();
+            ensure!(count == spec.shape.elements(), Shape, "{count} values do not fill the shape {:?}", spec.shape);
+            Ok(Self::from_block(values, spec, device))
         })
     }
 
@@ -37,7 +58,7 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn from_host(data: HostBuffer, spec: Spec, device: Device) -> Tensor {
-        creation("upload", device, || Ok(Self::receive(spec, device, || Ok(Pending::ready(Ok(Parcel::Host(data)))))))
+        creation("upload", device, || Ok(Self::receive(spec, device, || Ok(Pending::ready(Ok(Payload::Host(data)))))))
     }
 
     /// What `make` gives, or a failed tensor that still has the dtype and, if it is valid, the shape.
@@ -52,7 +73,7 @@ impl Tensor {
         made.unwrap_or_else(|error| Self::failed(error, device, dtype, shape.ok()))
     }
 
-    pub(super) fn receive(spec: Spec, device: Device, send: impl FnOnce() -> Result<Pending<Parcel>>) -> Tensor {
+    pub(super) fn receive(spec: Spec, device: Device, send: impl FnOnce() -> Result<Pending<Payload>>) -> Tensor {
         let queued = connect(device).and_then(|client| {
             supported(&client, &spec)?;
             let tensor = Self::in_slot(&client, client.receive(send()?, spec, scope::site())?, &spec);
@@ -68,7 +89,7 @@ impl Tensor {
     #[track_caller]
     pub fn full(shape: impl AsRef<[usize]>, value: impl Into<Scalar>, dtype: DType, device: Device) -> Tensor {
         creation("full", device, || {
-            Ok(Self::made(shape.as_ref(), dtype, device, |spec| Ok(generate(fill(value.into(), dtype)?, spec, device))))
+            Ok(Self::made(shape.as_ref(), dtype, device, |spec| generate(fill(value.into(), spec)?, device)))
         })
     }
 
@@ -87,7 +108,7 @@ impl Tensor {
     /// One value everywhere, in this tensor's shape, dtype and device.
     #[track_caller]
     pub fn full_like(&self, value: impl Into<Scalar>) -> Tensor {
-        operation("full_like", &[self], || Ok(produce(fill(value.into(), self.dtype())?, &[self], self.spec())))
+        operation("full_like", &[self], || apply(fill(value.into(), self.spec())?, &[self]))
     }
 
     /// Zeros in this tensor's shape, dtype and device.
@@ -120,7 +141,7 @@ impl Tensor {
             };
             ensure!(count.is_some(), Invalid, "steps of {step} lead from {start} away from {end}");
             let shape = Dims::checked(&[count.and_then(|count| count.try_into().ok()).unwrap_or(usize::MAX)])?;
-            Ok(generate(Op::Iota(Box::new([start, step])), Spec { dtype, shape }, device))
+            generate(Op::Iota(Box::new([start, step]), Box::new(Spec { dtype, shape })), device)
         })
     }
 
@@ -147,11 +168,13 @@ impl Tensor {
 
     /// A tensor that is all of its storage, in order.
     pub(super) fn into_dense(self) -> Tensor {
-        if self.layout().covers(self.storage.layout.elements()) { self } else { self.copied(self.dtype()) }
+        if self.layout().covers(self.storage.meta.elements) { self } else { self.copied(self.dtype()) }
     }
 
     pub(super) fn copied(&self, dtype: DType) -> Tensor {
-        produce(Op::Copy, &[self], Spec { dtype, ..self.spec() }).record(&[self], [], |_, grad, []| Ok(grad.clone()))
+        let copy =
+            apply(Op::Copy(dtype), &[self]).unwrap_or_else(|error| Self::failed(error, self.device(), dtype, None));
+        copy.record(&[self], [], |_, grad, []| Ok(grad.clone()))
     }
 
     /// The values on another device. Neither device waits for the other, and between CPU actors memory is shared.
@@ -176,7 +199,7 @@ impl Tensor {
     }
 }
 
-fn fill(value: Scalar, dtype: DType) -> Result<Op> {
-    ensure!(value.fits(dtype), Invalid, "{value} does not fit in {dtype}");
-    Ok(Op::Fill(value))
+fn fill(value: Scalar, spec: Spec) -> Result<Op> {
+    ensure!(value.fits(spec.dtype), Invalid, "{value} does not fit in {}", spec.dtype);
+    Ok(Op::Fill(value, Box::new(spec)))
 }

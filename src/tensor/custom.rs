@@ -10,6 +10,7 @@ use super::backward::Walk;
 use super::{Tensor, operation, random, scope};
 use crate::error::{Site, ensure};
 use crate::ops::{Dims, Layout};
+use crate::{Device, Result};
 
 impl Tensor {
     /// The same values, with a gradient of your own. `rule` gets the gradient of this tensor, and returns one for
@@ -33,33 +34,45 @@ impl Tensor {
             let expected: Vec<_> = inputs.iter().map(|input| (input.spec().shape, input.device())).collect();
             Ok(self.detach().record_jointly(inputs, [], move |grad, [], _| {
                 let grads = scope::within(None, || rule(grad));
-                ensure!(
-                    grads.len() == expected.len(),
-                    Autograd,
-                    "the rule gave {} gradients for {} inputs",
-                    grads.len(),
-                    expected.len()
-                );
-                for (number, (grad, (shape, device))) in grads.iter().zip(&expected).enumerate() {
-                    let (given, place) = (grad.shaped()?.shape(), grad.device());
-                    let fits = given == &**shape && place == *device;
-                    ensure!(
-                        fits,
-                        Autograd,
-                        "gradient {number} is {given:?} on {place}, but its input is {shape:?} on {device}"
-                    );
-                }
-                // Zero, unless `grad` fails: a rule that ignores it must not lose its error.
-                let zero = grad.viewed(Layout::dense(Dims::of(&[0]))).sum_all();
-                let guarded = |given: Tensor| {
-                    let (zero, float) = (zero.to(given.device()), given.detach().cast(given.dtype().or_f32()));
-                    drop(given);
-                    Some(float - zero)
-                };
-                Ok(grads.into_iter().map(guarded).collect())
+                checked_gradients(grad, grads.into_iter().map(Some).collect(), &expected)
             }))
         })
     }
+}
+
+/// What a user's rule gave for `grad`, if it has the shapes and the devices of the inputs.
+pub(super) fn checked_gradients(
+    grad: &Tensor,
+    given: Vec<Option<Tensor>>,
+    inputs: &[(Dims, Device)],
+) -> Result<Vec<Option<Tensor>>> {
+    ensure!(
+        given.len() == inputs.len(),
+        Autograd,
+        "the rule gave {} gradients for {} inputs",
+        given.len(),
+        inputs.len()
+    );
+    for (number, (given, (shape, device))) in given.iter().zip(inputs).enumerate() {
+        let Some(given) = given else { continue };
+        let fits = given.shaped()?.shape() == &**shape && given.device() == *device;
+        ensure!(
+            fits,
+            Autograd,
+            "gradient {number} is {:?} on {}, but its input is {shape:?} on {device}",
+            given.shape(),
+            given.device()
+        );
+    }
+    // Zero, unless `grad` fails: a rule that ignores it must not lose its error.
+    let zero = grad.viewed(Layout::dense(Dims::of(&[0]))).sum_all();
+    let guarded = |given: Tensor| {
+        let zero = zero.to(given.device());
+        let float = given.detach().cast(given.dtype().or_f32());
+        drop(given);
+        float - zero
+    };
+    Ok(given.into_iter().map(|given| given.map(guarded)).collect())
 }
 
 /// Runs `block`, but keeps only its inputs, and runs it again in the backward pass: time for memory.

@@ -1,7 +1,7 @@
 //! Choosing elements by tensors of indices, or by pattern. An index must be from 0 to below its dimension's size.
 
 use super::arguments::{axes, axis};
-use super::launch::{apply, apply_giving};
+use super::launch::{apply, apply_donating};
 use super::{Integer, Integers, Slice, Tensor, operation};
 use crate::error::ensure;
 use crate::ops::{Dims, Op};
@@ -145,7 +145,7 @@ fn spread(indices: &Tensor, shape: Dims, dim: usize) -> Result<Tensor> {
 pub(super) fn scatter(base: Tensor, dim: usize, indices: &Tensor, source: &Tensor) -> Result<Tensor> {
     let lands = base.shaped()?.numel() > 0 || indices.shaped()?.numel() == 0;
     ensure!(lands, Index, "every index is out of range for a dimension of size 0");
-    let sum = apply_giving(Op::ScatterAdd { dim }, &[&base, indices, source], &[&base])?;
+    let sum = apply_donating(Op::ScatterAdd { dim }, &[&base, indices, source], &[true])?;
     Ok(sum.record(&[&base, source], [indices], move |input, grad, [indices]| {
         Ok(if input == 0 { grad.clone() } else { grad.gather(dim, indices) })
     }))

@@ -1,6 +1,6 @@
 //! Losses. They are computed and reduced in `f32`, and rounded once.
 
-use super::launch::{apply, produce};
+use super::launch::apply;
 use super::{Tensor, operation};
 use crate::error::ensure;
 use crate::ops::{Dims, Op};
@@ -83,9 +83,7 @@ impl Tensor {
             let losses = apply(Op::CrossEntropy { ignore }, &[&rows, &list])?.record(
                 &[&rows],
                 [&rows, &list],
-                move |_, grad, [rows, labels]| {
-                    Ok(produce(Op::CrossEntropyBackward { ignore }, &[grad, rows, labels], rows.spec()))
-                },
+                move |_, grad, [rows, labels]| apply(Op::CrossEntropyBackward { ignore }, &[grad, rows, labels]),
             );
             Ok(match options.reduction {
                 Reduction::Mean => (losses.sum_all() / list.cast(DType::I64).ne(ignore).sum_all()).cast(self.dtype()),

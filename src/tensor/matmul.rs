@@ -50,10 +50,12 @@ impl Tensor {
                 Some(bias) => apply(Op::Matmul, &[&rows, &weight.transpose(0, 1)])? + bias,
                 None => apply(Op::Matmul, &[&rows, &weight.detach().transpose(0, 1)])?,
             };
-            let y = y.record(&operands, [&rows, weight], |input, grad, [rows, weight]| match input {
-                0 => product(grad, weight),
-                1 => product(&grad.transpose(0, 1), rows),
-                _ => Ok(grad.clone()),
+            let y = y.record_jointly(&operands, [&rows, weight], |grad, [rows, weight], wanted| {
+                let bias_grad = wanted.get(2).is_some_and(|&wanted| wanted).then(|| grad.sum(0));
+                let weight_grad = wanted[1].then(|| product(&grad.transpose(0, 1), rows)).transpose()?;
+                // This comes last, so that the gradient of the activation before the layer can join it in one kernel.
+                let rows_grad = wanted[0].then(|| product(grad, weight)).transpose()?;
+                Ok(vec![rows_grad, weight_grad, bias_grad])
             });
             Ok(self.in_place_of_rows(&y, outputs))
         })

@@ -12,6 +12,7 @@ mod backward;
 mod check;
 mod create;
 mod custom;
+mod custom_op;
 mod display;
 mod index;
 mod join;
@@ -41,16 +42,18 @@ pub use attention::AttentionOptions;
 pub use backward::Gradients;
 pub(crate) use backward::Pass;
 pub use custom::recompute;
+pub use custom_op::{Backward, CustomOp};
 pub use loss::{CrossEntropyOptions, Reduction};
 pub(crate) use quantized::Packed;
 pub use quantized::QuantizedParts;
 pub(crate) use random::sharded;
+pub use read::Elements;
 pub(crate) use scope::operation;
 pub use slice::{Slice, Slices};
 pub use window::{ConvOptions, PoolOptions};
 
 use crate::error::Site;
-use crate::ops::{self, Dims, Layout, Slot, Spec};
+use crate::ops::{self, BufferMeta, Dims, Layout, Slot, Spec};
 use crate::{Client, DType, Device, Error, Result};
 
 /// A handle to an immutable array on a device, of any dtype and up to 8 dimensions.
@@ -83,15 +86,13 @@ pub struct Tensor {
 }
 
 struct Storage {
-    home: Home,
-    dtype: DType,
-    /// Dense. A chain of elementwise results shares one.
-    layout: Arc<Layout>,
+    location: Location,
+    meta: BufferMeta,
 }
 
-enum Home {
-    /// On an actor, which may yet find that it fails. `given_up` means that its free has already been queued.
-    Slot { client: Client, slot: Slot, given_up: AtomicBool },
+enum Location {
+    /// On an actor, which may yet find that it fails. `is_donated` means that a message has taken the handle's reference.
+    Slot { client: Client, slot: Slot, is_donated: AtomicBool },
     /// Quantized, in tensors of its own.
     Packed(Box<Packed>),
     /// It failed before it could be queued.
@@ -100,8 +101,8 @@ enum Home {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if let Home::Slot { client, slot, given_up } = &self.home
-            && !given_up.load(Ordering::Relaxed)
+        if let Location::Slot { client, slot, is_donated } = &self.location
+            && !is_donated.load(Ordering::Relaxed)
         {
             client.free(*slot);
         }
@@ -133,15 +134,15 @@ impl Tensor {
 
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
-        self.storage.dtype
+        self.storage.meta.spec.dtype
     }
 
     /// The device that holds the elements.
     pub fn device(&self) -> Device {
-        match &self.storage.home {
-            Home::Slot { client, .. } => client.device(),
-            Home::Packed(packed) => packed.rows.device(),
-            Home::Failed { device, .. } => *device,
+        match &self.storage.location {
+            Location::Slot { client, .. } => client.device(),
+            Location::Packed(packed) => packed.rows.device(),
+            Location::Failed { device, .. } => *device,
         }
     }
 
@@ -152,26 +153,31 @@ impl Tensor {
         client.failure(slot).map_or(Ok(()), |error| Err(error.report()))
     }
 
-    fn new(home: Home, spec: &Spec) -> Self {
-        let storage = Storage { home, dtype: spec.dtype, layout: Arc::new(Layout::dense(spec.shape)) };
-        Self { storage: Arc::new(storage), view: None, node: None }
+    fn new(location: Location, spec: &Spec) -> Self {
+        Self::with_meta(location, BufferMeta::of(spec))
+    }
+
+    #[inline]
+    fn with_meta(location: Location, meta: BufferMeta) -> Self {
+        Self { storage: Arc::new(Storage { location, meta }), view: None, node: None }
     }
 
     fn in_slot(client: &Client, slot: Slot, spec: &Spec) -> Self {
-        Self::new(Home::Slot { client: client.clone(), slot, given_up: AtomicBool::new(false) }, spec)
+        Self::new(Location::Slot { client: client.clone(), slot, is_donated: AtomicBool::new(false) }, spec)
     }
 
     fn failed(error: Error, device: Device, dtype: DType, shape: Option<Dims>) -> Self {
-        let home = Home::Failed { error, device, shape_known: shape.is_some() };
-        Self::new(home, &Spec { dtype, shape: shape.unwrap_or_default() })
+        let location = Location::Failed { error, device, shape_known: shape.is_some() };
+        Self::new(location, &Spec { dtype, shape: shape.unwrap_or_default() })
     }
 
     /// For a quantized tensor it is the slot of the bytes, which tells of failures but cannot be an operand.
+    #[inline]
     fn slot(&self) -> Result<(&Client, Slot)> {
-        match &self.storage.home {
-            Home::Slot { client, slot, .. } => Ok((client, *slot)),
-            Home::Packed(packed) => packed.rows.slot(),
-            Home::Failed { error, .. } => Err(error.clone()),
+        match &self.storage.location {
+            Location::Slot { client, slot, .. } => Ok((client, *slot)),
+            Location::Packed(packed) => packed.rows.slot(),
+            Location::Failed { error, .. } => Err(error.clone()),
         }
     }
 
@@ -180,23 +186,28 @@ impl Tensor {
         self.slot().map(drop)
     }
 
+    #[inline]
     fn operand(&self, slot: Slot) -> ops::Operand {
         debug_assert!(self.packed().is_none());
-        ops::Operand { slot, view: self.view.clone() }
+        ops::Operand::new(slot, self.view.clone())
     }
 
+    #[inline]
     fn layout(&self) -> &Layout {
-        self.view.as_deref().unwrap_or(&self.storage.layout)
+        self.view.as_deref().unwrap_or(&self.storage.meta.layout)
     }
 
+    #[inline]
     pub(crate) fn spec(&self) -> Spec {
-        Spec { dtype: self.dtype(), shape: self.layout().shape }
+        let whole = &self.storage.meta.spec;
+        self.view.as_ref().map_or(*whole, |view| Spec { dtype: whole.dtype, shape: view.shape })
     }
 
     /// The tensor, unless it failed in a way that lost its shape.
+    #[inline]
     fn shaped(&self) -> Result<&Self> {
-        match &self.storage.home {
-            Home::Failed { error, shape_known: false, .. } => Err(error.clone()),
+        match &self.storage.location {
+            Location::Failed { error, shape_known: false, .. } => Err(error.clone()),
             _ => Ok(self),
         }
     }
@@ -211,7 +222,7 @@ impl Tensor {
     fn viewed(&self, layout: Layout) -> Self {
         Self {
             storage: self.storage.clone(),
-            view: (layout != *self.storage.layout).then(|| Arc::new(layout)),
+            view: (layout != self.storage.meta.layout).then(|| Arc::new(layout)),
             node: None,
         }
     }

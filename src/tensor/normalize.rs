@@ -1,10 +1,10 @@
 //! Softmax and the norms.
 
 use super::arguments::axis;
-use super::launch::{apply, apply_all, produce, produce_all};
+use super::launch::{apply, apply_all};
 use super::{Integer, Tensor, operation};
 use crate::error::ensure;
-use crate::ops::{NormOp, Op, Spec};
+use crate::ops::{NormOp, Op};
 use crate::{DType, Result};
 
 impl Tensor {
@@ -23,8 +23,7 @@ impl Tensor {
     fn softmax_along(&self, dim: usize, log: bool) -> Result<Tensor> {
         let x = self.lifted().transpose(dim, -1);
         let y = apply(Op::Softmax { log }, &[&x])?;
-        let y =
-            y.record(&[&x], [&y], move |_, grad, [y]| Ok(produce(Op::SoftmaxBackward { log }, &[grad, y], y.spec())));
+        let y = y.record(&[&x], [&y], move |_, grad, [y]| apply(Op::SoftmaxBackward { log }, &[grad, y]));
         Ok(y.transpose(dim, -1).reshape(self.shape()))
     }
 
@@ -51,8 +50,7 @@ impl Tensor {
             &inputs,
             [&rows, &weight],
             move |grad, [rows, weight], _| {
-                let [rows, weight] =
-                    produce_all(Op::NormBackward(norm), &[grad, rows, weight], [rows.spec(), weight.spec()]);
+                let [rows, weight] = apply_all(Op::NormBackward(norm), &[grad, rows, weight])?;
                 Ok(vec![Some(rows), Some(weight), Some(grad.clone())])
             },
         );
@@ -79,16 +77,11 @@ impl Tensor {
                 &[&x, &weight, &bias],
                 [&x, &weight, &mean, &variance],
                 move |grad, [x, weight, mean, variance], _| {
-                    let sums = Spec { dtype: DType::F32, ..weight.spec() };
                     Ok(match x.numel() {
                         0 => vec![Some(grad.clone()), Some(weight.zeros_like()), Some(weight.zeros_like())],
-                        _ => produce_all(
-                            Op::BatchNormBackward { eps },
-                            &[grad, x, weight, mean, variance],
-                            [x.spec(), sums, sums],
-                        )
-                        .map(Some)
-                        .into(),
+                        _ => apply_all::<3>(Op::BatchNormBackward { eps }, &[grad, x, weight, mean, variance])?
+                            .map(Some)
+                            .into(),
                     })
                 },
             );

@@ -3,10 +3,8 @@
 //! A view of one is a layout over those values, like any other. Products and lookups work on the bytes where the view
 //! has whole rows; every other operation gets the values that it needs decoded, in `launch`.
 
-use std::sync::Arc;
-
-use super::launch::{produce, produce_all};
-use super::{Home, Storage, Tensor, operation};
+use super::launch::{apply, apply_all};
+use super::{Location, Tensor, operation};
 use crate::error::{ensure, error};
 use crate::ops::{Dims, Layout, Op, PackedProduct, Spec};
 use crate::{DType, Device, Result, Scheme};
@@ -39,27 +37,21 @@ pub struct QuantizedParts {
     pub global_scale: Option<Tensor>,
 }
 
-fn spec(dtype: DType, shape: &[usize]) -> Spec {
-    Spec { dtype, shape: Dims::of(shape) }
-}
-
 impl Packed {
     /// The tensor that is this view of the decoded rows.
     pub(crate) fn viewed(self, layout: Layout) -> Tensor {
         if let Some(error) = [&self.rows].into_iter().chain(&self.factor).find_map(|part| part.queued().err()) {
             return Tensor::failed(error, self.rows.device(), DType::F32, Some(layout.shape));
         }
-        let whole = Arc::new(Layout::dense(Dims::of(&[self.rows.shape()[0], self.width])));
-        let storage = Storage { home: Home::Packed(Box::new(self)), dtype: DType::F32, layout: whole };
-        Tensor { storage: Arc::new(storage), view: None, node: None }.viewed(layout)
+        let whole = Spec { dtype: DType::F32, shape: Dims::of(&[self.rows.shape()[0], self.width]) };
+        Tensor::new(Location::Packed(Box::new(self)), &whole).viewed(layout)
     }
 
     /// Runs an operation that makes rows and a factor, for a tensor like `like`.
     fn made(op: Op, scheme: Scheme, inputs: &[&Tensor], like: &Tensor) -> Result<Tensor> {
         scheme.check_writable()?;
-        let [count, width] = inputs[0].sizes()?;
-        let shape = Dims::checked(&[count, scheme.row_bytes(width)?])?;
-        let [rows, factor] = produce_all(op, inputs, [spec(DType::U8, &shape), spec(DType::F32, &[])]);
+        let [_, width] = inputs[0].sizes()?;
+        let [rows, factor] = apply_all(op, inputs)?;
         let packed = Self { scheme, width, rows, factor: scheme.has_factor().then_some(factor) };
         Ok(packed.to(like.device()).viewed(Layout::dense(like.spec().shape)))
     }
@@ -96,13 +88,14 @@ impl Packed {
 
     /// From `[rows, bytes]` to `[rows, width]`.
     fn decode(&self, rows: &Tensor) -> Tensor {
-        self.scaled(produce(Op::Dequantize(self.scheme), &[rows], spec(DType::F32, &[rows.shape()[0], self.width])))
+        let decoded = apply(Op::Dequantize { scheme: self.scheme, width: self.width }, &[rows]);
+        self.scaled(decoded.unwrap_or_else(|error| Tensor::failed(error, rows.device(), DType::F32, None)))
     }
 }
 
 impl Tensor {
     pub(crate) fn packed(&self) -> Option<(&Packed, &Layout)> {
-        if let Home::Packed(packed) = &self.storage.home { Some((packed, self.layout())) } else { None }
+        if let Location::Packed(packed) = &self.storage.location { Some((packed, self.layout())) } else { None }
     }
 
     /// How the tensor is quantized, if it is. Its [`dtype`](Self::dtype) is then `F32`, which it decodes to.
@@ -200,13 +193,8 @@ impl Tensor {
     pub fn quantized_parts(&self) -> Result<QuantizedParts> {
         let (packed, rows) = self.whole_rows()?;
         let (&Packed { scheme, width, .. }, last) = (packed, self.rank() - 1);
-        let (count, groups) = (self.spec().shape.around(last)[0], scheme.groups(width));
-        let is_float = scheme.unit() < 1.0;
         let (values, (scales, minimums)): (Tensor, (Tensor, Tensor)) = operation("quantized_parts", &[self], || {
-            let (values, each) =
-                (spec(if is_float { DType::F32 } else { DType::I8 }, &[count, width]), [count, groups]);
-            let outputs = [values, spec(DType::F32, &each), spec(DType::F32, &each)];
-            let [values, scales, minimums] = produce_all(Op::Unpack(scheme), &[&rows.as_rows()?.to(PACKER)], outputs)
+            let [values, scales, minimums] = apply_all(Op::Unpack { scheme, width }, &[&rows.as_rows()?.to(PACKER)])?
                 .map(|part| part.reshape(&*self.spec().shape.with(last, part.shape()[1])).to(self.device()));
             Ok((values, (scales, minimums)))
         });
@@ -249,11 +237,9 @@ impl Tensor {
     pub(super) fn packed_product(&self, x: &Tensor) -> Option<Result<Tensor>> {
         let (packed @ &Packed { scheme, width, .. }, rows, along_rows) = self.packed_matrix()?;
         let product = || {
-            let ([m, k], [depth, n]) = (x.sizes()?, self.sizes()?);
             ensure!(x.dtype().is_float(), DType, "a quantized matrix multiplies floats, not {}", x.dtype());
-            ensure!(k == depth, Shape, "the inner sizes {k} and {depth} differ");
-            let (op, shape) = (Op::PackedMatmul(PackedProduct { scheme, width, along_rows }), Dims::checked(&[m, n])?);
-            let y = produce(op, &[&x.detach().cast(DType::F32), &rows], spec(DType::F32, &shape));
+            let op = Op::PackedMatmul(PackedProduct { scheme, width, along_rows });
+            let y = apply(op, &[&x.detach().cast(DType::F32), &rows])?;
             Ok(packed.scaled(y).cast(x.dtype()))
         };
         Some(product())

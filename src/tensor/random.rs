@@ -99,7 +99,7 @@ fn sample(
         let request = Request { generator, is_default, distribution, shape: spec.shape };
         let draw = TAPES.try_with(|tapes| next_draw(&mut tapes.borrow_mut(), &request));
         let draw = draw.unwrap_or_else(|_| next_draw(&mut [], &request))?;
-        Ok(generate(Op::Random(Box::new(draw)), spec, device))
+        generate(Op::Random(Box::new(draw), Box::new(spec)), device)
     }))
 }
 

@@ -5,8 +5,8 @@
 
 use std::cell::Cell;
 
-use super::{Home, Tensor, check};
-use crate::actors::{context, ledger};
+use super::{Location, Tensor, check};
+use crate::actors::{context, unreported};
 use crate::error::Site;
 use crate::{DType, Device, Error, Result};
 
@@ -104,7 +104,7 @@ pub(super) fn framed<T: Outcome>(
     let outcome = result.unwrap_or_else(|error| T::from_failure(failure(error, operands, device)));
     if outer.is_none() {
         outcome.for_each(|tensor| {
-            if let Home::Failed { error, device, .. } = &tensor.storage.home {
+            if let Location::Failed { error, device, .. } = &tensor.storage.location {
                 raise(error, site, *device, operands);
             }
         });
@@ -126,7 +126,7 @@ pub(super) fn raise(error: &Error, site: Site, device: Device, operands: &[&Tens
         tracing::warn!(%device, %error, "operation failed");
         check::on_failure(error);
     }
-    ledger::record(context::caller(), device, error, new);
+    unreported::record(context::caller(), device, error, new);
 }
 
 /// Gives its origin to an error that is about to be returned to the user directly.

@@ -6,7 +6,7 @@ use smallvec::smallvec;
 
 use super::arguments::axis;
 use super::autograd::Kind;
-use super::launch::apply_giving;
+use super::launch::apply_donating;
 use super::{Integer, Tensor, operation};
 use crate::Result;
 use crate::error::ensure;
@@ -203,18 +203,19 @@ impl Tensor {
         let slices = slices.into_slices();
         operation("slice_assign", &[&self, values], || {
             let part = sliced(Layout::dense(self.spec().shape), &slices)?;
-            self.assign_giving(&part, &values.cast(self.dtype()).expand(&*part.shape), &[&self])
+            self.assign_donating(&part, &values.cast(self.dtype()).expand(&*part.shape))
         })
     }
 
     /// Replaces a part of the dense layout of this shape by `values`, of the part's shape and this dtype.
     pub(super) fn assign(self, part: &Layout, values: &Tensor) -> Result<Tensor> {
-        self.assign_giving(part, values, &[&self])
+        self.assign_donating(part, values)
     }
 
-    fn assign_giving(&self, part: &Layout, values: &Tensor, spent: &[&Tensor]) -> Result<Tensor> {
+    /// The caller owns this handle, and will not use it again.
+    fn assign_donating(&self, part: &Layout, values: &Tensor) -> Result<Tensor> {
         let part = *part;
-        Ok(apply_giving(Op::Assign(Box::new(part)), &[self, values], spent)?.record(
+        Ok(apply_donating(Op::Assign(Box::new(part)), &[self, values], &[true])?.record(
             &[self, values],
             [],
             move |input, grad, []| match input {

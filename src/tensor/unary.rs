@@ -2,10 +2,10 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use super::launch::{apply, apply_alike};
+use super::launch::apply;
 use super::{Tensor, operation};
-use crate::error::{Site, ensure};
-use crate::ops::{BinaryOp, MapOp, Op, UnaryOp};
+use crate::error::ensure;
+use crate::ops::{BinaryOp, Op, UnaryOp};
 use crate::{DType, Result};
 
 macro_rules! functions {
@@ -14,7 +14,7 @@ macro_rules! functions {
             $(#[$doc])*
             #[track_caller]
             pub fn $name(&self) -> Tensor {
-                function(stringify!($name), UnaryOp::$op, self)
+                operation(stringify!($name), &[self], || unary(UnaryOp::$op, self))
             }
         )*}
     };
@@ -82,14 +82,6 @@ impl Tensor {
     #[track_caller]
     pub fn logical_not(&self) -> Tensor {
         operation("logical_not", &[self], || Ok(self.eq(false)))
-    }
-}
-
-#[track_caller]
-fn function(name: &'static str, op: UnaryOp, x: &Tensor) -> Tensor {
-    match apply_alike(MapOp::Unary(op), [x, x], [false; 2], Site::here(name)) {
-        Some(result) => result,
-        None => operation(name, &[x], || unary(op, x)),
     }
 }
 

@@ -1,17 +1,15 @@
 //! Changes to state, which leave it as it was if they fail.
 
-use super::launch::launch;
+use super::launch::{apply, apply_on};
 use super::{Tensor, operation};
-use crate::DType;
-use crate::ops::{Dims, Op, Spec, UpdateRule};
+use crate::ops::{Op, UpdateRule};
 
 impl Tensor {
     /// `new`, of the same shape, in this tensor's dtype; or this tensor's own values if `new` fails.
     pub(crate) fn replaced_by(&self, new: &Tensor) -> Tensor {
         let old = self.detach().into_dense();
-        let replaced =
-            launch(Op::Replace, &[&old, &new.detach().cast(self.dtype())], &[old.spec()], &[], None).swap_remove(0);
-        if replaced.slot().is_ok() { replaced } else { old }
+        let replaced = apply(Op::Replace, &[&old, &new.detach().cast(self.dtype())]);
+        replaced.ok().filter(|replaced| replaced.slot().is_ok()).unwrap_or(old)
     }
 
     /// Updates dense parameters, each followed by its state in `state`, in place where they have no other handle.
@@ -23,9 +21,7 @@ impl Tensor {
         let mut updated = Vec::new();
         let receipt = operation("optimizer step", &[], || {
             let inputs: Vec<&Tensor> = state.iter().chain(grads).collect();
-            let mut outputs: Vec<Spec> = state.iter().map(Tensor::spec).collect();
-            outputs.push(Spec { dtype: DType::F32, shape: Dims::of(&[0]) });
-            updated = launch(Op::Update(rules), &inputs, &outputs, &inputs[..state.len()], None).into_vec();
+            updated = apply_on(inputs[0].device(), Op::Update(rules), &inputs, &vec![true; state.len()])?.into_vec();
             Ok(updated.swap_remove(state.len()))
         });
         (if receipt.slot().is_ok() { updated } else { state }, receipt)

@@ -1,9 +1,9 @@
 //! Convolution and pooling. Images are `[batch, channels, height, width]`, or one image without the batch.
 
-use super::launch::{apply, apply_all, produce};
+use super::launch::{apply, apply_all};
 use super::{Pair, Tensor, operation};
 use crate::error::{ensure, error};
-use crate::ops::{Conv, Op, Regions, Spec, Window, rules};
+use crate::ops::{Conv, Op, Regions, Spec, Window};
 use crate::{DType, Result};
 
 /// The settings of a convolution. The defaults are PyTorch's: stride 1, no padding, no dilation, one group.
@@ -108,7 +108,7 @@ impl Tensor {
                 let (window, spec) = (window.into().0, x.spec());
                 let [y, winners] = apply_all(Op::MaxPool(Box::new(window)), &[x])?;
                 Ok(y.record(&[x], [&winners], move |_, grad, [winners]| {
-                    Ok(produce(Op::MaxPoolBackward(Box::new(window)), &[grad, winners], spec))
+                    apply(Op::MaxPoolBackward(Box::new(window), image_size(&spec)), &[grad, winners])
                 }))
             })
         })
@@ -143,18 +143,18 @@ fn convolve(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOpt
         return convolve_integers(conv, &inputs);
     }
     Ok(apply(Op::Conv(Box::new(conv)), &inputs)?.record(&inputs, [x, weight], move |input, grad, [x, weight]| {
-        Ok(match input {
-            0 => produce(Op::ConvBackwardInput(Box::new(conv)), &[grad, weight], x.spec()),
-            1 => produce(Op::ConvBackwardWeight(Box::new(conv)), &[grad, x], weight.spec()),
-            _ => grad.sum([0, 2, 3]),
-        })
+        match input {
+            0 => apply(Op::ConvBackwardInput(Box::new(conv), image_size(&x.spec())), &[grad, weight]),
+            1 => apply(Op::ConvBackwardWeight(Box::new(conv)), &[grad, x]),
+            _ => Ok(grad.sum([0, 2, 3])),
+        }
     }))
 }
 
 /// Convolution kernels take floats alone, so this is a product with the unfolded windows.
 fn convolve_integers(conv: Conv, inputs: &[&Tensor]) -> Result<Tensor> {
     let floats: Vec<Spec> = inputs.iter().map(|input| Spec { dtype: DType::F32, ..input.spec() }).collect();
-    let shape = rules::outputs(&Op::Conv(Box::new(conv)), &floats)?[0].shape;
+    let shape = Op::Conv(Box::new(conv)).outputs(&floats)?[0].shape;
     let ([batch, filters, places], [_, _, size]) = (shape.around(1), floats[1].shape.around(0));
     let patches = apply(Op::Unfold(Box::new(conv.window)), &inputs[..1])?.reshape([batch, conv.groups, size, places]);
     let y = inputs[1].reshape([conv.groups, filters / conv.groups, size]).matmul(&patches).reshape(&*shape);
@@ -162,6 +162,11 @@ fn convolve_integers(conv: Conv, inputs: &[&Tensor]) -> Result<Tensor> {
 }
 
 fn average(x: &Tensor, regions: Regions) -> Result<Tensor> {
-    let (y, spec) = (apply(Op::AvgPool(Box::new(regions)), &[x])?, x.spec());
-    Ok(y.record(&[x], [], move |_, grad, []| Ok(produce(Op::AvgPoolBackward(Box::new(regions)), &[grad], spec))))
+    let y = apply(Op::AvgPool(Box::new(regions)), &[x])?;
+    let image = image_size(&x.spec());
+    Ok(y.record(&[x], [], move |_, grad, []| apply(Op::AvgPoolBackward(Box::new(regions), image), &[grad])))
+}
+
+fn image_size(images: &Spec) -> [usize; 2] {
+    [images.shape[2], images.shape[3]]
 }

@@ -18,7 +18,7 @@ use super::optimizer::{ByParam, NO_GRADIENTS};
 use super::params::Trainable;
 use super::replica::{Replica, buffers};
 use super::{Batch, DataParallel, IntoLoss, Loss, Shard, batch, sharding};
-use crate::actors::report::{Line, TARGET, nanoseconds};
+use crate::actors::trace::{Line, TARGET, nanoseconds};
 use crate::actors::{Arrival, Pending};
 use crate::devices::HostBuffer;
 use crate::error::{Site, error};

@@ -7,7 +7,7 @@ use super::gradients::Gradients;
 use super::norm::Finding;
 use super::replica::{Replica, buffers, set_buffers};
 use super::{Batch, DataParallel, Group, IntoLoss, Shard, Step};
-use crate::actors::ledger::{self, Caller};
+use crate::actors::unreported::{self, Caller};
 use crate::actors::{Pending, context};
 use crate::devices::HostBuffer;
 use crate::error::{Site, ensure, error};
@@ -145,7 +145,7 @@ impl<M: Module + Clone> DataParallel<M> {
     /// One error speaks for a step, so the same failure on other replicas must not surface in a later `sync`.
     fn quieten(&self, since: Caller) {
         self.replicas.iter().for_each(|replica| drop(replica.client.memory()));
-        ledger::settle(since);
+        unreported::settle(since);
     }
 
     /// If training is elastic, leaves out the devices that are lost. Returns whether the step is worth taking again:

@@ -30,6 +30,7 @@ impl Trial {
 }
 
 /// Compares the result of `compute` and the gradient of each input, on the device under test and decomposed on a CPU.
+/// `number` names that CPU device, which no other test may use.
 fn agree(name: &str, number: u32, compute: impl Fn(&mut Trial) -> Tensor) {
     let devices = [tested(), Device::Cpu(number)];
     let fault = Fault::no_fused_kernels().inject(devices[1]);

@@ -1,7 +1,7 @@
-//! Joining elementwise operations and skipping dead ones saves work, and changes no value.
+//! Joining operations and skipping dead ones saves work, and changes no value.
 
 use consort::faults::Fault;
-use consort::{DType, Device, ErrorKind, Tensor, get_client};
+use consort::{ConvOptions, DType, Device, ErrorKind, Tensor, get_client};
 
 use crate::choices::{Choices, check};
 use crate::values::*;
@@ -20,14 +20,15 @@ fn at_once<T>(device: Device, queue: impl FnOnce() -> T) -> T {
 }
 
 fn program(mut choices: Choices, device: Device) -> Vec<Tensor> {
-    let (size, dtype) = (choices.pick(&[65, 64, 190]), choices.pick(&[DType::F32, DType::BF16, DType::F16]));
+    let size = choices.pick(if matches!(device, Device::Cpu(_)) { &[65, 64, 190, 300] } else { &[65, 64] });
+    let dtype = choices.pick(&[DType::F32, DType::BF16, DType::F16]);
     let shapes: [&[usize]; 5] = [&[size, size], &[size, size], &[size], &[size, 1], &[]];
     let mut live: Vec<Tensor> =
         shapes.iter().cycle().take(8).map(|shape| choices.floats(shape, device).cast(dtype)).collect();
     let mut x = live.swap_remove(0);
     for _ in 0..24 {
         let other = choices.pick(&live);
-        x = match choices.within(0..=12) {
+        x = match choices.within(0..=19) {
             0 => x + other,
             1 => other * x,
             2 => &x * &x.tanh(),
@@ -39,6 +40,17 @@ fn program(mut choices: Choices, device: Device) -> Vec<Tensor> {
             8 => x.sin() * x.gt(0),
             9 => x - live[4].transpose(0, -1),
             10 => (x.exp(), x).1,
+            11 => x.matmul(&live[1]) / 8,
+            12 => x.linear(&live[1], Some(&live[0])) / 8,
+            13 => x.cast(choices.pick(&[DType::F32, DType::BF16, DType::F16])).sin().cast(dtype),
+            14 => x.gt(other.clone()).where_cond(&x, choices.pick(&[-1, 0])),
+            15 => (x.reshape(-1) * 0.75).reshape([size, size]),
+            16 => x.lt(0.25).cast(dtype) - x,
+            17 => {
+                let filter = live[1].slice((..3, ..3)).reshape([1, 1, 3, 3]);
+                let image = x.reshape([1, size, size]).conv2d(&filter, None, ConvOptions::default().padding(1));
+                image.tanh().squeeze(0)
+            }
             _ => (live.push(x.clone()), x.relu()).1,
         };
     }
@@ -54,10 +66,32 @@ fn a_program_gives_the_same_values_with_and_without() {
             get_client(device).unwrap().set_look_ahead(on);
             at_once(device, || program(choices.fork(), device)).iter().flat_map(floats).collect::<Vec<_>>()
         });
+        let same_bits = || joined.iter().map(|x| x.to_bits()).eq(apart.iter().map(|x| x.to_bits()));
         // A GPU's compiler may fuse a product with a sum, which can tip the rounding of a half.
-        assert!(if on_cpu { joined == apart } else { close(&joined, &apart, 2e-2) });
+        assert!(if on_cpu { same_bits() } else { close(&joined, &apart, 2e-2) });
         assert_eq!(live_bytes(device), 0);
     });
+}
+
+#[test]
+fn a_training_step_gives_the_same_gradients_with_and_without() {
+    let device = reserved(92);
+    let on_cpu = matches!(device, Device::Cpu(_));
+    let rows = if on_cpu { 600 } else { 32 };
+    let leaves = [&[4, rows, 32][..], &[128, 32], &[128], &[32, 128], &[8, 4, 3, 3], &[8]];
+    let leaves = leaves.map(|shape| (wave(shape, shape.len(), device) / 4).requires_grad());
+    let [x, up, bias, down, filters, offsets] = &leaves;
+    let [apart, joined] = [false, true].map(|on| {
+        get_client(device).unwrap().set_look_ahead(on);
+        let grads = at_once(device, || {
+            let block = x.linear(up, Some(bias)).gelu().linear(down, None) + x;
+            let image = block.conv2d(filters, Some(offsets), ConvOptions::default().padding(1)).silu();
+            image.pow(2).mean_all().backward().unwrap()
+        });
+        leaves.iter().flat_map(|leaf| floats(grads.get(leaf).unwrap())).collect::<Vec<_>>()
+    });
+    assert!(apart.iter().any(|&grad| grad != 0.0));
+    assert!(if on_cpu { joined == apart } else { close(&joined, &apart, 1e-5) });
 }
 
 #[test]

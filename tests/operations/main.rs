@@ -9,10 +9,12 @@ mod autograd;
 mod batching;
 mod check_modes;
 mod choices;
+mod custom;
 mod differences;
 mod display;
 mod edge_cases;
 mod fusion;
+mod host_memory;
 mod kv_cache;
 mod layers;
 #[path = "../support/devices.rs"]

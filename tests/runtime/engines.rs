@@ -180,8 +180,10 @@ fn a_process_ends_cleanly_with_work_queued_on_any_engine() {
         let leaf = x.reshape([4, 4, 16, 16]).requires_grad();
         let rich = || leaf.conv2d(&leaf, None, Default::default()).layer_norm(None, None, 0.1).sum_all().backward();
         rich().unwrap().get(&leaf).unwrap().wait().unwrap();
+        let layer = |y: Tensor| y.matmul(&x).tanh().softmax(0);
+        layer(x.clone()).wait().unwrap();
         (0..20).for_each(|_| drop(rich()));
-        let y = (0..230).fold(x.clone(), |y, _| y.matmul(&x).tanh().softmax(0));
+        let y = (0..230).fold(x.clone(), |y, _| layer(y));
         KEPT.lock().unwrap().extend([y.to(Device::Cpu(1)), x]);
     }
     match ending.as_str() {

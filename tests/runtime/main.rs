@@ -4,6 +4,7 @@ mod actors;
 mod agreement;
 mod allocator;
 mod asynchrony;
+mod chains;
 mod checkpoints;
 mod collectives;
 mod devices;
@@ -15,7 +16,9 @@ mod events;
 mod files;
 mod findings;
 mod harness;
+mod interruption;
 mod jobs;
+mod layers;
 mod libraries;
 #[path = "../support/devices.rs"]
 mod listed;

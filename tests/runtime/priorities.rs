@@ -14,7 +14,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::harness::*;
 
-fn at<T>(priority: Priority, work: impl FnOnce() -> T) -> T {
+pub(crate) fn at<T>(priority: Priority, work: impl FnOnce() -> T) -> T {
     Job::new().priority(priority).run_blocking(|| Ok(work())).unwrap()
 }
 

@@ -38,7 +38,7 @@ fn nanoseconds(event: &Value, key: &str) -> u64 {
 }
 
 /// The file's events, checked for what must hold in every trace.
-fn events(trace: &Trace) -> Vec<Value> {
+pub(crate) fn events(trace: &Trace) -> Vec<Value> {
     let folder = tempfile::tempdir().unwrap();
     for name in ["trace.json", "trace.json.gz"] {
         trace.save(folder.path().join(name)).unwrap();
@@ -106,6 +106,12 @@ fn every_engine_but_libtorch_runs_a_chain_as_one_kernel_that_lists_its_members()
             let members: Vec<_> = ran.map(|event| event["args"]["members"].as_str().unwrap_or("")).collect();
             let joins = !matches!(device, Device::TchCpu | Device::TchCuda(_) | Device::Mps | Device::TchVulkan);
             assert_eq!(members, if joins { &["Mul, Add, Tanh, Mul, Add, Relu, Mul, Sub", ""][..] } else { &[""; 9] });
+            if let [_, lead, other] = slices(&events, "operation")[..] {
+                assert!(other["args"]["span"] == "another request" && other["dur"] == 0.0, "{other}");
+                assert_eq!(other["args"]["joined_to"], lead["args"]["id"]);
+            } else {
+                assert!(!joins, "{events:?}");
+            }
             assert!(trace.summary().findings.is_empty());
         }
     });

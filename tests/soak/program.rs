@@ -3,6 +3,7 @@
 
 use std::sync::Mutex;
 
+use consort::custom::CustomOp;
 use consort::{Device, Tensor};
 
 /// SplitMix64.
@@ -42,6 +43,21 @@ impl Shelves {
     }
 }
 
+/// On a CPU this gives way many times, so that it is often interrupted or stopped.
+fn negated_slowly(x: &Tensor) -> Tensor {
+    let op = CustomOp::new("negated", |inputs| Ok(inputs.to_vec())).decomposition(|x| vec![-&x[0]]).cpu(|call| {
+        let x = call.input::<f32>(0)?;
+        for (y, x) in call.output::<f32>(0)?.chunks_mut(512).zip(x.chunks(512)) {
+            std::thread::yield_now();
+            call.give_way()?;
+            y.iter_mut().zip(x).for_each(|(y, x)| *y = -x);
+        }
+        Ok(())
+    });
+    let [y] = op.apply(&[x]);
+    y
+}
+
 /// Queues a program, shelving some of its steps, and returns its result.
 pub(crate) fn queue(dice: &mut Dice, devices: &[Device], shelves: &Shelves) -> Known {
     let size = dice.below(SIDES.len());
@@ -59,7 +75,7 @@ pub(crate) fn queue(dice: &mut Dice, devices: &[Device], shelves: &Shelves) -> K
         let (b, row) = (b.to(a.device()), dice.below(n));
         let each = |value: &dyn Fn(usize, usize) -> f32| (0..n * n).map(|i| value(i / n, i % n)).collect::<Vec<_>>();
         let [p, q] = [&p, &q].map(|values| move |i: usize, j: usize| values[i * n + j]);
-        let (tensor, values) = match dice.below(8) {
+        let (tensor, values) = match dice.below(9) {
             0 => (a.to(dice.pick(devices)), each(&p)),
             1 => (a.transpose(0, 1) - b, each(&|i, j| p(j, i) - q(i, j))),
             2 => (a * b + 1, each(&|i, j| p(i, j) * q(i, j) + 1.0)),
@@ -67,6 +83,7 @@ pub(crate) fn queue(dice: &mut Dice, devices: &[Device], shelves: &Shelves) -> K
             4 => (a.matmul(&b), each(&|i, j| (0..n).map(|k| p(i, k) * q(k, j)).sum())),
             5 => (a.slice_assign(row, &b.slice(0)), each(&|i, j| if i == row { q(0, j) } else { p(i, j) })),
             6 => (a.flip(0), each(&|i, j| p(n - 1 - i, j))),
+            7 => (negated_slowly(&a), each(&|i, j| -p(i, j))),
             _ => (b.amax_keepdim(1) - a, each(&|i, j| (0..n).map(|k| q(i, k)).fold(f32::MIN, f32::max) - p(i, j))),
         };
         x = Known {

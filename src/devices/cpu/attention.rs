@@ -9,6 +9,7 @@ use super::simd::vectorized;
 use super::view::{Out, Scratch, Values, View};
 use super::{lanes, pool, softmax};
 use crate::Result;
+use crate::devices::interrupt;
 use crate::ops::{AttentionOp, Layout};
 
 const BLOCK: usize = 64;
@@ -123,6 +124,7 @@ pub(super) fn backward(settings: AttentionOp, grad: View, inputs: &[View], outpu
         for member in 0..problem.sharing {
             let head = number * problem.sharing + member;
             for queries in problem.blocks() {
+                interrupt::give_way()?;
                 let (weights, seen) = problem.weights(head, queries.clone())?;
                 let (rows, first) = (queries.len(), member * problem.queries + queries.start);
                 let (grad, query) = (grad.head(head).rows(queries.clone()), problem.query.head(head).rows(queries));

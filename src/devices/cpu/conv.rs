@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
+use super::chain::Epilogue;
 use super::lanes::edit;
 use super::matrix::{self, Matrix, MatrixMut};
 use super::pool;
 use super::unfold::Patches;
 use super::view::{Out, Scratch, View};
 use crate::Result;
+use crate::devices::interrupt;
 use crate::ops::{Conv, Dims};
 
 /// The unfolded elements to aim for in one band, and the fewest places that keep the product efficient.
@@ -81,7 +83,8 @@ impl Plan {
     }
 }
 
-pub(super) fn forward(conv: &Conv, inputs: &[View], out: &mut Out) -> Result<()> {
+/// An epilogue runs on each tile as it is finished, and needs an output of `f32`.
+pub(super) fn forward(conv: &Conv, inputs: &[View], out: &mut Out, epilogue: Option<&Epilogue>) -> Result<()> {
     let plan = Plan::new(conv, inputs[0].shape(), inputs[1].shape())?;
     let (image, weight) = (inputs[0].dense::<f32>()?, inputs[1].dense::<f32>()?);
     let bias = inputs.get(2).map(View::dense::<f32>).transpose()?;
@@ -104,7 +107,11 @@ pub(super) fn forward(conv: &Conv, inputs: &[View], out: &mut Out) -> Result<()>
         let weight = plan.group(&weight, group, plan.depth()).rows(filters);
         plan.unfolded(&image[number * planes..][..planes], places, |windows| {
             tile.product(weight, windows, 1.0, bias.is_some())
-        })
+        })?;
+        if let Some(epilogue) = epilogue {
+            epilogue.finish_tile(&mut tile);
+        }
+        Ok(())
     })
 }
 
@@ -125,6 +132,7 @@ pub(super) fn backward_input(conv: &Conv, grad: View, weight: View, out: &mut Ou
         }
         planes.fill(0.0);
         for (band, places) in plan.bands(block) {
+            interrupt::give_way()?;
             let mut windows = Scratch::new(rows.saturating_mul(places.len()))?;
             MatrixMut::dense(&mut windows, rows, places.len()).product(weight, grad.columns(places), 1.0, false);
             plan.patches.fold(&mut windows, band, planes);
@@ -150,6 +158,7 @@ pub(super) fn backward_weight(conv: &Conv, grad: View, image: View, out: &mut Ou
             let planes =
                 &image[(number * plan.channels + columns.start / taps) * pixels..][..columns.len() / taps * pixels];
             for (_, places) in plan.bands(block) {
+                interrupt::give_way()?;
                 let grad = plan.group(&grad, number, plan.patches.count()).columns(places.clone());
                 plan.unfolded(planes, places, |windows| tile.product(grad, windows.t(), 1.0, started))?;
                 started = true;

@@ -4,6 +4,7 @@
 //! gathered or repeated as need be, so one loop for each operation serves every dtype and layout.
 
 use bytemuck::cast_slice_mut;
+use smallvec::SmallVec;
 
 use super::lanes::map;
 use super::number::{Number, with_number};
@@ -11,40 +12,48 @@ use super::simd::vectorized;
 use super::view::{Out, View, load, store};
 use super::{math, pool};
 use crate::Result;
-use crate::ops::{BinaryOp, DType, Layout, MapOp, Scalar, UnaryOp};
+use crate::devices::{HostBuffer, Input, Output};
+use crate::ops::{BinaryOp, DType, Dims, Layout, Op, Scalar, UnaryOp};
 
 const TILE: usize = 1024;
 const TINY: usize = 32;
 
+/// Room for a tile that is not in memory as it is needed. A short one costs no allocation.
+pub(super) type Spare<C> = SmallVec<[C; 64]>;
+
+#[allow(clippy::large_enum_variant, reason = "a box would cost a small operation more than its arithmetic")]
 pub(super) enum Source<'a, C> {
     Dense(&'a [C]),
     Constant(C),
     /// The output's own old values.
     InPlace,
-    Strided(View<'a, 'a>, Box<Layout>),
+    Strided(View<'a, 'a>, Layout),
 }
 
 impl<'a, C: Number> Source<'a, C> {
-    pub(super) fn new(view: View<'a, 'a>, out: &Out) -> Self {
-        // An output has elements, so its inputs do; one that has no bytes has been moved there.
+    /// The view, broadcast to `shape`.
+    #[inline(always)]
+    pub(super) fn new(view: View<'a, 'a>, shape: &Dims) -> Self {
+        // Kernels never run on empty tensors, so an input without bytes has given its buffer to the output.
         if view.bytes.is_empty() {
             return Self::InPlace;
         }
-        let alike = view.dtype == C::DTYPE && view.layout.elements() == out.shape.elements();
+        let alike = view.dtype == C::DTYPE && view.layout.elements() == shape.elements();
         match alike.then(|| view.contiguous()).flatten() {
             Some(values) => Self::Dense(values),
-            None => Self::Strided(view, Box::new(view.layout.expand(*out.shape).coalesce())),
+            None => Self::Strided(view, view.layout.expand(*shape).coalesce()),
         }
     }
 
     /// The values for the tile at `start`, whose output is `bytes`.
+    #[inline(always)]
     pub(super) fn tile<'s>(
         &'s self,
         start: usize,
         len: usize,
         bytes: &[u8],
         dtype: DType,
-        spare: &'s mut Vec<C>,
+        spare: &'s mut Spare<C>,
     ) -> &'s [C] {
         match self {
             Self::Dense(values) => return &values[start..start + len],
@@ -60,7 +69,7 @@ impl<'a, C: Number> Source<'a, C> {
     }
 }
 
-fn sized<C: Number>(spare: &mut Vec<C>, len: usize) -> &mut [C] {
+fn sized<C: Number>(spare: &mut Spare<C>, len: usize) -> &mut [C] {
     spare.resize(len, C::default());
     spare
 }
@@ -69,10 +78,12 @@ type Kernel<'a, C, const N: usize> = &'a (dyn Fn(&mut [C], [&[C]; N]) + Sync);
 
 /// Runs `kernel`, which takes about `cost` cheap operations an element, over every tile.
 fn tiled<C: Number, const N: usize>(sources: &[Source<C>; N], out: &mut Out, cost: usize, kernel: Kernel<C, N>) {
-    let (dtype, size, len) = (out.dtype, out.dtype.size(), out.shape.elements());
-    let piece = pool::per_piece(cost).next_multiple_of(TILE);
+    let dtype = out.dtype;
+    let size = dtype.size();
+    let len = out.shape.elements();
     let run = |mut start: usize, bytes: &mut [u8]| {
-        let (mut spares, mut result) = ([const { Vec::new() }; N], Vec::new());
+        let mut spares: [Spare<C>; N] = std::array::from_fn(|_| Spare::new());
+        let mut result = Spare::new();
         for bytes in bytes.chunks_mut(TILE * size) {
             let count = TILE.min(len - start);
             let mut inputs: [&[C]; N] = [&[]; N];
@@ -88,23 +99,37 @@ fn tiled<C: Number, const N: usize>(sources: &[Source<C>; N], out: &mut Out, cos
             start += count;
         }
     };
+    if len <= TILE {
+        return run(0, out.bytes);
+    }
+    let piece = pool::per_piece(cost).next_multiple_of(TILE);
     pool::for_each(len * cost, out.bytes.chunks_mut(piece * size).enumerate(), |(number, bytes)| {
         run(number * piece, bytes)
     });
 }
 
-/// Runs an operation on a few whole `f32` values, for which tiling would take longer than the work. Returns false if
-/// there are too many. An input that has no bytes is in the output.
+/// Runs arithmetic on whole buffers of a few `f32`, for which tiling would take longer than the work. Returns false,
+/// having done nothing, for anything else.
 #[inline(always)]
-pub(super) fn tiny(op: MapOp, [a, b]: [&[u8]; 2], out: &mut [u8]) -> bool {
-    let (out, mut old): (&mut [f32], _) = (cast_slice_mut(out), [0.0; TINY]);
-    let Some(old) = old.get_mut(..out.len()) else { return false };
-    old.copy_from_slice(out);
-    let values = |bytes| if <[u8]>::is_empty(bytes) { &*old } else { bytemuck::cast_slice(bytes) };
-    match op {
-        MapOp::Unary(op) => unary_floats(op, out, [values(a)]),
-        MapOp::Binary(op) => binary_floats(op, out, [values(a), values(b)]),
-        MapOp::Scalar(op, scalar) => binary_floats(op, out, [values(a), &[scalar; TINY]]),
+pub(super) fn tiny(op: &Op, inputs: &[Input<HostBuffer>], output: &mut Output<HostBuffer>) -> bool {
+    let len = output.meta.elements;
+    let is_plain =
+        |input: &Input<HostBuffer>| input.view.is_none() && input.dtype() == DType::F32 && input.meta.elements == len;
+    if len > TINY || output.meta.spec.dtype != DType::F32 || !inputs.iter().all(is_plain) {
+        return false;
+    }
+    let out: &mut [f32] = cast_slice_mut(Out::of(output).bytes);
+    let mut old = [0.0; TINY];
+    old[..len].copy_from_slice(out);
+    let values =
+        |number: usize| inputs[number].buffer.as_ref().map_or(&old[..], |buffer| bytemuck::cast_slice(buffer.bytes()));
+    match *op {
+        Op::Unary(op) => unary_floats(op, out, [&values(0)[..len]]),
+        Op::Binary(op) => binary_floats(op, out, [values(0), values(1)]),
+        Op::BinaryScalar { op, scalar, reversed: false } if op != BinaryOp::Pow => {
+            binary_floats(op, out, [values(0), &[f32::of_scalar(scalar); TINY]]);
+        }
+        _ => return false,
     }
     true
 }
@@ -112,38 +137,49 @@ pub(super) fn tiny(op: MapOp, [a, b]: [&[u8]; 2], out: &mut [u8]) -> bool {
 pub(super) fn cast(x: View, out: &mut Out) -> Result<()> {
     // Integers, such as pixels, become floats by way of `f32` anyway, and get there sooner without `i64`.
     let through = if out.dtype.is_float() { out.dtype } else { x.dtype };
-    with_number!(through, C => tiled::<C, 1>(&[Source::new(x, out)], out, 1, &|out, [x]| out.copy_from_slice(x)));
+    with_number!(through, C => tiled::<C, 1>(&[Source::new(x, out.shape)], out, 1, &|out, [x]| out.copy_from_slice(x)));
     Ok(())
 }
 
 pub(super) fn select(inputs: [View; 3], out: &mut Out) -> Result<()> {
-    with_number!(out.dtype, C => tiled::<C, 3>(&inputs.map(|view| Source::new(view, out)), out, 2, &|out, inputs| {
-        vectorized!(map(out, inputs, |[condition, a, b]| if condition != C::default() { a } else { b }))
-    }));
+    with_number!(out.dtype, C => tiled::<C, 3>(&inputs.map(|view| Source::new(view, out.shape)), out, 2, &select_values));
     Ok(())
+}
+
+pub(super) fn select_values<C: Number>(out: &mut [C], inputs: [&[C]; 3]) {
+    vectorized!(map(out, inputs, |[condition, a, b]| if condition != C::default() { a } else { b }));
+}
+
+/// About how many cheap operations it takes for a float.
+pub(super) fn unary_cost(op: UnaryOp) -> usize {
+    if op.keeps_integers() { 1 } else { 6 }
+}
+
+pub(super) fn binary_cost(op: BinaryOp) -> usize {
+    use BinaryOp::*;
+    if matches!(op, Pow | Remainder | SiluBackward | GeluBackward | GeluTanhBackward) { 12 } else { 1 }
 }
 
 pub(super) fn unary(op: UnaryOp, x: View, out: &mut Out) -> Result<()> {
     if x.dtype.is_float() {
-        let cost = if op.keeps_integers() { 1 } else { 6 };
-        tiled(&[Source::new(x, out)], out, cost, &|out, x| unary_floats(op, out, x));
+        tiled(&[Source::new(x, out.shape)], out, unary_cost(op), &|out, x| unary_floats(op, out, x));
     } else {
-        tiled(&[Source::new(x, out)], out, 1, &|out, x| unary_integers(op, out, x));
+        tiled(&[Source::new(x, out.shape)], out, 1, &|out, x| unary_integers(op, out, x));
     }
     Ok(())
 }
 
 pub(super) fn binary(op: BinaryOp, a: View, b: View, out: &mut Out) -> Result<()> {
     if a.dtype.is_float() {
-        floats(op, &[Source::new(a, out), Source::new(b, out)], out)
+        floats(op, &[Source::new(a, out.shape), Source::new(b, out.shape)], out)
     } else {
-        integers(op, [Source::new(a, out), Source::new(b, out)], out)
+        integers(op, [Source::new(a, out.shape), Source::new(b, out.shape)], out)
     }
 }
 
 pub(super) fn with_scalar(op: BinaryOp, x: View, scalar: Scalar, reversed: bool, out: &mut Out) -> Result<()> {
     fn pair<'a, C: Number>(x: View<'a, 'a>, scalar: C, reversed: bool, out: &Out) -> [Source<'a, C>; 2] {
-        let (x, scalar) = (Source::new(x, out), Source::Constant(scalar));
+        let (x, scalar) = (Source::new(x, out.shape), Source::Constant(scalar));
         if reversed { [scalar, x] } else { [x, scalar] }
     }
     if x.dtype.is_float() {
@@ -155,7 +191,7 @@ pub(super) fn with_scalar(op: BinaryOp, x: View, scalar: Scalar, reversed: bool,
 
 fn floats(op: BinaryOp, sources: &[Source<f32>; 2], out: &mut Out) -> Result<()> {
     use BinaryOp::*;
-    let cost = if matches!(op, Pow | Remainder | SiluBackward | GeluBackward | GeluTanhBackward) { 12 } else { 1 };
+    let cost = binary_cost(op);
     match sources[1] {
         Source::Constant(exponent) if op == Pow => tiled(sources, out, cost, &|out, [x, _]| power(exponent, out, [x])),
         _ => tiled(sources, out, cost, &|out, x| binary_floats(op, out, x)),

@@ -1,4 +1,4 @@
-//! Gathering and scattering by index. The indices have been screened.
+//! Gathering and scattering by index. The indices have been validated.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
@@ -8,11 +8,11 @@ use super::simd::vectorized;
 use super::view::{Out, View, for_each_run};
 use super::{lanes, pool};
 use crate::Result;
-use crate::ops::{Demand, Dims, Layout};
+use crate::ops::{Dims, Layout, ValueCheck};
 
-pub(super) fn screen(values: View, demand: Demand) -> Result<()> {
+pub(super) fn validate(values: View, check: ValueCheck) -> Result<()> {
     let values = values.dense::<i64>()?;
-    values.iter().find(|&&value| !demand.allows(value)).map_or(Ok(()), |&value| Err(demand.refusal(value)))
+    values.iter().find(|&&value| !check.allows(value)).map_or(Ok(()), |&value| Err(check.refusal(value)))
 }
 
 /// Whether the index is the same throughout each slice after `dim`, as it is for `index_select` and embeddings.

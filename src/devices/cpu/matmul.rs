@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::chain::{CACHED_BYTES, Epilogue};
 use super::matrix::{self, Matrix, MatrixMut};
 use super::pool;
 use super::view::{Out, Scratch, View};
@@ -9,15 +10,17 @@ use crate::Result;
 use crate::ops::{DType, Dims, Layout};
 
 const FEW_ROWS: usize = 16;
+/// A tile keeps at least this many rows, or packing its columns again would cost more than the cache saves.
+const TALL: usize = 384;
 /// The elements of a half operand that are converted at a time, when there are few rows.
 const CONVERTED: usize = 1 << 15;
 
 pub(super) fn matmul(a: View, b: View, out: &mut Out) -> Result<()> {
-    if out.dtype.is_float() { floats(a, b, None, out) } else { integers(a, b, out) }
+    if out.dtype.is_float() { floats(a, b, None, out, None) } else { integers(a, b, out) }
 }
 
-pub(super) fn linear(x: View, weight: View, bias: View, out: &mut Out) -> Result<()> {
-    floats(x, weight.with_layout(&weight.layout.transpose(0, 1)), Some(&bias.dense()?), out)
+pub(super) fn linear(x: View, weight: View, bias: View, out: &mut Out, epilogue: Option<&Epilogue>) -> Result<()> {
+    floats(x, weight.with_layout(&weight.layout.transpose(0, 1)), Some(&bias.dense()?), out, epilogue)
 }
 
 /// Gives an operand the leading dimensions of the output.
@@ -41,16 +44,22 @@ fn tile_size(batch: usize, [m, n, k]: [usize; 3]) -> [usize; 2] {
         tile[side] = tile[side].div_ceil(2).next_multiple_of(unit);
         count *= 2;
     }
+    // A short sum is bound by the result's memory, so the tile should stay in the cache from its bias to its epilogue.
+    while k <= 256 && tile[0] >= 2 * TALL && tile[0] * tile[1] * size_of::<f32>() > CACHED_BYTES {
+        tile[0] = tile[0].div_ceil(2).next_multiple_of(6);
+    }
     tile
 }
 
-fn floats(a: View, b: View, bias: Option<&[f32]>, out: &mut Out) -> Result<()> {
-    let (shape, [m, n, k]) = (out.shape, sizes(a, out.shape));
+/// An epilogue runs on each tile as it is finished, and needs an output of `f32`.
+pub(super) fn floats(a: View, b: View, bias: Option<&[f32]>, out: &mut Out, epilogue: Option<&Epilogue>) -> Result<()> {
+    let shape = out.shape;
+    let [m, n, k] = sizes(a, shape);
     let (a, a_layout) = a.strided::<f32>()?;
     // Few rows use each value of `b` few times, so converting a half type is then most of the work: do it in cache.
     let whole = (b.dtype == DType::F32 || m > FEW_ROWS).then(|| b.strided::<f32>()).transpose()?;
-    let (a_layout, b_layout) =
-        (batched(a_layout, shape), batched(whole.as_ref().map_or(*b.layout, |whole| whole.1), shape));
+    let a_layout = batched(a_layout, shape);
+    let b_layout = batched(whole.as_ref().map_or(*b.layout, |whole| whole.1), shape);
     let mut out = out.staged::<f32>()?;
     let batch = out.len() / (m * n);
     let size = if whole.is_some() {
@@ -69,6 +78,9 @@ fn floats(a: View, b: View, bias: Option<&[f32]>, out: &mut Out) -> Result<()> {
         match &whole {
             Some((b, _)) => multiply(Matrix::of(b, &b_layout, number).columns(columns)),
             None => converted(b.with_layout(&b_layout), number, columns, multiply)?,
+        }
+        if let Some(epilogue) = epilogue {
+            epilogue.finish_tile(&mut tile);
         }
         Ok(())
     })

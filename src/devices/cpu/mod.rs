@@ -7,6 +7,7 @@ mod attention;
 mod chain;
 mod conv;
 mod copy;
+mod custom;
 mod elementwise;
 mod generate;
 mod index;
@@ -28,6 +29,7 @@ mod unfold;
 mod update;
 mod view;
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -35,9 +37,10 @@ use smallvec::SmallVec;
 pub use self::pool::set_threads;
 use self::view::{Out, View};
 use super::discovery::{Hardware, Survey, host_hardware};
-use super::{Block, Engine, Eventually, HostBuffer, Input, Output};
-use crate::Result;
-use crate::ops::{DType, Demand, Layout, MapOp, Op, Spec};
+use super::{Block, Capabilities, Deferred, Engine, HostBuffer, Input, Output, Payload};
+use crate::ops::custom::CustomKernel;
+use crate::ops::{DType, Op, Spec, ValueCheck};
+use crate::{Device, Result};
 
 /// The threads and the instruction set in use, or what is wrong with their settings.
 fn describe() -> Result<String> {
@@ -53,20 +56,19 @@ pub(super) fn survey() -> Survey {
 
 pub(crate) struct CpuEngine {
     /// Held while the actor has work.
-    core: Option<pool::Core>,
+    core: Cell<Option<pool::Core>>,
 }
 
 impl CpuEngine {
     pub(crate) fn open() -> Result<Self> {
-        describe().map(|_| Self { core: None })
+        describe().map(|_| Self { core: Cell::new(None) })
     }
 }
 
 impl Engine for CpuEngine {
     type Buffer = HostBuffer;
 
-    const FOREIGN: bool = false;
-    const FUSES: bool = true;
+    const CAPABILITIES: Capabilities = Capabilities { runs_chains: true, ..Capabilities::NONE };
 
     fn supports_dtype(&self, _: DType) -> bool {
         true
@@ -76,67 +78,73 @@ impl Engine for CpuEngine {
         true
     }
 
-    fn allocate(&mut self, spec: &Spec) -> Result<HostBuffer> {
+    fn allocate(&self, spec: &Spec) -> Result<HostBuffer> {
         Block::new(spec.bytes()).map(Arc::new)
     }
 
     fn is_exclusive(&self, buffer: &HostBuffer) -> bool {
-        Arc::strong_count(buffer) == 1
+        Arc::strong_count(buffer) == 1 && buffer.is_writable()
     }
 
-    fn upload(&mut self, data: HostBuffer, _: &Spec) -> Result<HostBuffer> {
+    fn upload(&self, data: HostBuffer, _: &Spec) -> Result<HostBuffer> {
         Ok(data)
     }
 
-    fn download(&mut self, input: &Input<HostBuffer>) -> Result<Eventually<HostBuffer>> {
-        let (view, size) = (View::of(input), input.dtype.size());
-        if let Some(whole) = input.buffer.filter(|_| view.layout.covers(view.bytes.len() / size)) {
-            return Ok(Eventually::Now(whole.clone()));
+    /// Elements that lie in order are not copied.
+    fn download(&self, input: &Input<HostBuffer>) -> Result<Deferred<HostBuffer>> {
+        let bytes = input.spec().bytes();
+        let data = match &input.buffer {
+            Some(buffer) if bytes > 0 && input.layout().is_contiguous() => {
+                Block::part(buffer, input.layout().offset * input.dtype().size(), bytes)
+            }
+            _ => packed(input)?,
+        };
+        Ok(Deferred::Now(data))
+    }
+
+    /// A part of a buffer is copied, or the tensor that is made of it would keep the whole alive.
+    fn export(&self, input: &Input<HostBuffer>, _: Device) -> Result<Deferred<Payload>> {
+        let whole =
+            input.buffer.clone().filter(|buffer| input.layout().covers(buffer.bytes().len() / input.dtype().size()));
+        Ok(Deferred::Now(Payload::Host(whole.map_or_else(|| packed(input), Ok)?)))
+    }
+
+    fn validate(&self, input: &Input<HostBuffer>, check: ValueCheck) -> Result<Deferred<()>> {
+        index::validate(View::of(input), check).map(Deferred::Now)
+    }
+
+    #[inline]
+    fn execute(&self, op: &Op, inputs: &[Input<HostBuffer>], outputs: &mut [Output<HostBuffer>]) -> Result<()> {
+        if let [output] = outputs
+            && elementwise::tiny(op, inputs, output)
+        {
+            return Ok(());
         }
-        let mut block = Block::new(view.layout.elements() * size)?;
-        copy::pack(view, block.bytes_mut());
-        Ok(Eventually::Now(Arc::new(block)))
-    }
-
-    fn screen(&mut self, input: &Input<HostBuffer>, demand: Demand) -> Result<Eventually<()>> {
-        index::screen(View::of(input), demand).map(Eventually::Now)
-    }
-
-    fn execute(&mut self, op: &Op, inputs: &[Input<HostBuffer>], outputs: &mut [Output<HostBuffer>]) -> Result<()> {
         let views: SmallVec<[_; 5]> = inputs.iter().map(View::of).collect();
         run(op, &views, &mut outputs.iter_mut().map(Out::of).collect::<SmallVec<[_; 3]>>())
     }
 
-    #[inline(always)]
-    fn map(&mut self, op: MapOp, inputs: [Option<&HostBuffer>; 2], output: &mut HostBuffer, spec: &Spec) -> Result<()> {
-        let ([a, b], bytes) = (inputs, Arc::get_mut(output).expect("outputs are exclusive").bytes_mut());
-        let inputs: [&[u8]; 2] = [a.map_or(&[], |a| a.bytes()), b.map_or(&[], |b| b.bytes())];
-        if bytes.is_empty() || (spec.dtype == DType::F32 && elementwise::tiny(op, inputs, bytes)) {
-            return Ok(());
-        }
-        let (layout, dtype) = (Layout::dense(spec.shape), spec.dtype);
-        run(
-            &op.into(),
-            &inputs.map(|bytes| View { bytes, dtype, layout: &layout }),
-            &mut [Out { bytes, dtype, shape: &spec.shape }],
-        )
+    fn set_busy(&self, busy: bool) {
+        self.core.set(busy.then(|| self.core.take().unwrap_or_else(pool::Core::claim)));
     }
 
-    fn set_busy(&mut self, busy: bool) {
-        self.core = busy.then(|| self.core.take().unwrap_or_else(pool::Core::claim));
-    }
-
-    fn finish(&mut self) -> Result<Eventually<()>> {
-        Ok(Eventually::Now(()))
+    fn finish(&self) -> Result<Deferred<()>> {
+        Ok(Deferred::Now(()))
     }
 
     fn cached_bytes(&self) -> usize {
         Block::cached_bytes()
     }
 
-    fn trim(&mut self, keep: usize) {
+    fn trim(&self, keep: usize) {
         Block::trim_cache(keep);
     }
+}
+
+fn packed(input: &Input<HostBuffer>) -> Result<HostBuffer> {
+    let mut block = Block::new(input.spec().bytes())?;
+    copy::pack(View::of(input), block.bytes_mut());
+    Ok(Arc::new(block))
 }
 
 /// The result of an operation that has no inputs.
@@ -149,16 +157,16 @@ pub(super) fn generate(op: &Op, spec: &Spec) -> Result<Block> {
 fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
     let out = &mut outputs[0];
     match op {
-        Op::Fill(value) => generate::fill(*value, out),
-        Op::Iota(terms) => generate::iota(**terms, out),
-        Op::Random(draw) => generate::random(draw, out),
-        Op::Copy if x[0].dtype == out.dtype => copy::copy(x[0], out),
-        Op::Copy => elementwise::cast(x[0], out),
+        Op::Fill(value, _) => generate::fill(*value, out),
+        Op::Iota(terms, _) => generate::iota(**terms, out),
+        Op::Random(draw, _) => generate::random(draw, out),
+        Op::Copy(_) if x[0].dtype == out.dtype => copy::copy(x[0], out),
+        Op::Copy(_) => elementwise::cast(x[0], out),
         Op::Unary(op) => elementwise::unary(*op, x[0], out),
         Op::Binary(op) => elementwise::binary(*op, x[0], x[1], out),
         Op::BinaryScalar { op, scalar, reversed } => elementwise::with_scalar(*op, x[0], *scalar, *reversed, out),
         Op::Select => elementwise::select([x[0], x[1], x[2]], out),
-        Op::Chain(links) => chain::chain(links, x, out),
+        Op::Chain(program) => chain::run(program, x, outputs),
         Op::Reduce { op, dims } => reduce::reduce(*op, *dims, x[0], out),
         Op::Cumsum { dim } => reduce::cumsum(*dim, x[0], out),
         Op::Sort { dim, descending, .. } => sort::sort(*dim, *descending, x[0], outputs),
@@ -170,13 +178,17 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
         Op::Replace => copy::copy(x[1], out),
         Op::Check(_) => Ok(()),
         Op::Unfold(window) => unfold::unfold(window, x[0], out),
-        Op::Fold(window) => unfold::fold(window, x[0], out),
-        Op::Dequantize(scheme) => quant::dequantize(*scheme, x[0], out),
+        Op::Fold(window, _) => unfold::fold(window, x[0], out),
+        Op::Dequantize { scheme, .. } => quant::dequantize(*scheme, x[0], out),
         Op::Quantize(scheme) => quant::quantize(*scheme, x[0], outputs),
         Op::Pack(scheme) => quant::pack(*scheme, x, outputs),
-        Op::Unpack(scheme) => quant::unpack(*scheme, x[0], outputs),
+        Op::Unpack { scheme, .. } => quant::unpack(*scheme, x[0], outputs),
+        Op::Custom(call) => match &call.kernel {
+            CustomKernel::Cpu(kernel) => custom::run(&**kernel, x, outputs),
+            CustomKernel::Gpu(..) => unreachable!("a GPU's kernel is queued only on a GPU"),
+        },
         Op::PackedMatmul(product) => quant::product(*product, x[0], x[1], out),
-        Op::Linear => matmul::linear(x[0], x[1], x[2], out),
+        Op::Linear => matmul::linear(x[0], x[1], x[2], out, None),
         Op::Softmax { log } => softmax::softmax(*log, x[0], out),
         Op::SoftmaxBackward { log } => softmax::softmax_backward(*log, x[0], x[1], out),
         Op::Norm(norm) => norm::norm(*norm, x, out),
@@ -186,15 +198,15 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
         Op::CrossEntropy { ignore } => softmax::cross_entropy(*ignore, x[0], x[1], out),
         Op::CrossEntropyBackward { ignore } => softmax::cross_entropy_backward(*ignore, x, out),
         Op::Attention(settings) => attention::forward(*settings, x, out),
-        Op::AttentionBackward(settings) => attention::backward(*settings, x[0], &x[1..], outputs),
+        Op::AttentionBackward { settings, .. } => attention::backward(*settings, x[0], &x[1..], outputs),
         Op::Rope(layout) => rope::rope(*layout, x, out),
-        Op::Conv(conv) => conv::forward(conv, x, out),
-        Op::ConvBackwardInput(conv) => conv::backward_input(conv, x[0], x[1], out),
+        Op::Conv(conv) => conv::forward(conv, x, out, None),
+        Op::ConvBackwardInput(conv, _) => conv::backward_input(conv, x[0], x[1], out),
         Op::ConvBackwardWeight(conv) => conv::backward_weight(conv, x[0], x[1], out),
         Op::MaxPool(window) => pooling::max_pool(window, x[0], outputs),
-        Op::MaxPoolBackward(_) => pooling::max_pool_backward(x[0], x[1], out),
+        Op::MaxPoolBackward(..) => pooling::max_pool_backward(x[0], x[1], out),
         Op::AvgPool(regions) => pooling::avg_pool(regions, x[0], out),
-        Op::AvgPoolBackward(regions) => pooling::avg_pool_backward(regions, x[0], out),
+        Op::AvgPoolBackward(regions, _) => pooling::avg_pool_backward(regions, x[0], out),
         Op::Update(rules) => update::update(rules, &x[x.len() - rules.len()..], outputs),
     }
 }

@@ -2,17 +2,24 @@
 //!
 //! An actor works on its own loop, and helpers join in while the budget has cores that no actor or helper is using.
 //! So one busy actor gets every core, and as many busy actors as there are cores get one each.
+//!
+//! Every thread [gives way](interrupt) before each piece. On the actor's thread that runs urgent work, which may open a
+//! loop of its own; on a helper's it joins such a loop. Once an operation has been stopped, its loops skip their pieces.
 
 use std::any::Any;
+use std::cell::Cell;
+use std::cmp::Reverse;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::thread::ThreadId;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
 use crate::Result;
+use crate::devices::interrupt::{self, Courtesy, Interrupter};
 use crate::devices::spin;
 use crate::error::{ensure, error};
 
@@ -40,8 +47,15 @@ static CLAIMED: AtomicUsize = AtomicUsize::new(0);
 /// Loops that may have pieces left, and their number, for helpers to poll.
 static OPEN: Mutex<Vec<Arc<Loop>>> = Mutex::new(Vec::new());
 static OPEN_COUNT: AtomicUsize = AtomicUsize::new(0);
+/// How many of them interrupt another loop of their actor's.
+static URGENT_COUNT: AtomicUsize = AtomicUsize::new(0);
 static OPENED: Condvar = Condvar::new();
 static LEFT: Condvar = Condvar::new();
+
+thread_local! {
+    /// How many loops this thread is sharing, one inside the other.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+}
 
 /// Sets how many cores the CPU devices share, from 1 to 1,024, in place of `CONSORT_THREADS` or else all of them. It
 /// can be changed at any time, and changes no result. Each busy CPU device uses a core, however few are allowed.
@@ -82,7 +96,11 @@ impl Drop for Core {
 struct Loop {
     /// Takes pieces until there are none. Not really `'static`: see `share`.
     drain: *const (dyn Fn() + Sync),
+    owner: ThreadId,
+    /// How many of its owner's loops it interrupts.
+    depth: usize,
     helpers: AtomicUsize,
+    is_stopped: AtomicBool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -90,6 +108,13 @@ struct Loop {
 unsafe impl Send for Loop {}
 // SAFETY: as above.
 unsafe impl Sync for Loop {}
+
+type OpenLoops<'a> = parking_lot::MutexGuard<'a, Vec<Arc<Loop>>>;
+
+fn count(open: &OpenLoops) {
+    OPEN_COUNT.store(open.len(), SeqCst);
+    URGENT_COUNT.store(open.iter().filter(|shared| shared.depth > 0).count(), SeqCst);
+}
 
 impl Loop {
     /// Runs a share of the pieces, then closes the loop to further helpers.
@@ -99,7 +124,45 @@ impl Loop {
         }
         let mut open = OPEN.lock();
         open.retain(|other| !Arc::ptr_eq(self, other));
-        OPEN_COUNT.store(open.len(), SeqCst);
+        count(&open);
+    }
+
+    /// Works on the loop as a helper. It must be among the `open` ones.
+    fn join(self: Arc<Self>, open: OpenLoops, core: Option<Core>) {
+        self.helpers.fetch_add(1, SeqCst);
+        drop(open);
+        // SAFETY: we joined while the loop was open, and `share` does not return until we have left.
+        let drain = unsafe { &*self.drain };
+        interrupt::scope(&mut Helping(&self, Courtesy::new()), || self.work(drain));
+        drop(core);
+        let _open = OPEN.lock();
+        self.helpers.fetch_sub(1, SeqCst);
+        LEFT.notify_all();
+    }
+
+    /// For the loop's owner: lets urgent work run, and tells the helpers if the operation has been stopped.
+    fn give_way(&self) {
+        if !interrupt::proceeds() {
+            self.is_stopped.store(true, SeqCst);
+        }
+    }
+}
+
+/// A helper in a loop.
+struct Helping<'a>(&'a Loop, Courtesy);
+
+impl Interrupter for Helping<'_> {
+    fn give_way(&mut self) -> bool {
+        let Self(own, courtesy) = self;
+        courtesy.offer_core();
+        if URGENT_COUNT.load(SeqCst) > 0 {
+            let open = OPEN.lock();
+            let urgent = open.iter().rfind(|other| other.owner == own.owner && other.depth > own.depth);
+            if let Some(urgent) = urgent.cloned() {
+                urgent.join(open, None);
+            }
+        }
+        !own.is_stopped.load(SeqCst)
     }
 }
 
@@ -110,22 +173,14 @@ fn help() {
         if spare_cores() == 0 || (open.is_empty() && !called) {
             OPENED.wait(&mut open);
         }
-        let emptiest = open.iter().min_by_key(|shared| shared.helpers.load(SeqCst));
-        let Some(shared) = emptiest.filter(|_| spare_cores() > 0).cloned() else { continue };
-        let core = Core::claim();
-        shared.helpers.fetch_add(1, SeqCst);
-        drop(open);
-        // SAFETY: we joined while the loop was open, and `share` does not return until we have left.
-        shared.work(unsafe { &*shared.drain });
-        drop(core);
-        let _open = OPEN.lock();
-        shared.helpers.fetch_sub(1, SeqCst);
-        LEFT.notify_all();
+        let emptiest = open.iter().min_by_key(|shared| (Reverse(shared.depth), shared.helpers.load(SeqCst)));
+        if let Some(shared) = emptiest.filter(|_| spare_cores() > 0).cloned() {
+            shared.join(open, Some(Core::claim()));
+        }
     }
 }
 
-/// Runs `own` here and `helpers` on any threads that are free, and returns when all of them have.
-fn share(own: &dyn Fn(), helpers: &(dyn Fn() + Sync)) {
+fn start_helpers() {
     static STARTED: AtomicUsize = AtomicUsize::new(1);
     let wanted = threads().unwrap_or(1);
     for number in STARTED.fetch_max(wanted, SeqCst)..wanted {
@@ -134,39 +189,71 @@ fn share(own: &dyn Fn(), helpers: &(dyn Fn() + Sync)) {
             break;
         }
     }
+}
+
+/// Runs `own` here and `helpers` on any threads that are free, and returns when all of them have.
+fn share(own: &dyn Fn(), helpers: &(dyn Fn() + Sync)) {
+    start_helpers();
     // SAFETY: only the lifetime changes. Helpers use the pointer while they are counted in `helpers`; they can join
     // only while the loop is open; and below we close it, then wait for the count to reach zero, without unwinding.
     let drain = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), *const (dyn Fn() + Sync)>(helpers) };
-    let shared = Arc::new(Loop { drain, helpers: AtomicUsize::new(0), panic: Mutex::new(None) });
-    {
-        let mut open = OPEN.lock();
-        open.push(shared.clone());
-        OPEN_COUNT.store(open.len(), SeqCst);
-    }
+    let depth = DEPTH.replace(DEPTH.get() + 1);
+    let shared = Arc::new(Loop {
+        drain,
+        owner: std::thread::current().id(),
+        depth,
+        helpers: AtomicUsize::new(0),
+        is_stopped: AtomicBool::new(false),
+        panic: Mutex::new(None),
+    });
+    let mut open = OPEN.lock();
+    open.push(shared.clone());
+    count(&open);
+    drop(open);
     OPENED.notify_all();
     shared.work(own);
-    if !spin(SPIN, || shared.helpers.load(SeqCst) == 0) {
-        LEFT.wait_while(&mut OPEN.lock(), |_| shared.helpers.load(SeqCst) > 0);
+    let is_helped = || shared.helpers.load(SeqCst) > 0;
+    // A helper's last piece may be long, so urgent work must not wait for it.
+    let mut is_first_wait = true;
+    while is_helped() {
+        shared.work(&|| shared.give_way());
+        if std::mem::take(&mut is_first_wait) {
+            spin(SPIN, || !is_helped());
+        } else {
+            LEFT.wait_while_for(&mut OPEN.lock(), |_| is_helped(), SPIN);
+        }
     }
+    DEPTH.set(depth);
     if let Some(panic) = shared.panic.lock().take() {
         resume_unwind(panic);
     }
 }
 
 /// Runs `task` on each piece, in parallel if `work` (in cheap operations on one element) is worth it.
+#[inline]
 pub(super) fn for_each<I>(work: usize, pieces: I, task: impl Fn(I::Item) + Sync)
 where
     I: DoubleEndedIterator + Send,
 {
     let task: &(dyn Fn(I::Item) + Sync) = &task;
-    if work < PARALLEL_WORK || pieces.size_hint().1 == Some(1) || spare_cores() == 0 {
+    if work < PARALLEL_WORK {
         return pieces.for_each(task);
+    }
+    let drain = |next: &mut dyn FnMut() -> Option<I::Item>| {
+        while interrupt::proceeds()
+            && let Some(piece) = next()
+        {
+            task(piece);
+        }
+    };
+    // The helpers of a loop that this one interrupts can join it, though their cores are claimed.
+    if pieces.size_hint().1 == Some(1) || (spare_cores() == 0 && DEPTH.get() == 0) {
+        let mut pieces = pieces;
+        return drain(&mut || pieces.next());
     }
     // The actor takes from the front and helpers from the back, so data tends to stay in the same core's cache.
     let pieces = Mutex::new(pieces);
-    share(&|| std::iter::from_fn(|| pieces.lock().next()).for_each(task), &|| {
-        std::iter::from_fn(|| pieces.lock().next_back()).for_each(task)
-    });
+    share(&|| drain(&mut || pieces.lock().next()), &|| drain(&mut || pieces.lock().next_back()));
 }
 
 /// As [`for_each`], for tasks that can fail.

@@ -21,9 +21,12 @@ pub(super) struct View<'a, 'l> {
 
 impl<'a, 'l> View<'a, 'l> {
     #[inline]
-    pub(super) fn of(input: &Input<'a, HostBuffer>) -> View<'a, 'a> {
-        let Input { buffer, dtype, layout } = *input;
-        View { bytes: buffer.map_or(&[], |buffer| buffer.bytes()), dtype, layout }
+    pub(super) fn of(input: &'a Input<HostBuffer>) -> View<'a, 'a> {
+        View {
+            bytes: input.buffer.as_ref().map_or(&[], |buffer| buffer.bytes()),
+            dtype: input.dtype(),
+            layout: input.layout(),
+        }
     }
 
     pub(super) fn shape(&self) -> &'l Dims {
@@ -161,9 +164,13 @@ pub(super) struct Out<'a> {
 
 impl<'a> Out<'a> {
     #[inline]
-    pub(super) fn of(Output { buffer, spec }: &'a mut Output<HostBuffer>) -> Self {
+    pub(super) fn of(Output { buffer, meta }: &'a mut Output<HostBuffer>) -> Self {
         let bytes = std::sync::Arc::get_mut(buffer).expect("outputs are exclusive").bytes_mut();
-        Self { bytes, dtype: spec.dtype, shape: &spec.shape }
+        Self { bytes, dtype: meta.spec.dtype, shape: &meta.spec.shape }
+    }
+
+    pub(super) fn reborrow(&mut self) -> Out<'_> {
+        Out { bytes: self.bytes, dtype: self.dtype, shape: self.shape }
     }
 
     /// The elements as `C`, to be overwritten.

@@ -64,14 +64,16 @@ fn by_group(conv: &Conv, x: &View) -> View {
     x.cut(1, conv.groups).permute(&[1, 2, 0, 3, 4])
 }
 
-pub(super) fn forward(gpu: &Gpu, conv: &Conv, inputs: &[View], out: &View) -> Result<()> {
-    let (filters, mut kernel) =
-        (Matrices::new(&inputs[1].cut(0, conv.groups), &[0], &[1], &[2, 3, 4]), gpu.kernel("conv"));
-    let ([groups, m, k], bias) =
-        (filters.sizes(), inputs.get(2).map(|bias| by_group(conv, &bias.spread(1, out.shape()))));
-    let (left, element) = (filters.bind(&mut kernel), patches(&mut kernel, conv, &inputs[0])?);
-    let sink = Sink::new(&by_group(conv, out)).plus(bias.as_ref());
-    multiply(kernel, [groups, m, out.elements() / (groups * m), k], left, Factor { element, along_sum: false }, &sink)
+pub(super) fn forward(gpu: &Gpu, conv: &Conv, inputs: &[View], mut sink: Sink) -> Result<()> {
+    let filters = Matrices::new(&inputs[1].cut(0, conv.groups), &[0], &[1], &[2, 3, 4]);
+    let [groups, m, k] = filters.sizes();
+    let n = sink.out.elements() / (groups * m);
+    let bias = inputs.get(2).map(|bias| by_group(conv, &bias.spread(1, sink.out.shape())));
+    sink.out = by_group(conv, &sink.out);
+    let mut kernel = gpu.kernel("conv");
+    let left = filters.bind(&mut kernel);
+    let right = Factor { element: patches(&mut kernel, conv, &inputs[0])?, along_sum: false };
+    multiply(kernel, [groups, m, n, k], left, right, &sink.plus(bias.as_ref()))
 }
 
 pub(super) fn backward_weight(gpu: &Gpu, conv: &Conv, grad: &View, image: &View, out: &View) -> Result<()> {

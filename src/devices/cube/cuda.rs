@@ -17,20 +17,27 @@ use super::CubeEngine;
 use super::driver::{Driver, Handle, Lap, Launch};
 use super::gpu::{Abilities, Gpu};
 use super::kernel::{GROUP, Program};
-use super::view::{Memory, View};
-use crate::devices::cuda::{self, Allocation, Compiler, Function, Part, Span};
-use crate::devices::{Eventually, Host, HostBuffer, Placed};
+use super::view::{Buffer, Memory, View};
+use crate::devices::cuda::{self, Allocation, Compiler, Function, Grid, Part, Span};
+use crate::devices::{Deferred, EngineOwner, HostBuffer, OnDevice};
 use crate::error::{ensure, error};
+use crate::ops::custom::{self, GpuSource};
 use crate::{Device, Result};
 
-pub(in crate::devices) fn open(index: u32, host: impl Host) -> Result<()> {
+pub(in crate::devices) fn open(index: u32, owner: impl EngineOwner) -> Result<()> {
     let compiler = Compiler::for_gpu(index).map_err(|problem| error!(Device, "{problem}"))?;
     let memory_bytes = cuda::survey().ok().and_then(|gpus| gpus[index as usize].memory_bytes);
     let buffer_limit = memory_bytes.map_or(usize::MAX, |bytes| bytes as usize);
     let abilities = Abilities { f16: true, i64: true, narrow_types: true, timestamps: false, buffer_limit };
     let gpu = cuda::Gpu::open(index)?;
-    let driver = CudaDriver { gpu, compiler, kernels: RefCell::default(), untrimmable_bytes: Cell::new(0) };
-    CubeEngine::open(Gpu::new(driver, abilities)).map(|engine| host.serve(engine))
+    let driver = CudaDriver {
+        gpu,
+        compiler,
+        kernels: RefCell::default(),
+        custom_kernels: RefCell::default(),
+        untrimmable_bytes: Cell::new(0),
+    };
+    CubeEngine::open(Gpu::new(driver, abilities)).map(|engine| owner.serve(engine))
 }
 
 /// A kernel in CUDA C++.
@@ -69,6 +76,7 @@ struct CudaDriver {
     compiler: Compiler,
     /// Each one with its bytes of shared memory, by its program's digest.
     kernels: RefCell<HashMap<u128, (Function, u32)>>,
+    custom_kernels: RefCell<HashMap<GpuSource, Function>>,
     /// The idle bytes that the last trim left. The pool takes memory in large pieces, and cannot give back part of one.
     untrimmable_bytes: Cell<usize>,
 }
@@ -86,7 +94,7 @@ impl Driver for CudaDriver {
         Ok(Box::new(Arc::new(self.gpu.upload(data, capacity)?)))
     }
 
-    fn download(&self, memory: &Memory) -> Result<Eventually<HostBuffer>> {
+    fn download(&self, memory: &Memory) -> Result<Deferred<HostBuffer>> {
         self.gpu.download(Span::new(allocation(memory).clone(), 0, memory.bytes))
     }
 
@@ -106,15 +114,36 @@ impl Driver for CudaDriver {
             }
         };
         let buffers = buffers.iter().map(|buffer| &**allocation(buffer));
-        // SAFETY: cubecl declares the buffers and then the numbers. The rest is the caller's promise.
-        unsafe { function.launch(groups, GROUP as u32, *shared_bytes, buffers, &numbers.data) }.map(|()| None)
+        let grid =
+            Grid { groups: [groups[0], groups[1], 1], threads: [GROUP as u32, 1, 1], shared_bytes: *shared_bytes };
+        // SAFETY: cubecl declares the buffers and then the numbers, as one structure. The rest is the caller's promise.
+        unsafe { function.launch(grid, buffers, [numbers.data.as_ptr().cast()]) }.map(|()| None)
+    }
+
+    fn compile_custom(&self, source: &GpuSource, _: [usize; 2]) -> Result<bool> {
+        let is_new = !self.custom_kernels.borrow().contains_key(source);
+        if is_new {
+            let identity = StableHasher::hash_one(source);
+            let function = Function::build(&self.gpu, &self.compiler, &source.entry, &source.text, identity)?;
+            self.custom_kernels.borrow_mut().insert(source.clone(), function);
+        }
+        Ok(is_new)
+    }
+
+    unsafe fn launch_custom(&self, source: &GpuSource, launch: &custom::Launch, buffers: &[Buffer]) -> Result<()> {
+        let function = &self.custom_kernels.borrow()[source];
+        let grid = Grid::checked(launch.groups, launch.threads)?;
+        let buffers = buffers.iter().map(|buffer| &**allocation(buffer));
+        let words = launch.words.iter().map(|word| std::ptr::from_ref(word).cast());
+        // SAFETY: the caller's promise is the one that this asks for.
+        unsafe { function.launch(grid, buffers, words) }
     }
 
     fn dispatch(&self) -> Result<()> {
         self.healthy()
     }
 
-    fn finish(&self) -> Result<Eventually<()>> {
+    fn finish(&self) -> Result<Deferred<()>> {
         self.gpu.finish()
     }
 
@@ -122,16 +151,16 @@ impl Driver for CudaDriver {
         matches!(device, Device::Cuda(_))
     }
 
-    fn send(&self, view: &View, to: Device, capacity: usize) -> Result<Option<Eventually<Placed>>> {
+    fn send(&self, view: &View, to: Device, capacity: usize) -> Result<Option<Deferred<OnDevice>>> {
         let copy = self.gpu.send(span(view), to.id().index, capacity)?;
-        Ok(copy.map(|copy| copy.map(|memory| Box::new(memory) as Placed)))
+        Ok(copy.map(|copy| copy.map(|memory| Box::new(memory) as OnDevice)))
     }
 
-    fn contribute(&self, view: &View, capacity: usize) -> Result<Placed> {
+    fn contribute(&self, view: &View, capacity: usize) -> Result<OnDevice> {
         Ok(Box::new(Part::new(span(view), capacity)?))
     }
 
-    fn receive(&self, placed: Placed) -> Result<Handle> {
+    fn receive(&self, placed: OnDevice) -> Result<Handle> {
         let memory: Allocation = *placed.downcast().expect("only a CUDA engine places values on a `cuda` device");
         ensure!(memory.is_on(&self.gpu), Device, "the values were sent before the device was reopened");
         Ok(Box::new(Arc::new(memory)))

@@ -7,8 +7,9 @@ use cubecl::server::MetadataBindingInfo;
 
 use super::kernel::Program;
 use super::view::{Buffer, Memory, View};
-use crate::devices::{Eventually, HostBuffer, Placed};
+use crate::devices::{Deferred, HostBuffer, OnDevice};
 use crate::error::error;
+use crate::ops::custom::{self, GpuSource};
 use crate::{Device, Result};
 
 /// A driver's own kind of memory, which is freed when this is dropped.
@@ -42,7 +43,7 @@ pub(super) trait Driver {
     fn upload(&self, data: &[u8], capacity: usize) -> Result<Handle>;
 
     /// The memory's bytes, of which there is at least one, without its padding.
-    fn download(&self, memory: &Memory) -> Result<Eventually<HostBuffer>>;
+    fn download(&self, memory: &Memory) -> Result<Deferred<HostBuffer>>;
 
     /// Whether a copy that is under way still reads the memory.
     fn is_being_read(&self, _memory: &Memory) -> bool {
@@ -54,11 +55,21 @@ pub(super) trait Driver {
     /// The kernel must stay within its buffers, and end.
     unsafe fn launch(&self, launch: Launch) -> Result<Option<Lap>>;
 
+    /// Compiles a user's kernel on this many inputs and outputs, unless it has been compiled. Returns whether it was new.
+    fn compile_custom(&self, source: &GpuSource, counts: [usize; 2]) -> Result<bool>;
+
+    /// Launches such a kernel. A launch that the device cannot take is an error, and leaves the device as it was.
+    ///
+    /// # Safety
+    ///
+    /// Unless the driver checks it, the kernel must take these arguments, stay within its buffers, and end.
+    unsafe fn launch_custom(&self, source: &GpuSource, launch: &custom::Launch, buffers: &[Buffer]) -> Result<()>;
+
     /// Makes sure that all work is on its way to the hardware.
     fn dispatch(&self) -> Result<()>;
 
     /// Comes when all work so far has finished.
-    fn finish(&self) -> Result<Eventually<()>>;
+    fn finish(&self) -> Result<Deferred<()>>;
 
     /// Whether a device is of a kind that it can [`send`](Self::send) to.
     fn reaches(&self, _device: Device) -> bool {
@@ -67,17 +78,17 @@ pub(super) trait Driver {
 
     /// Copies a contiguous view to the start of `capacity` new bytes on such a device. Gives `None` if the values must
     /// go by way of the host after all.
-    fn send(&self, _view: &View, _to: Device, _capacity: usize) -> Result<Option<Eventually<Placed>>> {
+    fn send(&self, _view: &View, _to: Device, _capacity: usize) -> Result<Option<Deferred<OnDevice>>> {
         Ok(None)
     }
 
     /// Makes a contiguous view of `f32` a part of an all-reduce, whose result gets `capacity` bytes.
-    fn contribute(&self, _view: &View, _capacity: usize) -> Result<Placed> {
+    fn contribute(&self, _view: &View, _capacity: usize) -> Result<OnDevice> {
         Err(error!(Engine, "this engine has no library for all-reduces"))
     }
 
     /// Takes the memory that a copy or an all-reduce has filled.
-    fn receive(&self, _placed: Placed) -> Result<Handle> {
+    fn receive(&self, _placed: OnDevice) -> Result<Handle> {
         Err(error!(Engine, "this engine takes values only from the host"))
     }
 

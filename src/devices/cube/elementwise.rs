@@ -6,10 +6,10 @@ use super::gpu::Gpu;
 use super::kernel::{Array, Code, Kernel};
 use super::lang::{F32, I64, Operand, Value};
 use super::math;
-use super::storage::{LANES, rounded, working_type};
+use super::storage::{LANES, working_type};
 use super::view::View;
 use crate::Result;
-use crate::ops::{BinaryOp, Layout, Link, Op, Scalar, UnaryOp};
+use crate::ops::{BinaryOp, Layout, Scalar, UnaryOp};
 
 /// How the elements for one thread's lanes lie in an input.
 #[derive(Clone, Copy, PartialEq, Hash)]
@@ -43,36 +43,52 @@ impl Spacing {
 }
 
 /// Sets each element of the outputs to what `formula` gives for its index and the inputs, which broadcast.
-/// Where the outputs are whole buffers, each thread does a vector.
 pub(super) fn map<const N: usize, const M: usize>(
     kernel: Kernel,
     inputs: [&View; N],
     outputs: [&View; M],
     formula: impl Fn(Value, [Value; N]) -> [Value; M] + Code,
 ) -> Result<()> {
-    let (count, vectors) = (outputs[0].elements(), outputs.iter().all(|output| output.is_whole()));
     let inputs = inputs.map(|input| input.expand(outputs[0].shape()));
+    map_all(kernel, &inputs, &outputs.map(View::clone), move |index, x| formula(index, from_fn(|n| x[n])).to_vec())
+}
+
+/// As [`map`], for any number of views, which all have as many elements, in any shape. Where the outputs are whole
+/// buffers, each thread does a vector.
+pub(super) fn map_all(
+    kernel: Kernel,
+    inputs: &[View],
+    outputs: &[View],
+    formula: impl Fn(Value, &[Value]) -> Vec<Value> + Code,
+) -> Result<()> {
+    let count = outputs[0].elements();
+    let vectors = outputs.iter().all(View::is_whole);
     if !vectors {
         let mut kernel = kernel.depending_on(vectors);
-        let (inputs, outputs) = (inputs.map(|input| kernel.input(&input)), outputs.map(|output| kernel.output(output)));
+        let inputs: Vec<Array> = inputs.iter().map(|input| kernel.input(input)).collect();
+        let outputs: Vec<Array> = outputs.iter().map(|output| kernel.output(output)).collect();
         return kernel.for_each(count, move |index| {
-            let results = formula(index, inputs.map(|input| input.get(index)));
+            let results = formula(index, &inputs.iter().map(|input| input.get(index)).collect::<Vec<_>>());
             outputs.iter().zip(results).for_each(|(output, result)| output.set(index, result));
         });
     }
-    let spacings = inputs.each_ref().map(|input| Spacing::of(&input.layout));
-    let mut kernel = kernel.depending_on((vectors, spacings));
-    let inputs: [Array; N] = from_fn(|n| Array {
-        cells: kernel.cells(&inputs[n], spacings[n] == Spacing::Vector, false),
-        axis: kernel.axis(&inputs[n].layout),
-    });
-    let (outputs, last) =
-        (outputs.map(|output| kernel.cells(output, true, true)), kernel.size(count.saturating_sub(1)));
+    let spacings: Vec<Spacing> = inputs.iter().map(|input| Spacing::of(&input.layout)).collect();
+    let mut kernel = kernel.depending_on((vectors, &spacings));
+    let bind = |(input, spacing): (&View, Spacing)| {
+        let cells = kernel.cells(input, spacing == Spacing::Vector, false);
+        (Array { cells, axis: kernel.axis(&input.layout) }, spacing)
+    };
+    let inputs: Vec<(Array, Spacing)> = inputs.iter().zip(spacings).map(bind).collect();
+    let outputs: Vec<_> = outputs.iter().map(|output| kernel.cells(output, true, true)).collect();
+    let last = kernel.size(count.saturating_sub(1));
     kernel.for_each(count.div_ceil(LANES), move |number| {
         let first = number * LANES;
-        let loaded: [_; N] = from_fn(|n| spacings[n].load(inputs[n], first, last));
-        let results: [_; LANES] = from_fn(|lane| formula(first + lane, loaded.map(|lanes| lanes[lane])));
-        (0..M).for_each(|n| outputs[n].store_vector(first, results.map(|result| result[n])));
+        let loaded: Vec<_> = inputs.iter().map(|&(input, spacing)| spacing.load(input, first, last)).collect();
+        let results: [_; LANES] =
+            from_fn(|lane| formula(first + lane, &loaded.iter().map(|lanes| lanes[lane]).collect::<Vec<_>>()));
+        for (n, output) in outputs.iter().enumerate() {
+            output.store_vector(first, from_fn(|lane| results[lane][n]));
+        }
     })
 }
 
@@ -125,56 +141,12 @@ pub(super) fn with_scalar(gpu: &Gpu, op: BinaryOp, x: &View, scalar: Scalar, rev
 }
 
 /// As in PyTorch, two exponents are roots.
-fn root(op: BinaryOp, scalar: Scalar, reversed: bool) -> Option<UnaryOp> {
+pub(super) fn root(op: BinaryOp, scalar: Scalar, reversed: bool) -> Option<UnaryOp> {
     let exponent = (op == BinaryOp::Pow && !reversed).then_some(scalar.to_f64() as f32);
     exponent.filter(|x| x.abs() == 0.5).map(|x| if x > 0.0 { UnaryOp::Sqrt } else { UnaryOp::Rsqrt })
 }
 
-/// A link without its number, which is passed at launch. That is the operand `None`.
-#[derive(Clone, Copy, Hash)]
-enum Step {
-    Unary(UnaryOp, usize),
-    Binary(BinaryOp, [Option<usize>; 2]),
-}
-
-pub(super) fn chain(gpu: &Gpu, links: &[Link], inputs: &[View], out: &View) -> Result<()> {
-    let step = |&Link { ref op, operands: [a, b] }| match *op {
-        Op::Unary(op) => (Step::Unary(op, a), 0.0),
-        Op::Binary(op) => (Step::Binary(op, [Some(a), Some(b)]), 0.0),
-        Op::BinaryScalar { op, scalar, reversed } => {
-            let plain = Step::Binary(op, if reversed { [None, Some(a)] } else { [Some(a), None] });
-            (root(op, scalar, reversed).map_or(plain, |root| Step::Unary(root, a)), scalar.to_f64() as f32)
-        }
-        _ => unreachable!("{op:?} is no link"),
-    };
-    let (steps, numbers): (Vec<Step>, Vec<f32>) = links.iter().map(step).unzip();
-    let (mut kernel, dtype) = (gpu.kernel("chain").depending_on(&steps), out.dtype);
-    let numbers: Vec<Value> = numbers.into_iter().map(|number| kernel.float(number)).collect();
-    let formula = move |inputs: &[Value]| {
-        let mut values = inputs.to_vec();
-        values.resize(Link::MAX_INPUTS, inputs[0]);
-        for (step, &number) in steps.iter().zip(&numbers) {
-            let value = |operand: Option<usize>| operand.map_or(number, |operand| values[operand]);
-            let result = match *step {
-                Step::Unary(op, a) => unary_formula(op, values[a]),
-                Step::Binary(op, [a, b]) => binary_formula(op, value(a), value(b)),
-            };
-            values.push(rounded(dtype, result));
-        }
-        [values[values.len() - 1]]
-    };
-    macro_rules! by_count {
-        ($($count:literal)*) => {
-            match inputs.len() {
-                $($count => map::<$count, 1>(kernel, from_fn(|n| &inputs[n]), [out], move |_, x| formula(&x)),)*
-                _ => unreachable!("a chain has from one to six inputs"),
-            }
-        };
-    }
-    by_count!(1 2 3 4 5 6)
-}
-
-fn unary_formula(op: UnaryOp, x: Value) -> Value {
+pub(super) fn unary_formula(op: UnaryOp, x: Value) -> Value {
     use UnaryOp::*;
     let holds = |comparison| math::ordered(comparison, x, x);
     match op {
@@ -203,7 +175,7 @@ fn unary_formula(op: UnaryOp, x: Value) -> Value {
     }
 }
 
-fn binary_formula(op: BinaryOp, a: Value, b: Value) -> Value {
+pub(super) fn binary_formula(op: BinaryOp, a: Value, b: Value) -> Value {
     use BinaryOp::*;
     let holds = |comparison| math::ordered(comparison, a, b);
     match op {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::driver::{Driver, Handle, Lap};
 use super::view::{Buffer, Memory, View};
-use crate::devices::{Block, Eventually, HostBuffer};
+use crate::devices::{Block, Deferred, HostBuffer};
 use crate::error::ensure;
 use crate::ops::{Dims, Spec};
 use crate::{DType, Result};
@@ -74,7 +74,7 @@ impl Gpu {
     }
 
     /// No bytes, once all work so far has finished.
-    pub(super) fn download_nothing(&self) -> Result<Eventually<HostBuffer>> {
+    pub(super) fn download_nothing(&self) -> Result<Deferred<HostBuffer>> {
         self.driver.finish()?.and_then(|()| Block::new(0).map(Arc::new))
     }
 }

@@ -8,22 +8,22 @@ use super::reduce::first_where;
 use super::sort::order;
 use super::storage::{working, working_type};
 use super::view::View;
-use crate::devices::Eventually;
-use crate::ops::Demand;
+use crate::devices::Deferred;
+use crate::ops::ValueCheck;
 use crate::{DType, Result};
 
-pub(super) fn screen(gpu: &Gpu, x: &View, demand: Demand) -> Result<Eventually<()>> {
-    if demand.allows_all(x.buffer.extremes.get()) {
-        return Ok(Eventually::Now(()));
+pub(super) fn validate(gpu: &Gpu, x: &View, check: ValueCheck) -> Result<Deferred<()>> {
+    if check.allows_all(x.buffer.extremes.get()) {
+        return Ok(Deferred::Now(()));
     }
     let (ty, fits) = (working_type(x.dtype), |value: &i64| x.dtype == DType::I64 || i32::try_from(*value).is_ok());
-    let (bound, spared) = match demand {
-        Demand::Index { bound } => (Some(bound), None),
-        Demand::Label { classes, ignore } => (Some(classes), Some(ignore).filter(fits)),
-        Demand::Divisor | Demand::Condition(_) => (None, None),
+    let (bound, spared) = match check {
+        ValueCheck::Index { bound } => (Some(bound), None),
+        ValueCheck::Label { classes, ignore } => (Some(classes), Some(ignore).filter(fits)),
+        ValueCheck::Divisor | ValueCheck::Condition(_) => (None, None),
     };
     let first = gpu.scratch(DType::I32, &[])?;
-    let mut kernel = gpu.kernel("screen").depending_on((bound.is_some(), spared.is_some()));
+    let mut kernel = gpu.kernel("validate").depending_on((bound.is_some(), spared.is_some()));
     let values = kernel.input(x);
     let (bound, spared) = (bound.map(|bound| kernel.size(bound)), spared.map(|spared| kernel.long(spared)));
     first_where(kernel, x.elements(), false, &first, move |_, i| {
@@ -44,7 +44,7 @@ pub(super) fn screen(gpu: &Gpu, x: &View, demand: Demand) -> Result<Eventually<(
     let report = gpu.driver.download(&report.buffer)?;
     report.and_then(move |data| match bytemuck::pod_read_unaligned::<[u32; 3]>(data.bytes()) {
         [0, ..] => Ok(()),
-        [_, low, high] => Err(demand.refusal(i64::from(high) << 32 | i64::from(low))),
+        [_, low, high] => Err(check.refusal(i64::from(high) << 32 | i64::from(low))),
     })
 }
 

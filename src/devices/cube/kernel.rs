@@ -23,6 +23,7 @@ use super::lang::{self, F32, I64, U32, U64, Value, when};
 use super::storage::{Cells, Format};
 use super::view::{Buffer, View};
 use crate::Result;
+use crate::devices::interrupt;
 use crate::ops::Layout;
 
 /// Threads in a group. Every wgpu device allows this many.
@@ -32,6 +33,8 @@ pub(super) const GROUP: usize = 256;
 pub(super) const MAX_TURNS: usize = 1 << 14;
 /// The most groups along one axis of a launch.
 const MAX_GROUPS: usize = 65_535;
+/// A launch is cut into multiples of this many groups, since fewer would leave a large GPU partly idle.
+const SLICE_GROUPS: usize = 256;
 
 /// A kernel's code, which uses the arguments that it has captured.
 pub(super) trait Code: Send + Sync + 'static {}
@@ -59,11 +62,19 @@ fn argument(number: usize, ty: Type) -> Value {
     Value(Variable::new(VariableKind::GlobalScalar(number as u32), ty))
 }
 
+fn group_and_thread() -> [Value; 2] {
+    [Builtin::CubePos, Builtin::UnitPos].map(|place| Value(Variable::builtin(place, U32.storage_type())))
+}
+
 impl Kernel<'_> {
     /// Declares something that the code branches on.
     pub(super) fn depending_on(mut self, choice: impl Hash) -> Self {
-        choice.hash(&mut self.structure);
+        self.depend_on(choice);
         self
+    }
+
+    pub(super) fn depend_on(&mut self, choice: impl Hash) {
+        choice.hash(&mut self.structure);
     }
 
     pub(super) fn word(&mut self, value: u32) -> Value {
@@ -148,22 +159,47 @@ impl Kernel<'_> {
         if count == 0 {
             return Ok(());
         }
-        let (end, rows) = (self.size(count), count.div_ceil(MAX_GROUPS));
+        let end = self.size(count);
         let body = move || {
-            let [group, thread] =
-                [Builtin::CubePos, Builtin::UnitPos].map(|place| Value(Variable::builtin(place, U32.storage_type())));
+            let [group, thread] = group_and_thread();
             when(group.lt(end), || code(group, thread));
         };
-        self.launch([count.div_ceil(rows) as u32, rows as u32], Arc::new(body))
+        self.launch(count, Arc::new(body))
     }
 
-    fn launch(self, groups: [u32; 2], body: Arc<dyn Fn() + Send + Sync>) -> Result<()> {
+    /// As [`in_groups`](Self::in_groups), for groups that each do much `work`. If urgent work may come, they are launched
+    /// a slice at a time, with a chance to [give way](interrupt) after each. The kernel and its results stay the same.
+    pub(super) fn in_slices(mut self, count: usize, work: u64, code: impl Fn(Value, Value) + Code) -> Result<()> {
+        let range = self.words.len();
+        let [first, end] = self.sizes([0, count]);
+        let body: Arc<dyn Fn() + Send + Sync> = Arc::new(move || {
+            let [group, thread] = group_and_thread();
+            when((first + group).lt(end), || code(first + group, thread));
+        });
+        let mut done = 0;
+        while done < count {
+            let limit = interrupt::with(|interrupter| interrupter.launch_limit()).unwrap_or(u64::MAX);
+            let slices = usize::try_from(limit / work.max(1)).unwrap_or(usize::MAX) / SLICE_GROUPS;
+            let groups = (slices.max(1) * SLICE_GROUPS).min(count - done);
+            self.words[range] = done as u32;
+            done += groups;
+            self.words[range + 1] = done as u32;
+            self.launch(groups, body.clone())?;
+            interrupt::with(|interrupter| interrupter.launched(work.saturating_mul(groups as u64)));
+            interrupt::give_way()?;
+        }
+        Ok(())
+    }
+
+    fn launch(&self, count: usize, body: Arc<dyn Fn() + Send + Sync>) -> Result<()> {
         let Self { gpu, name, structure, buffers, words, floats, largest } = self;
-        within_limit(largest)?;
+        within_limit(*largest)?;
+        let rows = count.div_ceil(MAX_GROUPS);
+        let groups = [count.div_ceil(rows) as u32, rows as u32];
         let mut numbers = InfoBuilder::default();
-        numbers.scalars.push_raw(bytemuck::cast_slice(&words), U32.storage_type());
-        numbers.scalars.push_raw(bytemuck::cast_slice(&floats), F32.storage_type());
-        for (buffer, ty, written) in &buffers {
+        numbers.scalars.push_raw(bytemuck::cast_slice(words), U32.storage_type());
+        numbers.scalars.push_raw(bytemuck::cast_slice(floats), F32.storage_type());
+        for (buffer, ty, written) in buffers {
             let len = (padded(buffer.bytes) / ty.size()) as u64;
             numbers.metadata.register_array(len, len, AddressType::U32);
             buffer.extremes.set(buffer.extremes.get().filter(|_| !written));
@@ -171,7 +207,7 @@ impl Kernel<'_> {
         let numbers = numbers.finish(AddressType::U32);
 
         let (buffers, types): (Vec<_>, _) =
-            buffers.into_iter().map(|(buffer, ty, written)| (buffer, (ty, written))).unzip();
+            buffers.iter().map(|(buffer, ty, written)| (buffer.clone(), (*ty, *written))).unzip();
         let scalars = [(F32, floats.len()), (U32, words.len())];
         let mut program = Program { name, buffers: types, scalars, body, digest: 0 };
         let structure = structure.finalize();
@@ -186,7 +222,7 @@ impl Kernel<'_> {
         let is_timed = stopwatch.is_some() && gpu.abilities.timestamps;
         let compiling = known.is_none().then(Instant::now);
         let launch = Launch { program, groups, buffers: &buffers, numbers, is_new: known.is_none(), is_timed };
-        // SAFETY: kernels index by layouts that lie within their buffers, and by indices that have been screened.
+        // SAFETY: kernels index by layouts that lie within their buffers, and by indices that have been validated.
         let lap = unsafe { gpu.driver.launch(launch) }?;
         if let Some(stopwatch) = stopwatch.as_mut() {
             stopwatch.laps.extend(lap);

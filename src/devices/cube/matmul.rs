@@ -58,18 +58,20 @@ impl Matrices {
     }
 }
 
-pub(super) fn matmul(gpu: &Gpu, a: &View, b: &View, bias: Option<&View>, out: &View) -> Result<()> {
-    let rank = out.shape().len();
-    let (rows, columns, batch) = (rank - 2, rank - 1, (0..rank - 2).collect::<Dims>());
+pub(super) fn matmul(gpu: &Gpu, a: &View, b: &View, sink: Sink) -> Result<()> {
+    let shape = sink.out.shape();
+    let rows = shape.len() - 2;
+    let columns = shape.len() - 1;
+    let batch: Dims = (0..rows).collect();
     let depth = a.rows()[1];
-    let (a, b) = (a.expand(out.shape().with(columns, depth)), b.expand(out.shape().with(rows, depth)));
-    let sink = Sink::new(out).plus(bias);
-    contract(
-        gpu,
-        &Matrices::new(&a, &batch, &[rows], &[columns]),
-        &Matrices::new(&b, &batch, &[columns], &[rows]),
-        &sink,
-    )
+    let left = Matrices::new(&a.expand(shape.with(columns, depth)), &batch, &[rows], &[columns]);
+    let right = Matrices::new(&b.expand(shape.with(rows, depth)), &batch, &[columns], &[rows]);
+    contract(gpu, &left, &right, &sink)
+}
+
+/// The inputs are rows, a weight and a bias.
+pub(super) fn linear(gpu: &Gpu, inputs: &[View], sink: Sink) -> Result<()> {
+    matmul(gpu, &inputs[0], &inputs[1].permute(&[1, 0]), sink.plus(Some(&inputs[2])))
 }
 
 pub(super) fn contract(gpu: &Gpu, left: &Matrices, right: &Matrices, sink: &Sink) -> Result<()> {
@@ -119,8 +121,10 @@ fn tiled(
 
     let mut kernel = kernel.depending_on((reach, left.along_sum, right.along_sum));
     let store = partials.as_ref().map_or_else(|| sink.clone(), Sink::new).bind(&mut kernel);
-    let (grid, [m, n, k, span]) = (kernel.sizes([parts, tiles[0], tiles[1], tiles[2]]), kernel.sizes([m, n, k, span]));
-    kernel.in_groups(parts * tiles.iter().product::<usize>(), move |group, thread| {
+    let group_flops = (2 * GROUP * reach[0] * reach[1] * span.min(k)) as u64;
+    let grid = kernel.sizes([parts, tiles[0], tiles[1], tiles[2]]);
+    let [m, n, k, span] = kernel.sizes([m, n, k, span]);
+    kernel.in_slices(parts * tiles.iter().product::<usize>(), group_flops, move |group, thread| {
         let ([part, b, down, along], [y, x]) = (split(group, grid), [thread / SIDE, thread % SIDE]);
         let (above, beside) = (Panel::new(down, reach[0], m), Panel::new(along, reach[1], n));
         let end = (part * span + span).min(k);

@@ -4,9 +4,11 @@
 //! in `f32`, `i32` or `i64`, use no float atomics, and cut their work by shape alone, so a device repeats its results.
 
 mod attention;
+mod chain;
 mod conv;
 #[cfg(feature = "cuda")]
 pub(super) mod cuda;
+mod custom;
 mod driver;
 mod elementwise;
 mod generate;
@@ -20,10 +22,10 @@ mod norm;
 mod pooling;
 mod quant;
 mod reduce;
+mod row_threads;
 mod softmax;
 mod sort;
 mod storage;
-mod team;
 mod update;
 mod view;
 #[cfg(feature = "wgpu")]
@@ -32,10 +34,12 @@ pub(super) mod wgpu;
 use std::rc::Rc;
 
 use self::gpu::{Gpu, Stopwatch, padded};
+use self::reduce::Sink;
 use self::view::{Buffer, View};
-use super::{Clock, Engine, Eventually, HostBuffer, Input, Output, Parcel, Placed, Timing};
+use super::{Capabilities, Clock, Deferred, Engine, HostBuffer, Input, OnDevice, Output, Payload, Timing};
 use crate::error::{ensure, error};
-use crate::ops::{Demand, Op, Regions, Spec, UnaryOp};
+use crate::ops::custom::CustomKernel;
+use crate::ops::{Op, Regions, Spec, UnaryOp, ValueCheck};
 use crate::{DType, Device, Result};
 
 struct CubeEngine {
@@ -61,19 +65,19 @@ impl CubeEngine {
 }
 
 fn view(input: &Input<Buffer>, home: &Buffer) -> View {
-    View { buffer: home.clone(), dtype: input.dtype, layout: *input.layout }
+    View { buffer: home.clone(), dtype: input.dtype(), layout: *input.layout() }
 }
 
 /// For an input of anything but an operation.
 fn view_of(input: &Input<Buffer>) -> View {
-    view(input, input.buffer.expect("only an operation's input can lie in an output"))
+    view(input, input.buffer.as_ref().expect("only an operation's input can lie in an output"))
 }
 
 impl Engine for CubeEngine {
     type Buffer = Buffer;
 
-    const FOREIGN: bool = true;
-    const FUSES: bool = true;
+    const CAPABILITIES: Capabilities =
+        Capabilities { needs_exit_hook: true, is_asynchronous: true, runs_chains: true, compiles_kernels: true };
 
     fn supports_dtype(&self, dtype: DType) -> bool {
         match dtype {
@@ -84,22 +88,25 @@ impl Engine for CubeEngine {
     }
 
     fn has_kernel(&self, op: &Op, inputs: &[Input<Buffer>], output: &Spec) -> bool {
-        let shape = |input: usize| inputs[input].layout.shape;
+        let shape = |input: usize| inputs[input].layout().shape;
         let narrow = |input: usize, dim: usize| shape(input)[dim] <= softmax::MAX_WIDTH;
         match op {
             Op::Softmax { .. } | Op::SoftmaxBackward { .. } => narrow(0, shape(0).len() - 1),
             Op::Norm(_) | Op::NormBackward(_) | Op::CrossEntropy { .. } => narrow(0, 1),
             Op::CrossEntropyBackward { .. } => narrow(1, 1),
-            Op::Attention(_) | Op::AttentionBackward(_) => narrow(2, 2),
-            Op::MaxPool(window) | Op::MaxPoolBackward(window) => {
+            Op::Attention(_) | Op::AttentionBackward { .. } => narrow(2, 2),
+            Op::MaxPool(window) | Op::MaxPoolBackward(window, _) => {
                 pooling::fits(&Regions::Sliding(**window), shape(0), output.shape)
             }
-            Op::AvgPool(regions) | Op::AvgPoolBackward(regions) => pooling::fits(regions, shape(0), output.shape),
-            _ => true,
+            Op::AvgPool(regions) | Op::AvgPoolBackward(regions, _) => pooling::fits(regions, shape(0), output.shape),
+            Op::BatchNorm { .. } | Op::BatchNormBackward { .. } | Op::Rope(_) | Op::Update(_) => true,
+            Op::Conv(_) | Op::ConvBackwardInput(..) | Op::ConvBackwardWeight(_) => true,
+            Op::Chain(_) | Op::Linear | Op::PackedMatmul(_) => true,
+            _ => false,
         }
     }
 
-    fn allocate(&mut self, spec: &Spec) -> Result<Buffer> {
+    fn allocate(&self, spec: &Spec) -> Result<Buffer> {
         self.gpu.allocate(spec)
     }
 
@@ -107,13 +114,13 @@ impl Engine for CubeEngine {
         Rc::strong_count(buffer) == 1 && !self.gpu.driver.is_being_read(buffer)
     }
 
-    fn upload(&mut self, data: HostBuffer, spec: &Spec) -> Result<Buffer> {
+    fn upload(&self, data: HostBuffer, spec: &Spec) -> Result<Buffer> {
         let buffer = self.gpu.reserve(spec, |capacity| self.gpu.driver.upload(data.bytes(), capacity))?;
         buffer.extremes.set(data.extremes(spec.dtype));
         Ok(buffer)
     }
 
-    fn download(&mut self, input: &Input<Buffer>) -> Result<Eventually<HostBuffer>> {
+    fn download(&self, input: &Input<Buffer>) -> Result<Deferred<HostBuffer>> {
         match view_of(input) {
             x if x.elements() == 0 => self.gpu.download_nothing(),
             x if x.is_whole() => self.gpu.driver.download(&x.buffer),
@@ -121,68 +128,72 @@ impl Engine for CubeEngine {
         }
     }
 
-    fn export(&mut self, input: &Input<Buffer>, to: Device) -> Result<Eventually<Parcel>> {
+    fn export(&self, input: &Input<Buffer>, to: Device) -> Result<Deferred<Payload>> {
         let bytes = input.spec().bytes();
         if bytes > 0
             && self.gpu.driver.reaches(to)
             && let Some(copy) = self.gpu.driver.send(&self.contiguous(input)?, to, padded(bytes))?
         {
-            return Ok(copy.map(Parcel::Placed));
+            return Ok(copy.map(Payload::OnDevice));
         }
-        Ok(self.download(input)?.map(Parcel::Host))
+        Ok(self.download(input)?.map(Payload::Host))
     }
 
-    fn contribute(&mut self, input: &Input<Buffer>) -> Result<Placed> {
+    fn contribute(&self, input: &Input<Buffer>) -> Result<OnDevice> {
         self.gpu.driver.contribute(&self.contiguous(input)?, padded(input.spec().bytes()))
     }
 
-    fn import(&mut self, placed: Placed, spec: &Spec) -> Result<Buffer> {
+    fn import(&self, placed: OnDevice, spec: &Spec) -> Result<Buffer> {
         self.gpu.reserve(spec, |_| self.gpu.driver.receive(placed))
     }
 
-    fn screen(&mut self, input: &Input<Buffer>, demand: Demand) -> Result<Eventually<()>> {
-        index::screen(&self.gpu, &view_of(input), demand)
+    fn validate(&self, input: &Input<Buffer>, check: ValueCheck) -> Result<Deferred<()>> {
+        index::validate(&self.gpu, &view_of(input), check)
     }
 
-    fn execute(&mut self, op: &Op, inputs: &[Input<Buffer>], outputs: &mut [Output<Buffer>]) -> Result<()> {
+    fn execute(&self, op: &Op, inputs: &[Input<Buffer>], outputs: &mut [Output<Buffer>]) -> Result<()> {
         self.gpu.driver.healthy()?;
         let inputs = inputs.iter().enumerate().map(|(number, input)| view(input, input.home(op, number, outputs)));
         let inputs: Vec<View> = inputs.collect();
-        let outputs: Vec<View> = outputs.iter().map(|output| View::whole(&output.buffer, output.spec)).collect();
+        let outputs: Vec<View> = outputs.iter().map(|output| View::whole(&output.buffer, &output.meta.spec)).collect();
         run(&self.gpu, op, &inputs, &outputs)
     }
 
-    fn set_busy(&mut self, busy: bool) {
+    fn set_busy(&self, busy: bool) {
         if !busy {
             // If this loses the device, the next call says so.
             let _ = self.gpu.driver.dispatch();
         }
     }
 
-    fn finish(&mut self) -> Result<Eventually<()>> {
+    fn finish(&self) -> Result<Deferred<()>> {
         self.gpu.driver.finish()
     }
 
     /// Without timestamp queries, as on CUDA, work is timed between two waits.
-    fn start_timing(&mut self) -> Result<()> {
-        *self.gpu.stopwatch.get_mut() = Some(Stopwatch::default());
+    fn start_timing(&self) -> Result<()> {
+        self.gpu.stopwatch.replace(Some(Stopwatch::default()));
         if self.gpu.abilities.timestamps { Ok(()) } else { self.finish()?.wait() }
     }
 
-    fn stop_timing(&mut self) -> Result<Eventually<Timing>> {
+    fn stop_timing(&self) -> Result<Deferred<Timing>> {
         let Stopwatch { compiling, laps } = self.gpu.stopwatch.take().unwrap_or_default();
         if !self.gpu.abilities.timestamps {
             return self.finish()?.wait().map(|()| Timing { compiling, ..Timing::by(Clock::Synchronized) }.into());
         }
         let running = || Some(laps.into_iter().map(|lap| lap()).sum());
-        Ok(Eventually::Later(Box::new(move || Ok(Timing { clock: Clock::Device, compiling, running: running() }))))
+        Ok(Deferred::Later(Box::new(move || Ok(Timing { clock: Clock::Device, compiling, running: running() }))))
+    }
+
+    fn compiled_kernels(&self) -> usize {
+        self.gpu.compiled.borrow().len()
     }
 
     fn cached_bytes(&self) -> usize {
         self.gpu.driver.cached_bytes()
     }
 
-    fn trim(&mut self, keep: usize) {
+    fn trim(&self, keep: usize) {
         self.gpu.driver.trim(keep);
     }
 }
@@ -190,19 +201,19 @@ impl Engine for CubeEngine {
 fn run(gpu: &Gpu, op: &Op, x: &[View], outputs: &[View]) -> Result<()> {
     let out = &outputs[0];
     match op {
-        Op::Fill(value) => generate::fill(gpu, *value, out),
-        Op::Iota(terms) => generate::iota(gpu, **terms, out),
-        Op::Random(draw) => generate::random(gpu, draw, out),
-        Op::Copy => elementwise::copy(gpu, &x[0], out),
+        Op::Fill(value, _) => generate::fill(gpu, *value, out),
+        Op::Iota(terms, _) => generate::iota(gpu, **terms, out),
+        Op::Random(draw, _) => generate::random(gpu, draw, out),
+        Op::Copy(_) => elementwise::copy(gpu, &x[0], out),
         Op::Unary(op) => elementwise::unary(gpu, *op, &x[0], out),
         Op::Binary(op) => elementwise::binary(gpu, *op, [&x[0], &x[1]], out),
         Op::BinaryScalar { op, scalar, reversed } => elementwise::with_scalar(gpu, *op, &x[0], *scalar, *reversed, out),
         Op::Select => elementwise::select(gpu, [&x[0], &x[1], &x[2]], out),
-        Op::Chain(links) => elementwise::chain(gpu, links, x, out),
+        Op::Chain(program) => chain::run(gpu, program, x, outputs),
         Op::Reduce { op, dims } => reduce::reduce(gpu, *op, *dims, &x[0], out),
         Op::Cumsum { dim } => reduce::cumsum(gpu, *dim, &x[0], out),
         Op::Sort { dim, descending, .. } => sort::sort(gpu, *dim, *descending, &x[0], outputs),
-        Op::Matmul => matmul::matmul(gpu, &x[0], &x[1], None, out),
+        Op::Matmul => matmul::matmul(gpu, &x[0], &x[1], Sink::new(out)),
         Op::Gather { dim } => index::gather(gpu, *dim, &x[0], &x[1], out),
         Op::ScatterAdd { dim } => index::scatter_add(gpu, *dim, &x[1], &x[2], out),
         Op::Assign(part) => elementwise::copy(gpu, &x[1], &out.with(**part)),
@@ -210,11 +221,14 @@ fn run(gpu: &Gpu, op: &Op, x: &[View], outputs: &[View]) -> Result<()> {
         Op::Replace => elementwise::copy(gpu, &x[1], out),
         Op::Check(_) => Ok(()),
         Op::Unfold(window) => conv::unfold(gpu, window, &x[0], out),
-        Op::Fold(window) => conv::fold_windows(gpu, window, &x[0], out),
-        Op::Dequantize(scheme) => quant::dequantize(gpu, *scheme, &x[0], out),
-        Op::Quantize(_) | Op::Pack(_) | Op::Unpack(_) => Err(error!(Engine, "only the CPU engine packs")),
+        Op::Fold(window, _) => conv::fold_windows(gpu, window, &x[0], out),
+        Op::Dequantize { scheme, .. } => quant::dequantize(gpu, *scheme, &x[0], out),
+        Op::Custom(call) => match &call.kernel {
+            CustomKernel::Gpu(source, launch) => custom::run(gpu, source, launch, x, outputs),
+            CustomKernel::Cpu(_) => unreachable!("a CPU's kernel is queued only on a CPU"),
+        },
         Op::PackedMatmul(product) => quant::product(gpu, *product, &x[0], &x[1], out),
-        Op::Linear => matmul::matmul(gpu, &x[0], &x[1].permute(&[1, 0]), Some(&x[2]), out),
+        Op::Linear => matmul::linear(gpu, x, Sink::new(out)),
         Op::Softmax { log } => softmax::softmax(gpu, *log, &x[0], out),
         Op::SoftmaxBackward { log } => softmax::softmax_backward(gpu, *log, x, out),
         Op::Norm(norm) => norm::norm(gpu, *norm, x, out),
@@ -224,15 +238,17 @@ fn run(gpu: &Gpu, op: &Op, x: &[View], outputs: &[View]) -> Result<()> {
         Op::CrossEntropy { ignore } => softmax::cross_entropy(gpu, *ignore, &x[0], &x[1], out),
         Op::CrossEntropyBackward { ignore } => softmax::cross_entropy_backward(gpu, *ignore, x, out),
         Op::Attention(settings) => attention::forward(gpu, *settings, x, out),
-        Op::AttentionBackward(settings) => attention::backward(gpu, *settings, &x[0], &x[1..], outputs),
+        Op::AttentionBackward { settings, .. } => attention::backward(gpu, *settings, &x[0], &x[1..], outputs),
         Op::Rope(layout) => attention::rope(gpu, *layout, x, out),
-        Op::Conv(conv) => conv::forward(gpu, conv, x, out),
-        Op::ConvBackwardInput(conv) => conv::backward_input(gpu, conv, &x[0], &x[1], out),
+        Op::Conv(conv) => conv::forward(gpu, conv, x, Sink::new(out)),
+        Op::ConvBackwardInput(conv, _) => conv::backward_input(gpu, conv, &x[0], &x[1], out),
         Op::ConvBackwardWeight(conv) => conv::backward_weight(gpu, conv, &x[0], &x[1], out),
         Op::MaxPool(window) => pooling::max_pool(gpu, &Regions::Sliding(**window), &x[0], outputs),
-        Op::MaxPoolBackward(window) => pooling::max_pool_backward(gpu, &Regions::Sliding(**window), x, out),
+        Op::MaxPoolBackward(window, _) => pooling::max_pool_backward(gpu, &Regions::Sliding(**window), x, out),
         Op::AvgPool(regions) => pooling::avg_pool(gpu, regions, &x[0], out),
-        Op::AvgPoolBackward(regions) => pooling::avg_pool_backward(gpu, regions, &x[0], out),
+        Op::AvgPoolBackward(regions, _) => pooling::avg_pool_backward(gpu, regions, &x[0], out),
         Op::Update(rules) => update::update(gpu, rules, &x[x.len() - rules.len()..], outputs),
+        // Only the CPU engine packs, and what `has_kernel` leaves out is decomposed.
+        _ => Err(error!(Engine, "this engine has no kernel for {}", op.name())),
     }
 }

@@ -6,7 +6,8 @@ use super::gpu::Gpu;
 use super::kernel::{Code, Kernel};
 use super::lang::{F32, U32, Value, split};
 use super::matmul::matmul;
-use super::team::team_size;
+use super::reduce::Sink;
+use super::row_threads::team_size;
 use super::view::View;
 use crate::ops::{BinaryOp, PackedProduct};
 use crate::quant::formula::{self, Word};
@@ -71,7 +72,7 @@ pub(super) fn product(gpu: &Gpu, settings: PackedProduct, x: &View, rows: &View,
         dequantize(gpu, scheme, &rows.narrow(0, first, len), &slab)?;
         let (x, slab) = if along_rows { (x.clone(), slab.permute(&[1, 0])) } else { (x.narrow(1, first, len), slab) };
         let part = gpu.scratch(DType::F32, &[m, slab.shape()[1]])?;
-        matmul(gpu, &x, &slab, None, &part)?;
+        matmul(gpu, &x, &slab, Sink::new(&part))?;
         match first {
             _ if along_rows => copy(gpu, &part, &out.narrow(1, first, len))?,
             0 => copy(gpu, &part, out)?,

@@ -3,13 +3,14 @@
 //! A long row is reduced in parts, and then its parts are. That bounds the rounding error and each thread's work.
 //! The order depends on the shape alone.
 
+use super::chain::Epilogue;
 use super::generate::fill;
 use super::gpu::Gpu;
 use super::kernel::{Code, Kernel};
 use super::lang::{F32, I32, Operand, Value, fold, given, split};
 use super::math;
+use super::row_threads::team_size;
 use super::storage::{working, working_type};
-use super::team::team_size;
 use super::view::View;
 use crate::ops::{Dims, ReduceOp};
 use crate::{DType, Result};
@@ -31,12 +32,14 @@ pub(super) enum Combine {
 pub(super) struct Sink {
     pub out: View,
     divisor: usize,
-    pub addend: Option<View>,
+    addend: Option<View>,
+    /// It stores the results in place of `out`, which is then a dense layout with its dimensions in any order.
+    epilogue: Option<Epilogue>,
 }
 
 impl Sink {
     pub(super) fn new(out: &View) -> Self {
-        Self { out: out.clone(), divisor: 1, addend: None }
+        Self { out: out.clone(), divisor: 1, addend: None, epilogue: None }
     }
 
     pub(super) fn divided_by(self, divisor: usize) -> Self {
@@ -48,12 +51,24 @@ impl Sink {
         Self { addend: addend.map(|addend| addend.expand(self.out.shape())), ..self }
     }
 
+    pub(super) fn then(self, epilogue: Epilogue) -> Self {
+        Self { epilogue: Some(epilogue), ..self }
+    }
+
     pub(super) fn bind(&self, kernel: &mut Kernel) -> impl Fn(Value, Value) + Code + use<> {
-        let (out, divisor) = (kernel.output(&self.out), kernel.float(self.divisor as f32));
+        let store: Box<dyn Fn(Value, Value) + Send + Sync> = match &self.epilogue {
+            Some(epilogue) => Box::new(epilogue.bind(kernel)),
+            None => {
+                let cells = kernel.cells(&self.out, false, true);
+                Box::new(move |position, value| cells.store(position, value))
+            }
+        };
+        let axis = kernel.axis(&self.out.layout);
+        let divisor = kernel.float(self.divisor as f32);
         let addend = kernel.optional(self.addend.as_ref(), Kernel::input);
         move |index, value| {
             let value = if value.ty() == F32 { value / divisor } else { value };
-            out.set(index, addend.map_or(value, |addend| value + addend.get(index)));
+            store(axis.position(index), addend.map_or(value, |addend| value + addend.get(index)));
         }
     }
 }

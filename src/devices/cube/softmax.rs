@@ -4,7 +4,7 @@ use super::gpu::Gpu;
 use super::kernel::{Code, GROUP, Kernel, MAX_TURNS};
 use super::lang::{F32, Operand, U32, Value, given};
 use super::math::{self, exp};
-use super::team::{Team, team_size};
+use super::row_threads::{Team, team_size};
 use super::view::View;
 use crate::{DType, Result};
 
@@ -64,7 +64,7 @@ pub(super) fn softmax_backward(gpu: &Gpu, log: bool, inputs: &[View], out: &View
 
 /// A row's label, and whether it counts.
 fn bind_labels(kernel: &mut Kernel, labels: &View, ignore: i64) -> impl Fn(Value) -> (Value, Value) + use<> {
-    // If a narrow label cannot be the ignored one, it has been screened to be a class, and so is not -1.
+    // If a narrow label cannot be the ignored one, it has been validated to be a class, and so is not -1.
     let ignore = if labels.dtype == DType::I64 || i32::try_from(ignore).is_ok() { ignore } else { -1 };
     let (labels, ignore) = (kernel.input(labels), kernel.long(ignore));
     move |row| {

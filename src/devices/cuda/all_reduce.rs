@@ -16,7 +16,7 @@ use super::context::describe;
 use super::gpu::{Allocation, Gpu, Span};
 use super::nccl::{Comm, Nccl, Share};
 use super::stream::{Event, Stream};
-use crate::devices::{Breakdown, Communicator, Placed};
+use crate::devices::{Breakdown, Communicator, OnDevice};
 use crate::error::error;
 use crate::{Device, Error, Result};
 
@@ -260,13 +260,13 @@ fn failure(cause: String) -> Error {
 }
 
 impl Communicator for NcclCommunicator {
-    fn start(&mut self, parts: Vec<Placed>) {
+    fn start(&mut self, parts: Vec<OnDevice>) {
         self.queue(parts.into_iter().map(|part| *part.downcast().expect("a CUDA engine has made it")).collect());
     }
 
-    fn poll(&mut self, waker: &Waker) -> Result<Option<Vec<Placed>>, Breakdown> {
+    fn poll(&mut self, waker: &Waker) -> Result<Option<Vec<OnDevice>>, Breakdown> {
         let sums = self.advance(waker).map_err(|error| self.break_down(error))?;
-        Ok(sums.map(|sums| sums.into_iter().map(|sum| Box::new(sum) as Placed).collect()))
+        Ok(sums.map(|sums| sums.into_iter().map(|sum| Box::new(sum) as OnDevice).collect()))
     }
 }
 

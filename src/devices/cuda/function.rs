@@ -10,8 +10,34 @@ use smallvec::SmallVec;
 use super::compiler::Compiler;
 use super::context::{describe, is_sticky};
 use super::gpu::{Allocation, Gpu};
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::{ErrorKind, Result};
+
+/// The limits of every GPU that CUDA still supports: on groups along each axis, on threads along each, and in all.
+const MAX_GROUPS: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
+const MAX_THREADS: [usize; 3] = [1024, 1024, 64];
+const MAX_GROUP_SIZE: usize = 1024;
+
+/// The threads of a launch.
+pub(in crate::devices) struct Grid {
+    pub groups: [u32; 3],
+    pub threads: [u32; 3],
+    pub shared_bytes: u32,
+}
+
+impl Grid {
+    pub(in crate::devices) fn checked(groups: [usize; 3], threads: [usize; 3]) -> Result<Self> {
+        let within =
+            |sizes: [usize; 3], limits: [usize; 3]| (0..3).all(|axis| (1..=limits[axis]).contains(&sizes[axis]));
+        ensure!(within(groups, MAX_GROUPS), Invalid, "{groups:?} groups are past CUDA's limit of {MAX_GROUPS:?}");
+        ensure!(
+            within(threads, MAX_THREADS) && threads.iter().product::<usize>() <= MAX_GROUP_SIZE,
+            Invalid,
+            "a group must have from 1 to {MAX_GROUP_SIZE} threads, and at most {MAX_THREADS:?} along the axes, not {threads:?}"
+        );
+        Ok(Self { groups: groups.map(|size| size as u32), threads: threads.map(|size| size as u32), shared_bytes: 0 })
+    }
+}
 
 pub(in crate::devices) struct Function {
     gpu: Arc<Gpu>,
@@ -62,28 +88,29 @@ impl Function {
         judge(loaded).map(|()| function)
     }
 
-    /// Queues the kernel on the compute stream, with the buffers' addresses and then `words` as one structure.
+    /// Queues the kernel on the compute stream, with the buffers' addresses and then what `values` point to.
     ///
     /// # Safety
     ///
     /// Those are its parameters, it stays within the buffers and its shared memory, and it ends.
     pub(in crate::devices) unsafe fn launch<'a>(
         &self,
-        [columns, rows]: [u32; 2],
-        threads: u32,
-        shared_bytes: u32,
+        Grid { groups: [gx, gy, gz], threads: [tx, ty, tz], shared_bytes }: Grid,
         buffers: impl Iterator<Item = &'a Allocation>,
-        words: &[u64],
+        values: impl IntoIterator<Item = *const c_void>,
     ) -> Result<()> {
-        let mut parameters: SmallVec<[*const c_void; 12]> =
-            buffers.map(|buffer| (&raw const buffer.address).cast()).collect();
-        parameters.push(words.as_ptr().cast());
+        let addresses = buffers.map(|buffer| (&raw const buffer.address).cast());
+        let mut parameters: SmallVec<[*const c_void; 12]> = addresses.chain(values).collect();
         let stream = self.gpu.compute.raw();
         let parameters = parameters.as_mut_ptr().cast();
         // SAFETY: the caller's promise is the one that this asks for. The driver only reads the parameters.
-        self.gpu.context.call("launch a kernel", || unsafe {
-            sys::cuLaunchKernel(self.raw, columns, rows, 1, threads, 1, 1, shared_bytes, stream, parameters, null_mut())
-        })
+        let result = self.gpu.context.attempt(|| unsafe {
+            sys::cuLaunchKernel(self.raw, gx, gy, gz, tx, ty, tz, shared_bytes, stream, parameters, null_mut())
+        });
+        // The driver has queued nothing, so the GPU is as it was.
+        let is_refused = result == CUresult::CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
+        ensure!(!is_refused, Engine, "the kernel needs more registers than a group of this size can have");
+        self.gpu.context.judge("launch a kernel", result)
     }
 }
 

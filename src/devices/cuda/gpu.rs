@@ -15,7 +15,7 @@ use super::context::Context;
 use super::pool::Pool;
 use super::staging::Staging;
 use super::stream::{Event, Stream};
-use crate::devices::{Block, Eventually, HostBuffer};
+use crate::devices::{Block, Deferred, HostBuffer};
 use crate::{ErrorKind, Result};
 
 /// The GPU that each device's latest actor opened.
@@ -105,9 +105,9 @@ impl Gpu {
     }
 
     /// The bytes as they are after the kernels that have been launched so far.
-    pub(in crate::devices) fn download(&self, source: Span) -> Result<Eventually<HostBuffer>> {
+    pub(in crate::devices) fn download(&self, source: Span) -> Result<Deferred<HostBuffer>> {
         let computed = self.compute.mark()?;
-        Ok(Eventually::Later(Box::new(move || {
+        Ok(Deferred::Later(Box::new(move || {
             let gpu = &source.allocation.gpu;
             let mut block = Block::new(source.bytes)?;
             gpu.downloads.follow(&computed)?;
@@ -117,9 +117,9 @@ impl Gpu {
     }
 
     /// Comes when the kernels that have been launched so far are done.
-    pub(in crate::devices) fn finish(&self) -> Result<Eventually<()>> {
+    pub(in crate::devices) fn finish(&self) -> Result<Deferred<()>> {
         let computed = self.compute.mark()?;
-        Ok(Eventually::Later(Box::new(move || computed.wait())))
+        Ok(Deferred::Later(Box::new(move || computed.wait())))
     }
 
     pub(in crate::devices) fn idle_bytes(&self) -> usize {
@@ -128,7 +128,7 @@ impl Gpu {
 
     /// Gives back idle device memory past `keep` bytes and, if that is 0, the pinned host memory too.
     pub(in crate::devices) fn trim(&self, keep: usize) {
-        if self.finish().and_then(Eventually::wait).is_ok() {
+        if self.finish().and_then(Deferred::wait).is_ok() {
             self.pool.trim(keep);
         }
         if keep == 0 {

@@ -21,7 +21,7 @@ use std::sync::LazyLock;
 
 pub(super) use all_reduce::{Part, communicator};
 pub(super) use compiler::Compiler;
-pub(super) use function::Function;
+pub(super) use function::{Function, Grid};
 pub(super) use gpu::{Allocation, Gpu, Span};
 pub(super) use peers::is_direct;
 

@@ -12,7 +12,7 @@ use super::context::{describe, is_sticky};
 use super::gpu::{Allocation, Gpu, Span};
 use super::stream::Event;
 use crate::Result;
-use crate::devices::{Eventually, FALLBACK};
+use crate::devices::{Deferred, FALLBACK};
 
 /// How many words the test of a link sends.
 const TEST_WORDS: u32 = 64;
@@ -42,13 +42,13 @@ impl Gpu {
         source: Span,
         to: u32,
         capacity: usize,
-    ) -> Result<Option<Eventually<Allocation>>> {
+    ) -> Result<Option<Deferred<Allocation>>> {
         let Some(receiver) = Gpu::find(to) else { return Ok(None) };
         if !self.has_link_to(&receiver)? {
             return Ok(None);
         }
         let copy = PeerCopy::start(source, &self.compute.mark()?, &receiver, capacity)?;
-        Ok(copy.ok().map(|copy| Eventually::Later(Box::new(|| copy.finish()))))
+        Ok(copy.ok().map(|copy| Deferred::Later(Box::new(|| copy.finish()))))
     }
 
     /// Lets `peer` reach this GPU's memory, if the hardware can.

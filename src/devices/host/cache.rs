@@ -24,9 +24,9 @@ unsafe impl Send for Allocation {}
 unsafe impl Sync for Allocation {}
 
 impl Allocation {
-    pub(super) fn zeroed(bytes: usize) -> Option<Self> {
-        // At this alignment the allocator hands out untouched zero pages; at a larger one it would write them all.
-        let layout = Layout::from_size_align(bytes.max(1), 16).ok()?;
+    /// Up to an alignment of 16, the allocator hands out untouched zero pages; at a larger one it would write them all.
+    pub(super) fn zeroed(bytes: usize, align: usize) -> Option<Self> {
+        let layout = Layout::from_size_align(bytes.max(1), align).ok()?;
         // SAFETY: the size is not zero.
         NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).map(|start| Self { start, layout })
     }
@@ -89,9 +89,11 @@ impl Cache {
             self.missed = (self.missed + size).min(self.peak / 4 * 3);
         }
         self.evict(self.peak.saturating_sub(self.in_use.saturating_add(size)) + self.peak / 4 + self.missed + SLACK);
-        Allocation::zeroed(size).or_else(|| {
+        // A block finds a cache line's start within it, so the alignment can be the one that a `Vec<f32>` must have.
+        let zeroed = || Allocation::zeroed(size, align_of::<f32>());
+        zeroed().or_else(|| {
             self.trim(0);
-            Allocation::zeroed(size)
+            zeroed()
         })
     }
 
@@ -102,6 +104,11 @@ impl Cache {
             self.cached += size;
             self.free.entry(size).or_default().push(allocation);
         }
+    }
+
+    /// Notes that an allocation which was taken will not come back.
+    pub(super) fn forget(&mut self, allocation: &Allocation) {
+        self.in_use -= allocation.layout.size();
     }
 
     /// Frees blocks, the largest first, until no more than `limit` bytes are cached.

@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use super::Outcome;
 use super::convert::{beside, copied, kind, longs, widened};
 use super::elementwise::numeric;
-use crate::ops::{Demand, ReduceOp, Spec, Window};
+use crate::ops::{ReduceOp, Spec, ValueCheck, Window};
 
 /// The most products that an integer matmul holds at once.
 const PRODUCTS: usize = 1 << 22;
@@ -74,15 +74,17 @@ pub(super) fn fold(window: &Window, patches: &Tensor, out: &Spec) -> Outcome {
     widened(patches)?.f_flatten(1, 2)?.f_col2im(longs(&out.shape[2..]), kernel, dilation, padding, stride)
 }
 
-/// The first value that the demand does not allow. It waits for the device.
-pub(super) fn offender(x: &Tensor, demand: Demand) -> Outcome<Option<i64>> {
+/// The first value that the check does not allow. It waits for the device.
+pub(super) fn offender(x: &Tensor, check: ValueCheck) -> Outcome<Option<i64>> {
     let x = widened(x)?;
     let outside =
         |bound: usize| x.f_lt_tensor(&beside(&x, 0)?)?.f_logical_or(&x.f_ge_tensor(&beside(&x, bound as i64)?)?);
-    let bad = match demand {
-        Demand::Index { bound } => outside(bound)?,
-        Demand::Label { classes, ignore } => outside(classes)?.f_logical_and(&x.f_ne_tensor(&beside(&x, ignore)?)?)?,
-        Demand::Divisor | Demand::Condition(_) => x.f_logical_not()?,
+    let bad = match check {
+        ValueCheck::Index { bound } => outside(bound)?,
+        ValueCheck::Label { classes, ignore } => {
+            outside(classes)?.f_logical_and(&x.f_ne_tensor(&beside(&x, ignore)?)?)?
+        }
+        ValueCheck::Divisor | ValueCheck::Condition(_) => x.f_logical_not()?,
     };
     let offenders = x.f_masked_select(&bad)?;
     (offenders.numel() > 0).then(|| offenders.f_int64_value(&[0])).transpose()

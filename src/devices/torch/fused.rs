@@ -27,7 +27,7 @@ pub(super) fn run(op: &Op, inputs: &[Tensor], outputs: &[&Spec]) -> Outcome<Vec<
         }
         Op::CrossEntropyBackward { ignore } => cross_entropy_backward(*ignore, x),
         Op::Attention(settings) => attention(*settings, x),
-        Op::AttentionBackward(settings) => {
+        Op::AttentionBackward { settings, .. } => {
             let mut leaves: Vec<Tensor> = x[1..].iter().map(Tensor::shallow_clone).collect();
             if let Some(scores) = outputs.get(3) {
                 leaves[3] = leaves[3].f_expand(longs(&scores.shape), false)?;
@@ -38,14 +38,14 @@ pub(super) fn run(op: &Op, inputs: &[Tensor], outputs: &[&Spec]) -> Outcome<Vec<
             let [_, stride, padding, dilation] = pairs(&conv.window);
             x[0].f_conv2d(&x[1], x.get(2), stride, padding, dilation, conv.groups as i64)
         }
-        Op::ConvBackwardInput(conv) => bindings::conv_backward(conv, [&x[0], &shaped()?, &x[1]], false),
+        Op::ConvBackwardInput(conv, _) => bindings::conv_backward(conv, [&x[0], &shaped()?, &x[1]], false),
         Op::ConvBackwardWeight(conv) => bindings::conv_backward(conv, [&x[0], &x[1], &shaped()?], true),
         Op::MaxPool(window) => {
             let [kernel, stride, padding, dilation] = pairs(window);
             let (maxima, winners) = x[0].f_max_pool2d_with_indices(kernel, stride, padding, dilation, false)?;
             return Ok(vec![maxima, winners]);
         }
-        Op::MaxPoolBackward(window) => {
+        Op::MaxPoolBackward(window, _) => {
             let [kernel, stride, padding, dilation] = pairs(window);
             shaped()?.f_max_pool2d_with_indices_backward(
                 &x[0],
@@ -64,7 +64,7 @@ pub(super) fn run(op: &Op, inputs: &[Tensor], outputs: &[&Spec]) -> Outcome<Vec<
                 x[0].f_avg_pool2d(kernel, stride, padding, false, true, None)
             }
         },
-        Op::AvgPoolBackward(regions) => match &**regions {
+        Op::AvgPoolBackward(regions, _) => match &**regions {
             Regions::Adaptive(_) => shaped()?.f_internal_adaptive_avg_pool2d_backward(&x[0]),
             Regions::Sliding(window) => {
                 let [kernel, stride, padding, _] = pairs(window);

@@ -21,9 +21,9 @@ use tch::{Kind, NoGradGuard, TchError, Tensor};
 
 use self::convert::{copied, explain, full, kind, longs, scalar, strided, widened};
 pub(super) use self::discovery::survey;
-use super::{Block, Clock, Engine, Eventually, HostBuffer, Input, Output, Parcel, Placed, Timing, cpu};
+use super::{Block, Capabilities, Clock, Deferred, Engine, HostBuffer, Input, OnDevice, Output, Payload, Timing, cpu};
 use crate::error::error;
-use crate::ops::{Demand, Layout, Op, Spec};
+use crate::ops::{Layout, Op, Spec, ValueCheck};
 use crate::{DType, Device, Error, ErrorKind, Result};
 
 type Outcome<T = Tensor> = Result<T, TchError>;
@@ -49,7 +49,7 @@ pub(super) struct TorchEngine {
 impl TorchEngine {
     pub(super) fn open(device: Device) -> Result<Self> {
         LazyLock::force(&discovery::CUDA);
-        let mut engine = Self { device: device.try_into()?, _no_grad: tch::no_grad_guard() };
+        let engine = Self { device: device.try_into()?, _no_grad: tch::no_grad_guard() };
         if engine.device.is_cuda() {
             bindings::forbid_tf32().map_err(explain)?;
         }
@@ -67,11 +67,12 @@ impl TorchEngine {
     }
 
     fn run(&self, op: &Op, x: &[Tensor], outputs: &[Output<Buffer>]) -> Outcome<Vec<Tensor>> {
-        let (out, edited) = (outputs[0].spec, &outputs[0].buffer.tensor);
+        let out = &outputs[0].meta.spec;
+        let edited = &outputs[0].buffer.tensor;
         let (shape, options) = (longs(&out.shape), (kind(out.dtype), self.device));
         let result = match op {
-            Op::Fill(value) => full(&shape, scalar(*value, out.dtype), options),
-            Op::Copy => copied(&x[0], options.0, self.device),
+            Op::Fill(value, _) => full(&shape, scalar(*value, out.dtype), options),
+            Op::Copy(_) => copied(&x[0], options.0, self.device),
             Op::Unary(op) => elementwise::unary(*op, &x[0]),
             Op::Binary(op) => elementwise::binary(*op, &x[0], &x[1]),
             Op::BinaryScalar { op, scalar, reversed } => elementwise::with_scalar(*op, &x[0], *scalar, *reversed),
@@ -87,22 +88,23 @@ impl TorchEngine {
             Op::Replace => copied(&x[1], options.0, self.device),
             Op::Check(_) => Ok(edited.shallow_clone()),
             Op::Unfold(window) => basic::unfold(window, &x[0]),
-            Op::Fold(window) => basic::fold(window, &x[0], out),
-            Op::Dequantize(scheme) => quant::dequantize(*scheme, &x[0], out),
-            _ => return fused::run(op, x, &outputs.iter().map(|output| output.spec).collect::<Vec<_>>()),
+            Op::Fold(window, _) => basic::fold(window, &x[0], out),
+            Op::Dequantize { scheme, .. } => quant::dequantize(*scheme, &x[0], out),
+            _ => return fused::run(op, x, &outputs.iter().map(|output| &output.meta.spec).collect::<Vec<_>>()),
         };
         Ok(vec![result?])
     }
 }
 
 fn view(input: &Input<Buffer>) -> Outcome {
-    strided(&input.buffer.expect("only an operation's input can be in its output").tensor, input.layout)
+    strided(&input.buffer.as_ref().expect("only an operation's input can be in its output").tensor, input.layout())
 }
 
 impl Engine for TorchEngine {
     type Buffer = Buffer;
 
-    const FOREIGN: bool = true;
+    const CAPABILITIES: Capabilities =
+        Capabilities { needs_exit_hook: true, is_asynchronous: true, ..Capabilities::NONE };
 
     fn supports_dtype(&self, dtype: DType) -> bool {
         Tensor::f_ones([1], (kind(dtype), self.device)).and_then(|one| one.f_mul(&one)).is_ok()
@@ -111,13 +113,19 @@ impl Engine for TorchEngine {
     fn has_kernel(&self, op: &Op, inputs: &[Input<Buffer>], _: &Spec) -> bool {
         match op {
             Op::Update(_) => self.device != tch::Device::Vulkan,
-            Op::Rope(_) | Op::PackedMatmul(_) => false,
             // Many of libtorch's kernels refuse empty tensors, and only the CPU's pool integers.
-            _ => inputs[0].dtype.is_float() && inputs.iter().all(|input| input.layout.elements() > 0),
+            _ if !inputs[0].dtype().is_float() || inputs.iter().any(|input| input.layout().elements() == 0) => false,
+            Op::Linear | Op::Softmax { .. } | Op::SoftmaxBackward { .. } | Op::Norm(_) | Op::NormBackward(_) => true,
+            Op::BatchNorm { .. } | Op::BatchNormBackward { .. } => true,
+            Op::CrossEntropy { .. } | Op::CrossEntropyBackward { .. } => true,
+            Op::Attention(_) | Op::AttentionBackward { .. } => true,
+            Op::Conv(_) | Op::ConvBackwardInput(..) | Op::ConvBackwardWeight(_) => true,
+            Op::MaxPool(_) | Op::MaxPoolBackward(..) | Op::AvgPool(_) | Op::AvgPoolBackward(..) => true,
+            _ => false,
         }
     }
 
-    fn allocate(&mut self, spec: &Spec) -> Result<Buffer> {
+    fn allocate(&self, spec: &Spec) -> Result<Buffer> {
         match spec.bytes() {
             0 => Tensor::f_empty([0], (kind(spec.dtype), self.device)).map(buffer).map_err(explain),
             _ => Ok(buffer(Tensor::new())),
@@ -128,7 +136,7 @@ impl Engine for TorchEngine {
         Rc::strong_count(buffer) == 1
     }
 
-    fn upload(&mut self, data: HostBuffer, spec: &Spec) -> Result<Buffer> {
+    fn upload(&self, data: HostBuffer, spec: &Spec) -> Result<Buffer> {
         if spec.bytes() == 0 {
             return self.allocate(spec);
         }
@@ -136,20 +144,20 @@ impl Engine for TorchEngine {
         Ok(Rc::new(Memory { tensor, extremes: Cell::new(data.extremes(spec.dtype)) }))
     }
 
-    fn download(&mut self, input: &Input<Buffer>) -> Result<Eventually<HostBuffer>> {
+    fn download(&self, input: &Input<Buffer>) -> Result<Deferred<HostBuffer>> {
         let mut block = Block::new(input.spec().bytes())?;
-        match input.layout.elements() {
+        match input.layout().elements() {
             0 => self.finish().map(drop)?,
             count => view(input).and_then(|x| x.f_copy_data_u8(block.bytes_mut(), count)).map_err(explain)?,
         }
-        Ok(Eventually::Now(Arc::new(block)))
+        Ok(Deferred::Now(Arc::new(block)))
     }
 
     /// libtorch copies between GPUs directly where they can reach each other, and orders both their streams.
-    fn export(&mut self, input: &Input<Buffer>, to: Device) -> Result<Eventually<Parcel>> {
+    fn export(&self, input: &Input<Buffer>, to: Device) -> Result<Deferred<Payload>> {
         let Some(to) = tch::Device::try_from(to).ok().filter(|to| discriminant(to) == discriminant(&self.device))
         else {
-            return Ok(self.download(input)?.map(Parcel::Host));
+            return Ok(self.download(input)?.map(Payload::Host));
         };
         let placed = view(input).and_then(|x| copied(&x, x.kind(), to)).map_err(explain);
         // If a device is lost, it may be the other one. Each finds that out in its own work.
@@ -160,61 +168,62 @@ impl Engine for TorchEngine {
                 cause
             }
         };
-        Ok(Eventually::Now(Parcel::Placed(Box::new(placed.map_err(uncertain)?))))
+        Ok(Deferred::Now(Payload::OnDevice(Box::new(placed.map_err(uncertain)?))))
     }
 
-    fn import(&mut self, placed: Placed, _: &Spec) -> Result<Buffer> {
+    fn import(&self, placed: OnDevice, _: &Spec) -> Result<Buffer> {
         placed
             .downcast()
             .map(|tensor| buffer(*tensor))
             .map_err(|_| error!(Engine, "libtorch takes only its own tensors"))
     }
 
-    fn screen(&mut self, input: &Input<Buffer>, demand: Demand) -> Result<Eventually<()>> {
-        if demand.allows_all(input.buffer.and_then(|buffer| buffer.extremes.get())) {
-            return Ok(Eventually::Now(()));
+    fn validate(&self, input: &Input<Buffer>, check: ValueCheck) -> Result<Deferred<()>> {
+        if check.allows_all(input.buffer.as_ref().and_then(|buffer| buffer.extremes.get())) {
+            return Ok(Deferred::Now(()));
         }
-        let offender = view(input).and_then(|x| basic::offender(&x, demand)).map_err(explain)?;
-        offender.map_or(Ok(Eventually::Now(())), |value| Err(demand.refusal(value)))
+        let offender = view(input).and_then(|x| basic::offender(&x, check)).map_err(explain)?;
+        offender.map_or(Ok(Deferred::Now(())), |value| Err(check.refusal(value)))
     }
 
-    fn execute(&mut self, op: &Op, inputs: &[Input<Buffer>], outputs: &mut [Output<Buffer>]) -> Result<()> {
+    fn execute(&self, op: &Op, inputs: &[Input<Buffer>], outputs: &mut [Output<Buffer>]) -> Result<()> {
         let located =
-            |(number, input): (usize, &Input<Buffer>)| strided(&input.home(op, number, outputs).tensor, input.layout);
+            |(number, input): (usize, &Input<Buffer>)| strided(&input.home(op, number, outputs).tensor, input.layout());
         let x = inputs.iter().enumerate().map(located).collect::<Outcome<Vec<_>>>().map_err(explain)?;
-        let out = outputs[0].spec;
+        let out = &outputs[0].meta.spec;
         let results = match op {
             Op::Update(rules) => {
-                let whole = |output: &Output<Buffer>| strided(&output.buffer.tensor, &Layout::dense(output.spec.shape));
+                let whole =
+                    |output: &Output<Buffer>| strided(&output.buffer.tensor, &Layout::dense(output.meta.spec.shape));
                 let state = outputs.iter().map(whole).collect::<Outcome<Vec<_>>>().map_err(explain)?;
                 return update::update(rules, &x[x.len() - rules.len()..], &state);
             }
             // Our own kernels make these, so that a seed means the same on every engine, and no `f64` is needed.
-            Op::Random(_) | Op::Iota(_) => self.received(&cpu::generate(op, out)?, out).map(|result| vec![result]),
+            Op::Random(..) | Op::Iota(..) => self.received(&cpu::generate(op, out)?, out).map(|result| vec![result]),
             _ => self.run(op, &x, outputs),
         };
         for (result, output) in results.map_err(explain)?.into_iter().zip(outputs) {
-            let kind = kind(output.spec.dtype);
+            let kind = kind(output.meta.spec.dtype);
             let ready = result.kind() == kind && result.is_contiguous();
             output.buffer = buffer(if ready { result } else { copied(&result, kind, self.device).map_err(explain)? });
         }
         Ok(())
     }
 
-    fn set_busy(&mut self, _: bool) {}
+    fn set_busy(&self, _: bool) {}
 
     /// Each of libtorch's devices works through one stream, so reading a new number waits for all that came before.
-    fn finish(&mut self) -> Result<Eventually<()>> {
+    fn finish(&self) -> Result<Deferred<()>> {
         let read = Tensor::f_ones([1], (Kind::Float, self.device)).and_then(|one| one.f_to_device(tch::Device::Cpu));
-        read.map(|_| Eventually::Now(())).map_err(explain)
+        read.map(|_| Deferred::Now(())).map_err(explain)
     }
 
     /// tch has no events, so a GPU is timed between two waits.
-    fn start_timing(&mut self) -> Result<()> {
+    fn start_timing(&self) -> Result<()> {
         if self.device == tch::Device::Cpu { Ok(()) } else { self.finish().map(drop) }
     }
 
-    fn stop_timing(&mut self) -> Result<Eventually<Timing>> {
+    fn stop_timing(&self) -> Result<Deferred<Timing>> {
         let clock = if self.device == tch::Device::Cpu { Clock::Host } else { Clock::Synchronized };
         self.start_timing().map(|()| Timing::by(clock).into())
     }
@@ -228,23 +237,24 @@ impl Engine for TorchEngine {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ops::Dims;
+    use crate::ops::{BufferMeta, Dims};
 
     /// There is one `tch-cpu`, so no transfer takes this path without two GPUs.
     #[test]
     fn a_view_goes_straight_to_another_engine_of_its_kind() -> Result<()> {
-        let (mut from, mut to) = (TorchEngine::open(Device::TchCpu)?, TorchEngine::open(Device::TchCpu)?);
+        let (from, to) = (TorchEngine::open(Device::TchCpu)?, TorchEngine::open(Device::TchCpu)?);
         let spec = Spec { dtype: DType::U8, shape: Dims::of(&[2, 2]) };
         let (source, dense) =
             (from.upload(Arc::new(Block::from_vec(vec![1u8, 2, 3, 4])), &spec)?, Layout::dense(spec.shape));
-        let turned = Input { buffer: Some(&source), dtype: spec.dtype, layout: &dense.transpose(0, 1) };
-        assert!(matches!(from.export(&turned, Device::Cpu(0))?, Eventually::Now(Parcel::Host(_))));
-        let Eventually::Now(Parcel::Placed(placed)) = from.export(&turned, Device::TchCpu)? else {
+        let turned =
+            Input { buffer: Some(source), meta: BufferMeta::of(&spec), view: Some(dense.transpose(0, 1).into()) };
+        assert!(matches!(from.export(&turned, Device::Cpu(0))?, Deferred::Now(Payload::Host(_))));
+        let Deferred::Now(Payload::OnDevice(placed)) = from.export(&turned, Device::TchCpu)? else {
             panic!("it went by the host")
         };
         let copy = to.import(placed, &spec)?;
-        let read = to.download(&Input { buffer: Some(&copy), dtype: spec.dtype, layout: &dense })?;
-        assert!(matches!(read, Eventually::Now(data) if data.bytes() == [1, 3, 2, 4]));
+        let read = to.download(&Input { buffer: Some(copy), meta: BufferMeta::of(&spec), view: None })?;
+        assert!(matches!(read, Deferred::Now(data) if data.bytes() == [1, 3, 2, 4]));
         Ok(())
     }
 }

@@ -1,19 +1,22 @@
 //! Attention and rotary position embedding.
 
-use super::Term;
 use super::rows::{softmax, softmax_backward};
+use super::term::Term;
 use crate::ops::{AttentionOp, BinaryOp, ReduceOp, RopeLayout};
 
 /// Splits the heads of `x` as `[batch, key heads, heads that share each, ..]`, so that keys broadcast.
 fn grouped<'a>(x: Term<'a>, key: Term) -> Term<'a> {
-    let ([batch, heads, length, width], shared) = (x.shape().array(), key.shape()[1]);
+    let [batch, heads, length, width] = x.shape().array();
+    let shared = key.shape()[1];
     x.reshape(&[batch, shared, heads / shared.max(1), length, width])
 }
 
 /// How much each query attends to each key, grouped.
 fn weights<'a>(settings: AttentionOp, inputs: &[Term<'a>]) -> Term<'a> {
-    let (query, key) = (inputs[0], inputs[1]);
-    let (queries, keys) = (query.shape()[2], key.shape()[2]);
+    let query = inputs[0];
+    let key = inputs[1];
+    let queries = query.shape()[2];
+    let keys = key.shape()[2];
     let mut scores = grouped(query, key).matmul(grouped(key, key).t()) * settings.scale;
     if keys == 0 {
         return scores;
@@ -29,11 +32,11 @@ fn weights<'a>(settings: AttentionOp, inputs: &[Term<'a>]) -> Term<'a> {
     softmax(scores, false).replace(blind, 0.0)
 }
 
-pub(super) fn forward<'a>(settings: AttentionOp, inputs: &[Term<'a>]) -> Term<'a> {
+pub(in crate::ops) fn forward<'a>(settings: AttentionOp, inputs: &[Term<'a>]) -> Term<'a> {
     weights(settings, inputs).matmul(grouped(inputs[2], inputs[1]))
 }
 
-pub(super) fn backward<'a>(settings: AttentionOp, grad: Term<'a>, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
+pub(in crate::ops) fn backward<'a>(settings: AttentionOp, grad: Term<'a>, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
     let [grad, query, key, value] = [grad, inputs[0], inputs[1], inputs[2]].map(|x| grouped(x, inputs[1]));
     let weights = weights(settings, inputs);
     let scores = softmax_backward(grad.matmul(value.t()), weights, false);
@@ -41,7 +44,7 @@ pub(super) fn backward<'a>(settings: AttentionOp, grad: Term<'a>, inputs: &[Term
     vec![scaled.matmul(key), scaled.t().matmul(query).sum(&[2]), weights.t().matmul(grad).sum(&[2]), scores]
 }
 
-pub(super) fn rope<'a>(layout: RopeLayout, inputs: &[Term<'a>]) -> Term<'a> {
+pub(in crate::ops) fn rope<'a>(layout: RopeLayout, inputs: &[Term<'a>]) -> Term<'a> {
     let x = inputs[0];
     let [rows, width, _] = x.shape().around(x.last());
     let (shape, dim) = match layout {

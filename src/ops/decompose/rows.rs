@@ -1,9 +1,9 @@
 //! Softmax, the norms and cross-entropy.
 
-use super::Term;
+use super::term::Term;
 use crate::ops::{BinaryOp, DType, NormOp, ReduceOp, UnaryOp};
 
-pub(super) fn softmax(x: Term, log: bool) -> Term {
+pub(in crate::ops) fn softmax(x: Term, log: bool) -> Term {
     if x.shape()[x.last()] == 0 {
         return x;
     }
@@ -13,7 +13,7 @@ pub(super) fn softmax(x: Term, log: bool) -> Term {
     if log { shifted - total.unary(UnaryOp::Log) } else { powers / total }
 }
 
-pub(super) fn softmax_backward<'a>(grad: Term<'a>, y: Term<'a>, log: bool) -> Term<'a> {
+pub(in crate::ops) fn softmax_backward<'a>(grad: Term<'a>, y: Term<'a>, log: bool) -> Term<'a> {
     let row = [y.last()];
     if log { grad - y.unary(UnaryOp::Exp) * grad.sum(&row) } else { y * (grad - (grad * y).sum(&row)) }
 }
@@ -25,13 +25,14 @@ fn normalize(norm: NormOp, x: Term) -> (Term, Term) {
     (x * scale, scale)
 }
 
-pub(super) fn norm<'a>(norm: NormOp, inputs: &[Term<'a>]) -> Term<'a> {
+pub(in crate::ops) fn norm<'a>(norm: NormOp, inputs: &[Term<'a>]) -> Term<'a> {
     let y = normalize(norm, inputs[0]).0 * inputs[1];
     inputs.get(2).map_or(y, |&bias| y + bias)
 }
 
-pub(super) fn norm_backward<'a>(norm: NormOp, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
-    let (grad, (unit, scale)) = (inputs[0], normalize(norm, inputs[1]));
+pub(in crate::ops) fn norm_backward<'a>(norm: NormOp, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
+    let grad = inputs[0];
+    let (unit, scale) = normalize(norm, inputs[1]);
     let weighted = grad * inputs[2];
     let across = weighted - unit * (weighted * unit).mean(&[1]);
     let across = if norm.centered { across - weighted.mean(&[1]) } else { across };
@@ -44,7 +45,7 @@ fn per_channel(x: Term) -> Term {
     x.reshape(&[x.shape()[0], 1])
 }
 
-pub(super) fn batch_norm<'a>(eps: f32, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
+pub(in crate::ops) fn batch_norm<'a>(eps: f32, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
     let mean = inputs[0].mean(BATCH);
     let centered = inputs[0] - mean;
     let variance = (centered * centered).mean(BATCH);
@@ -52,8 +53,9 @@ pub(super) fn batch_norm<'a>(eps: f32, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
     vec![unit * per_channel(inputs[1]) + per_channel(inputs[2]), mean, variance]
 }
 
-pub(super) fn batch_norm_backward<'a>(eps: f32, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
-    let (grad, [weight, mean, variance]) = (inputs[0], [2, 3, 4].map(|number| per_channel(inputs[number])));
+pub(in crate::ops) fn batch_norm_backward<'a>(eps: f32, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
+    let grad = inputs[0];
+    let [weight, mean, variance] = [2, 3, 4].map(|number| per_channel(inputs[number]));
     let scale = (variance + eps).unary(UnaryOp::Rsqrt);
     let unit = (inputs[1] - mean) * scale;
     let along = grad * unit;
@@ -66,13 +68,14 @@ fn column(labels: Term, ignore: i64) -> (Term, Term) {
     (labels, labels.scalar(BinaryOp::Eq, ignore))
 }
 
-pub(super) fn cross_entropy<'a>(ignore: i64, logits: Term<'a>, labels: Term<'a>) -> Term<'a> {
+pub(in crate::ops) fn cross_entropy<'a>(ignore: i64, logits: Term<'a>, labels: Term<'a>) -> Term<'a> {
     let (labels, ignored) = column(labels, ignore);
     softmax(logits, true).gather(1, labels.replace(ignored, 0)).unary(UnaryOp::Neg).replace(ignored, 0.0)
 }
 
-pub(super) fn cross_entropy_backward<'a>(ignore: i64, inputs: &[Term<'a>]) -> Term<'a> {
-    let (logits, (labels, ignored)) = (inputs[1], column(inputs[2], ignore));
+pub(in crate::ops) fn cross_entropy_backward<'a>(ignore: i64, inputs: &[Term<'a>]) -> Term<'a> {
+    let logits = inputs[1];
+    let (labels, ignored) = column(inputs[2], ignore);
     let one_hot = logits.iota(0, &logits.shape()[1..]).binary(BinaryOp::Eq, labels).cast(DType::F32);
     ((softmax(logits, false) - one_hot) * inputs[0].reshape(&labels.shape())).replace(ignored, 0.0)
 }

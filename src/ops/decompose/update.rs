@@ -1,9 +1,9 @@
 //! The optimizers' step.
 
-use super::Term;
+use super::term::Term;
 use crate::ops::{UnaryOp, UpdateRule};
 
-pub(super) fn update<'a>(rules: &[UpdateRule], inputs: &[Term<'a>]) -> Vec<Term<'a>> {
+pub(in crate::ops) fn update<'a>(rules: &[UpdateRule], inputs: &[Term<'a>]) -> Vec<Term<'a>> {
     let (state, grads) = inputs.split_at(inputs.len() - rules.len());
     let mut results = Vec::new();
     for (rule, &grad) in rules.iter().zip(grads) {

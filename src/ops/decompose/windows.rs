@@ -1,7 +1,7 @@
 //! Convolution and pooling.
 
-use super::Term;
-use crate::ops::{BinaryOp, Conv, DType, Dims, Op, ReduceOp, Regions, Window};
+use super::term::Term;
+use crate::ops::{BinaryOp, Conv, Dims, Op, ReduceOp, Regions, Window};
 
 fn unfold<'a>(window: &Window, image: Term<'a>) -> Term<'a> {
     image.apply(Op::Unfold(Box::new(*window)), &[])
@@ -26,23 +26,23 @@ fn filters<'a>(conv: &Conv, weight: Term<'a>) -> Term<'a> {
     weight.reshape(&[conv.groups, filters / conv.groups, size])
 }
 
-pub(super) fn conv<'a>(conv: &Conv, inputs: &[Term<'a>], shape: Dims) -> Term<'a> {
+pub(in crate::ops) fn conv<'a>(conv: &Conv, inputs: &[Term<'a>], shape: Dims) -> Term<'a> {
     let y = filters(conv, inputs[1]).matmul(patches(conv, inputs[0])).reshape(&shape);
     inputs.get(2).map_or(y, |bias| y + bias.reshape(&[shape[1], 1, 1]))
 }
 
-pub(super) fn conv_backward_input<'a>(conv: &Conv, grad: Term<'a>, weight: Term<'a>, shape: Dims) -> Term<'a> {
+pub(in crate::ops) fn conv_backward_input<'a>(conv: &Conv, grad: Term<'a>, weight: Term<'a>, shape: Dims) -> Term<'a> {
     let patches = filters(conv, weight).t().matmul(grouped(conv, grad));
     let taps = conv.window.kernel[0] * conv.window.kernel[1];
     let patches = patches.reshape(&[shape[0], shape[1], taps, patches.shape()[3]]);
-    patches.produce(Op::Fold(Box::new(conv.window)), DType::F32, shape)
+    patches.apply(Op::Fold(Box::new(conv.window), [shape[2], shape[3]]), &[])
 }
 
-pub(super) fn conv_backward_weight<'a>(conv: &Conv, grad: Term<'a>, image: Term<'a>) -> Term<'a> {
+pub(in crate::ops) fn conv_backward_weight<'a>(conv: &Conv, grad: Term<'a>, image: Term<'a>) -> Term<'a> {
     grouped(conv, grad).matmul(patches(conv, image).t()).sum(&[0])
 }
 
-pub(super) fn max_pool<'a>(window: &Window, x: Term<'a>) -> Vec<Term<'a>> {
+pub(in crate::ops) fn max_pool<'a>(window: &Window, x: Term<'a>) -> Vec<Term<'a>> {
     let patches = unfold(window, x);
     // Pixels are numbered from 1, so that padding shows as 0.
     let pixels = unfold(window, x.iota(1, &[1, 1, x.shape()[2], x.shape()[3]])).expand(&patches.shape());
@@ -59,14 +59,14 @@ pub(super) fn max_pool<'a>(window: &Window, x: Term<'a>) -> Vec<Term<'a>> {
     vec![maxima, winner.scalar(BinaryOp::Sub, 1)]
 }
 
-pub(super) fn max_pool_backward<'a>(grad: Term<'a>, winners: Term<'a>, shape: Dims) -> Term<'a> {
+pub(in crate::ops) fn max_pool_backward<'a>(grad: Term<'a>, winners: Term<'a>, shape: Dims) -> Term<'a> {
     let [n, channels, rows, columns] = grad.shape().array();
     let sources = [winners, grad].map(|x| x.reshape(&[n, channels, rows * columns]));
     grad.full(&[n, channels, shape[2] * shape[3]], 0.0).apply(Op::ScatterAdd { dim: 2 }, &sources)
 }
 
 /// Averages along the height, then along the width.
-pub(super) fn avg_pool<'a>(regions: &Regions, x: Term<'a>, shape: Dims) -> Term<'a> {
+pub(in crate::ops) fn avg_pool<'a>(regions: &Regions, x: Term<'a>, shape: Dims) -> Term<'a> {
     [0, 1].into_iter().fold(x, |x, axis| {
         let dim = axis + 2;
         let average = |place| {
@@ -77,7 +77,7 @@ pub(super) fn avg_pool<'a>(regions: &Regions, x: Term<'a>, shape: Dims) -> Term<
     })
 }
 
-pub(super) fn avg_pool_backward<'a>(regions: &Regions, grad: Term<'a>, shape: Dims) -> Term<'a> {
+pub(in crate::ops) fn avg_pool_backward<'a>(regions: &Regions, grad: Term<'a>, shape: Dims) -> Term<'a> {
     [0, 1].into_iter().fold(grad, |grad, axis| {
         let dim = axis + 2;
         (0..grad.shape()[dim]).fold(grad.full(&grad.shape().with(dim, shape[dim]), 0.0), |total, place| {

@@ -93,6 +93,16 @@ impl<'a> MatrixMut<'a> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.shape[1]) }
     }
 
+    /// Calls `visit` with each stretch of elements that lie side by side: each row, or else all of them at once.
+    pub(super) fn for_each_run(&mut self, mut visit: impl FnMut(&mut [f32])) {
+        let [rows, columns] = self.shape;
+        if columns < self.stride {
+            return (0..rows).for_each(|row| visit(self.row(row)));
+        }
+        // SAFETY: the rows are whole, so the rectangle is one run, which we borrow exclusively.
+        visit(unsafe { std::slice::from_raw_parts_mut(self.start, rows * columns) });
+    }
+
     fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> MatrixMut<'_> {
         assert!(rows.end <= self.shape[0] && columns.end <= self.shape[1]);
         let start = self.start.wrapping_add(rows.start * self.stride + columns.start);

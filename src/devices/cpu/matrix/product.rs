@@ -3,21 +3,31 @@
 use super::super::simd;
 #[cfg(target_arch = "x86_64")]
 use super::super::simd::Level;
-use super::{Matrix, MatrixMut};
+use super::{Matrix, MatrixMut, work};
+use crate::devices::interrupt;
 
 /// `gemm` computes up to so many results as plain dot products, where both operands lie along the sum.
 const DOTS: usize = 256;
 
+/// The most work in one call of `gemm`, which cannot be interrupted: about a millisecond's.
+const CALL_WORK: usize = 1 << 23;
+/// `gemm` sums about this many terms at a time itself, so cutting a sum into such parts costs little.
+const CALL_TERMS: usize = 512;
+
 impl MatrixMut<'_> {
-    /// Sets the matrix to `scale * a * b`, or adds that to it, on this thread.
+    /// Sets the matrix to `scale * a * b`, or adds that to it, on this thread. A long product gives way as it goes.
     pub(in super::super) fn product(&mut self, a: Matrix, b: Matrix, scale: f32, add: bool) {
         assert!(self.shape == [a.shape[0], b.shape[1]] && a.shape[1] == b.shape[0]);
         let [m, n] = self.shape;
         match Method::choose(a, b) {
+            Method::Gemm if work(m, n, a.shape[1]) > CALL_WORK => self.by_gemm_in_parts(a, b, scale, add),
             Method::Gemm => self.by_gemm(a, b, scale, add),
             Method::Dots => {
                 let width = DOTS / m / 4 * 4;
                 for columns in (0..n).step_by(width).map(|first| first..n.min(first + width)) {
+                    if !interrupt::proceeds() {
+                        return;
+                    }
                     self.part(0..m, columns.clone()).by_gemm(a, b.columns(columns), scale, add);
                 }
             }
@@ -29,6 +39,23 @@ impl MatrixMut<'_> {
                     _ => super::blocked::with_avx2(self, a, b, scale, add),
                 }
             },
+        }
+    }
+
+    /// The parts depend on the shapes alone.
+    fn by_gemm_in_parts(&mut self, a: Matrix, b: Matrix, scale: f32, add: bool) {
+        let [m, n] = self.shape;
+        let k = a.shape[1];
+        let depth = (k / work(m, n, k).div_ceil(CALL_WORK)).max(1).next_multiple_of(CALL_TERMS).min(k);
+        let height = m.div_ceil(work(m, n, depth).div_ceil(CALL_WORK)).next_multiple_of(48);
+        for terms in (0..k).step_by(depth).map(|first| first..k.min(first + depth)) {
+            for rows in (0..m).step_by(height).map(|first| first..m.min(first + height)) {
+                if !interrupt::proceeds() {
+                    return;
+                }
+                let a = a.rows(rows.clone()).columns(terms.clone());
+                self.part(rows, 0..n).by_gemm(a, b.rows(terms.clone()), scale, add || terms.start > 0);
+            }
         }
     }
 
@@ -106,6 +133,18 @@ mod tests {
     /// By rows, by columns, or with gaps both ways.
     fn laid_out(data: &[f32], shape: [usize; 2], layout: usize) -> Matrix<'_> {
         Matrix::new(data, 1, shape, [[shape[1] + 1, 1], [1, shape[0] + 2], [2 * shape[1], 2]][layout])
+    }
+
+    #[test]
+    fn a_product_in_parts_is_exact() {
+        let data: Vec<f32> = (0..1 << 20).map(|i: u64| (i * i * 7919 % 1009 % 9) as f32 - 4.0).collect();
+        for [m, n, k] in [[500, 700, 1100], [3, 900, 1030]] {
+            let (a, b) = (Matrix::dense(&data, m, k), Matrix::dense(&data[9..], k, n));
+            let [mut whole, mut parts] = [(); 2].map(|()| vec![3.0; m * n]);
+            MatrixMut::dense(&mut whole, m, n).by_gemm(a, b, 0.5, false);
+            MatrixMut::dense(&mut parts, m, n).by_gemm_in_parts(a, b, 0.5, false);
+            assert!(whole == parts, "{m} x {n} x {k}");
+        }
     }
 
     /// The values are small integers, so that every order of summation is exact.

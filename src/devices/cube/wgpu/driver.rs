@@ -14,9 +14,12 @@ use cubecl_wgpu::WgpuRuntime;
 use wgpu::{ErrorFilter, ErrorScopeGuard};
 
 use super::super::driver::{Driver, Handle, Lap, Launch};
-use super::super::view::Memory;
-use crate::devices::{Block, Eventually, HostBuffer};
+use super::super::gpu::padded;
+use super::super::view::{Buffer, Memory};
+use super::custom::Pipelines;
+use crate::devices::{Block, Deferred, HostBuffer};
 use crate::error::error;
+use crate::ops::custom::{self, GpuSource};
 use crate::{Error, ErrorKind, Result};
 
 /// Uploads are staged in host memory, so after this many bytes the driver waits for them.
@@ -31,13 +34,23 @@ pub(super) struct WgpuDriver {
     /// Reading it waits for all earlier work. Unlike cubecl's `sync`, a read fails if the device has been lost.
     fence: server::Handle,
     staged_bytes: Cell<usize>,
+    custom: Pipelines,
     lost: Arc<OnceLock<String>>,
 }
 
 impl WgpuDriver {
-    pub(super) fn new(client: &'static ComputeClient<WgpuRuntime>, device: wgpu::Device) -> Self {
+    pub(super) fn new(client: &'static ComputeClient<WgpuRuntime>, device: wgpu::Device, queue: wgpu::Queue) -> Self {
+        let custom = Pipelines::new(device.clone(), queue);
         let scopes = RefCell::new(Some(watch(&device)));
-        Self { client, device, scopes, fence: client.empty(32), staged_bytes: Cell::new(0), lost: Arc::default() }
+        Self {
+            client,
+            device,
+            scopes,
+            fence: client.empty(32),
+            staged_bytes: Cell::new(0),
+            custom,
+            lost: Arc::default(),
+        }
     }
 
     /// Hands all work to the hardware, and returns what went wrong in it.
@@ -60,14 +73,14 @@ impl WgpuDriver {
         Ok(Box::new(handle))
     }
 
-    fn read(&self, handle: &server::Handle) -> Result<Eventually<Bytes>> {
+    fn read(&self, handle: &server::Handle) -> Result<Deferred<Bytes>> {
         let reading = caught(|| Ok(ComputeClient::read_async(self.client, vec![handle.clone()])));
         self.dispatch()?;
         let bytes = handle.size();
         let reading =
             reading.map_err(|_| error!(OutOfMemory, "out of memory: cannot stage a read of {bytes} bytes"))?;
         let lost = self.lost.clone();
-        Ok(Eventually::Later(Box::new(move || {
+        Ok(Deferred::Later(Box::new(move || {
             let read = caught(|| pollster::block_on(reading).map_err(|error| error.to_string()));
             read.map(|mut all| all.remove(0)).map_err(|cause| lose(&lost, cause))
         })))
@@ -115,7 +128,7 @@ impl Driver for WgpuDriver {
         self.reserve(capacity, || self.client.create(Bytes::from_bytes_vec(padded())))
     }
 
-    fn download(&self, memory: &Memory) -> Result<Eventually<HostBuffer>> {
+    fn download(&self, memory: &Memory) -> Result<Deferred<HostBuffer>> {
         let bytes = memory.bytes;
         self.read(handle(memory))?.and_then(move |data| {
             let mut block = Block::new(bytes)?;
@@ -139,12 +152,40 @@ impl Driver for WgpuDriver {
         launched.map_err(|cause| error!(Engine, "the kernel `{name}` did not compile: {cause}"))
     }
 
+    fn compile_custom(&self, source: &GpuSource, [inputs, outputs]: [usize; 2]) -> Result<bool> {
+        let buffers = inputs + outputs;
+        if self.custom.get(source, buffers).is_some() {
+            return self.custom.check_writes(source, inputs).map(|()| false);
+        }
+        self.dispatch()?;
+        let pipeline = self.custom.compile(source, buffers);
+        self.submit().map_err(|cause| error!(Engine, "the kernel `{}` did not compile: {cause}", source.entry))?;
+        self.custom.keep(source, buffers, pipeline)?;
+        self.custom.check_writes(source, inputs).map(|()| true)
+    }
+
+    /// Each launch is set apart, so that a refusal is known to be its own.
+    unsafe fn launch_custom(&self, source: &GpuSource, launch: &custom::Launch, buffers: &[Buffer]) -> Result<()> {
+        let pipeline = self.custom.get(source, buffers.len()).expect("it has been compiled");
+        self.dispatch()?;
+        let resources = buffers.iter().map(|buffer| self.client.get_resource(handle(buffer).clone()));
+        let resources =
+            resources.collect::<Result<Vec<_>, _>>().map_err(|cause| lose(&self.lost, cause.to_string()))?;
+        let bindings = resources.iter().zip(buffers).map(|(resource, buffer)| wgpu::BufferBinding {
+            buffer: &resource.resource().buffer,
+            offset: resource.resource().offset,
+            size: std::num::NonZero::new(padded(buffer.bytes) as u64),
+        });
+        self.custom.launch(&pipeline, launch, bindings.collect());
+        self.submit().map_err(|cause| error!(Engine, "the kernel `{}` was not launched: {cause}", source.entry))
+    }
+
     fn dispatch(&self) -> Result<()> {
         self.healthy()?;
         self.submit().map_err(|cause| lose(&self.lost, cause))
     }
 
-    fn finish(&self) -> Result<Eventually<()>> {
+    fn finish(&self) -> Result<Deferred<()>> {
         self.staged_bytes.set(0);
         Ok(self.read(&self.fence)?.map(drop))
     }

@@ -1,5 +1,6 @@
 //! Finds and opens Vulkan and Metal devices through wgpu, and adopts an application's own.
 
+mod custom;
 mod driver;
 
 use std::sync::{Arc, LazyLock};
@@ -13,7 +14,7 @@ use self::driver::WgpuDriver;
 use super::CubeEngine;
 use super::gpu::{Abilities, Gpu};
 use super::kernel::GROUP;
-use crate::devices::Host;
+use crate::devices::EngineOwner;
 use crate::devices::discovery::{Hardware, Survey};
 use crate::error::{ensure, error};
 use crate::{Device, Result};
@@ -165,11 +166,11 @@ fn request(adapter: &Adapter) -> Result<(wgpu::Device, wgpu::Queue)> {
 }
 
 /// Each call gets a client of its own and, unless it is adopted, a new device, so that nothing of a lost one lingers.
-fn connect(index: u32) -> Result<(&'static ComputeClient<WgpuRuntime>, Abilities, wgpu::Device)> {
+fn connect(index: u32) -> Result<(&'static ComputeClient<WgpuRuntime>, Abilities, wgpu::Device, wgpu::Queue)> {
     let entry = ENTRIES.lock()[index as usize].clone();
     let (device, queue) = entry.adopted.clone().map_or_else(|| request(&entry.adapter), Ok)?;
     let (instance, adapter) = (entry.instance.clone(), entry.adapter.clone());
-    let setup = WgpuSetup { instance, adapter, device: device.clone(), queue, backend: BACKEND };
+    let setup = WgpuSetup { instance, adapter, device: device.clone(), queue: queue.clone(), backend: BACKEND };
     let client =
         &*Box::leak(Box::new(WgpuRuntime::client(&cubecl_wgpu::init_device(setup, RuntimeOptions::default()))));
     // cubecl goes by what the adapter could do, and an application's device may have asked for less.
@@ -180,15 +181,15 @@ fn connect(index: u32) -> Result<(&'static ComputeClient<WgpuRuntime>, Abilities
         timestamps: device.features().contains(Features::TIMESTAMP_QUERY),
         buffer_limit: client.properties().memory.max_page_size as usize,
     };
-    Ok((client, abilities, device))
+    Ok((client, abilities, device, queue))
 }
 
 /// Runs the actor on cubecl's own thread for the device. There its calls run inline and their panics can be caught,
 /// and the thread parks with the actor instead of polling.
-pub(in crate::devices) fn open(device: Device, host: impl Host) -> Result<()> {
-    let (client, abilities, device) = connect(device.id().index)?;
+pub(in crate::devices) fn open(device: Device, owner: impl EngineOwner) -> Result<()> {
+    let (client, abilities, device, queue) = connect(device.id().index)?;
     let serve = || {
-        host.serve(CubeEngine::open(Gpu::new(WgpuDriver::new(client, device), abilities))?);
+        owner.serve(CubeEngine::open(Gpu::new(WgpuDriver::new(client, device, queue), abilities))?);
         // cubecl never ends a client's thread, which would poll for ever if it were let go.
         loop {
             std::thread::park();

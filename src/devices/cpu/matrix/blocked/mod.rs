@@ -10,6 +10,7 @@ use std::cell::RefCell;
 
 use self::kernel::{Avx2, Avx512, Vectors};
 use super::{Matrix, MatrixMut};
+use crate::devices::interrupt;
 
 /// The rows in a strip, and the columns in a panel.
 const ROWS: usize = 6;
@@ -24,7 +25,20 @@ const STRIPS: usize = 8;
 #[repr(C, align(64))]
 struct Line([f32; COLUMNS]);
 
-thread_local!(static PACKED: RefCell<(Vec<Line>, Vec<[f32; ROWS]>)> = const { RefCell::new((Vec::new(), Vec::new())) });
+/// The packed parts of `b` and of `a`.
+#[derive(Default)]
+struct Packed {
+    panels: Vec<Line>,
+    strips: Vec<[f32; ROWS]>,
+}
+
+thread_local!(static PACKED: RefCell<Packed> = const { RefCell::new(Packed { panels: Vec::new(), strips: Vec::new() }) });
+
+/// A product that interrupts another on the same thread gets memory of its own.
+#[inline(never)]
+fn with_packed(run: impl FnOnce(&mut Packed)) {
+    PACKED.with(|packed| run(packed.try_borrow_mut().as_deref_mut().unwrap_or(&mut Packed::default())));
+}
 
 /// As [`MatrixMut::product`], for shapes that agree and are not empty.
 #[target_feature(enable = "avx2,fma")]
@@ -45,15 +59,23 @@ fn product<V: Vectors>(cpu: V, out: &mut MatrixMut, a: Matrix, b: Matrix, scale:
     let depth = even(k, DEPTH);
     let width = even(n, (V::BLOCK / depth).min(1024) / unit * unit).next_multiple_of(unit);
     let packs_a = a.strides[1] != 1 && n > 2 * COLUMNS;
-    PACKED.with_borrow_mut(|(panels, strips)| {
+    with_packed(|Packed { panels, strips }| {
         panels.resize(panels.len().max(depth * width / COLUMNS), Line::default());
         strips.resize(STRIPS * DEPTH, [0.0; ROWS]);
         for columns in (0..n).step_by(width).map(|first| first..n.min(first + width)) {
             for terms in (0..k).step_by(depth).map(|first| first..k.min(first + depth)) {
-                let (a, len, add) = (a.columns(terms.clone()), terms.len(), add || terms.start > 0);
+                if (columns.start > 0 || terms.start > 0) && !interrupt::proceeds() {
+                    return;
+                }
+                let a = a.columns(terms.clone());
+                let len = terms.len();
+                let add = add || terms.start > 0;
                 let panels = &mut panels[..len * columns.len().div_ceil(COLUMNS)];
                 pack::panels(b.rows(terms).columns(columns.clone()), panels);
                 for (number, first) in (0..m).step_by(ROWS).enumerate() {
+                    if number % STRIPS == STRIPS - 1 && !interrupt::proceeds() {
+                        return;
+                    }
                     let mut strip = a.rows(first..m.min(first + ROWS));
                     if packs_a && strip.shape[0] == ROWS {
                         if number % STRIPS == 0 {

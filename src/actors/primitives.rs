@@ -8,7 +8,7 @@ pub(super) use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::Result;
 pub(super) use crate::devices::spin;
-use crate::error::{caught, ensure};
+use crate::error::{catch_panic, ensure};
 
 pub(super) fn wait<'a, T>(condvar: &Condvar, mut guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
     condvar.wait(&mut guard);
@@ -21,14 +21,14 @@ thread_local! {
 }
 
 /// Runs users' code, in a subscriber or a waker. Its panic, which the hook has printed, must cost the device nothing.
-pub(super) fn shielded(foreign: impl FnOnce()) {
+pub(super) fn ignore_panic(foreign: impl FnOnce()) {
     let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(foreign));
 }
 
 /// Turns a panic in the engine into an error.
 #[inline(always)]
-pub(super) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    caught("the engine", work)
+pub(super) fn catch_engine_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_panic("the engine", work)
 }
 
 /// Refuses to wait on an actor's thread, where it could be for that same actor.

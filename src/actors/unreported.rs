@@ -1,6 +1,6 @@
 //! Failures that nobody has seen yet, kept for the `sync` of the job or thread that caused them.
 //!
-//! An error that leaves the ledger unseen, because its account was closed or has too many, is logged when the last
+//! An error that is no longer kept while still unseen, because its owner has ended or has too many, is logged when the last
 //! tensor that carries it is dropped. Since that runs a subscriber, errors are never dropped under the lock.
 
 use std::collections::BTreeMap;
@@ -11,17 +11,17 @@ use parking_lot::Mutex;
 
 use crate::{Device, Error, ErrorKind};
 
-/// How many failures are kept for each account and device.
+/// How many failures are kept for each owner and device.
 const LIMIT: usize = 64;
 
 /// A thread or a job. The numbers of jobs are odd.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Account(u64);
+pub(super) struct OwnerId(u64);
 
-/// An account, and a place in the order of its calls.
+/// A thread or a job, and a place in the order of its calls.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Caller {
-    pub(super) account: Account,
+    pub(super) owner: OwnerId,
     pub(super) call: u64,
 }
 
@@ -31,28 +31,29 @@ struct Failure {
     error: Error,
 }
 
-struct Page {
+struct Record {
     name: Option<Arc<str>>,
     failures: Vec<Failure>,
 }
 
-static ACCOUNTS: Mutex<BTreeMap<Account, Page>> = Mutex::new(BTreeMap::new());
+static OWNERS: Mutex<BTreeMap<OwnerId, Record>> = Mutex::new(BTreeMap::new());
 
-impl Account {
+impl OwnerId {
     pub(super) const NONE: Self = Self(0);
 
     pub(super) fn open(is_job: bool, name: Option<Arc<str>>) -> Self {
         static OPENED: AtomicU64 = AtomicU64::new(1);
-        let account = Self(OPENED.fetch_add(1, Ordering::Relaxed) << 1 | u64::from(is_job));
-        ACCOUNTS.lock().insert(account, Page { name, failures: Vec::new() });
-        account
+        let owner = Self(OPENED.fetch_add(1, Ordering::Relaxed) << 1 | u64::from(is_job));
+        OWNERS.lock().insert(owner, Record { name, failures: Vec::new() });
+        owner
     }
 
     /// Returns the failures that are still unseen.
     pub(super) fn close(self) -> Vec<Error> {
-        let page = ACCOUNTS.lock().remove(&self);
-        page.into_iter()
-            .flat_map(|page| page.failures)
+        let record = OWNERS.lock().remove(&self);
+        record
+            .into_iter()
+            .flat_map(|record| record.failures)
             .map(|failure| failure.error)
             .filter(Error::is_unreported)
             .collect()
@@ -68,14 +69,14 @@ impl Account {
     }
 
     pub(super) fn name(self) -> Option<Arc<str>> {
-        ACCOUNTS.lock().get(&self)?.name.clone()
+        OWNERS.lock().get(&self)?.name.clone()
     }
 }
 
-/// Notes a `new` failure, or that one of the account's own has spread to `device`. Another account's stays its own.
+/// Notes a `new` failure, or that one of the owner's own has spread to `device`. Another owner's stays its own.
 pub(crate) fn record(caller: Caller, device: Device, error: &Error, new: bool) {
-    let mut accounts = ACCOUNTS.lock();
-    let Some(Page { failures, .. }) = accounts.get_mut(&caller.account) else { return };
+    let mut owners = OWNERS.lock();
+    let Some(Record { failures, .. }) = owners.get_mut(&caller.owner) else { return };
     failures.retain(|failure| failure.error.is_unreported());
     let kept = || failures.iter().filter(|failure| failure.device == device);
     let own = new || failures.iter().any(|failure| failure.error.is(error));
@@ -85,27 +86,27 @@ pub(crate) fn record(caller: Caller, device: Device, error: &Error, new: bool) {
     }
 }
 
-fn find(account: Account, test: impl Fn(&Failure) -> bool) -> Option<Error> {
-    let accounts = ACCOUNTS.lock();
-    let first = accounts.get(&account)?.failures.iter().find(|failure| failure.error.is_unreported() && test(failure));
+fn find(owner: OwnerId, test: impl Fn(&Failure) -> bool) -> Option<Error> {
+    let owners = OWNERS.lock();
+    let first = owners.get(&owner)?.failures.iter().find(|failure| failure.error.is_unreported() && test(failure));
     first.map(|failure| failure.error.clone())
 }
 
-/// Reports the account's first unseen failure from before this call, on one device or on any.
+/// Reports the owner's first unseen failure from before this call, on one device or on any.
 pub(super) fn collect(caller: Caller, device: Option<Device>) -> Option<Error> {
     let counts = |failure: &Failure| failure.call < caller.call && device.is_none_or(|device| device == failure.device);
-    find(caller.account, counts).map(Error::report)
+    find(caller.owner, counts).map(Error::report)
 }
 
-/// The account's first unseen failure of a kind that arose on a device.
-pub(super) fn unseen(account: Account, device: Device, kind: ErrorKind) -> Option<Error> {
-    find(account, |failure| failure.error.device() == Some(device) && failure.error.kind() == kind)
+/// The owner's first unseen failure of a kind that arose on a device.
+pub(super) fn unseen(owner: OwnerId, device: Device, kind: ErrorKind) -> Option<Error> {
+    find(owner, |failure| failure.error.device() == Some(device) && failure.error.kind() == kind)
 }
 
-/// Treats an account's failures since `start` as seen, when one error is returned for all of them.
+/// Treats an owner's failures since `start` as seen, when one error is returned for all of them.
 pub(crate) fn settle(start: Caller) {
-    let accounts = ACCOUNTS.lock();
-    for failure in accounts.get(&start.account).iter().flat_map(|page| &page.failures).filter(|f| f.call > start.call) {
+    let owners = OWNERS.lock();
+    for failure in owners.get(&start.owner).iter().flat_map(|record| &record.failures).filter(|f| f.call > start.call) {
         failure.error.clone().report();
     }
 }

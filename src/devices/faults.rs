@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::devices::{self, Host, SimulatedGpu, Simulation};
+use crate::devices::{self, EngineOwner, SimulatedGpu, Simulation};
 use crate::error::error;
 use crate::{Device, Result};
 
@@ -40,7 +40,16 @@ enum Moment {
     Operation(Option<String>),
 }
 
+impl Moment {
+    fn covers(&self, operation: &str) -> bool {
+        matches!(self, Self::Operation(name) if name.as_ref().is_none_or(|name| name == operation))
+    }
+}
+
 /// Something to go wrong. Unless narrowed, it strikes every operation, upload and read that the device runs.
+///
+/// Operations that are joined into one kernel stay so, and each of them is struck before that kernel runs. An operation
+/// that a fault is aimed at is not skipped when its result is dropped.
 #[derive(Clone, Debug)]
 #[must_use = "a fault does nothing until it is injected"]
 pub struct Fault {
@@ -163,12 +172,8 @@ impl Drop for Injected {
 }
 
 #[inline]
-pub(super) fn any() -> bool {
+pub(crate) fn any() -> bool {
     COUNT.load(SeqCst) > 0
-}
-
-pub(super) fn any_on(device: Device) -> bool {
-    !active_on(device).is_empty()
 }
 
 fn active_on(device: Device) -> Vec<Arc<Active>> {
@@ -204,27 +209,33 @@ fn strike(device: Device, now: impl Fn(&Moment) -> bool) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn at_start(device: Device) -> Result<()> {
+pub(crate) fn at_start(device: Device) -> Result<()> {
     strike(device, |moment| *moment == Moment::Start)
 }
 
-/// Serves `host` the device's engine, or a simulation.
-pub(super) fn open(device: Device, host: impl Host) -> Result<()> {
+/// Serves `owner` the device's engine, or a simulation.
+pub(crate) fn open(device: Device, owner: impl EngineOwner) -> Result<()> {
     let simulated =
         |active: Arc<Active>| if let Effect::Simulate(settings) = active.fault.effect { Some(settings) } else { None };
-    let Some(settings) = active_on(device).into_iter().find_map(simulated) else { return devices::open(device, host) };
-    host.serve(settings.engine(device));
+    let Some(settings) = active_on(device).into_iter().find_map(simulated) else { return devices::open(device, owner) };
+    owner.serve(settings.engine(device));
     Ok(())
 }
 
-pub(super) fn at_operation(device: Device, operation: &str) -> Result<()> {
-    strike(
-        device,
-        |moment| matches!(moment, Moment::Operation(name) if name.as_ref().is_none_or(|name| name == operation)),
-    )
+#[inline]
+pub(crate) fn at_operation(device: Device, operation: &str) -> Result<()> {
+    if !any() {
+        return Ok(());
+    }
+    strike(device, |moment| moment.covers(operation))
 }
 
-pub(super) fn hides_fused_kernels(device: Device) -> bool {
+/// Whether a fault may strike an operation of this name.
+pub(crate) fn aims_at(device: Device, operation: &str) -> bool {
+    active_on(device).iter().any(|active| active.fault.moment.covers(operation))
+}
+
+pub(crate) fn hides_fused_kernels(device: Device) -> bool {
     let hiding = active_on(device).into_iter().find(|active| active.fault.effect == Effect::Decompose);
     hiding.inspect(|active| _ = active.chances.fetch_add(1, SeqCst)).is_some()
 }

@@ -1,55 +1,49 @@
 //! A small language in which decompositions read like their formulas.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::sync::Arc;
 
-use crate::ops::{BinaryOp, DType, Dims, Layout, Op, Operand, ReduceOp, Scalar, Slot, Spec, Target, UnaryOp, rules};
-
-pub(crate) struct Step {
-    pub op: Op,
-    pub inputs: Vec<Operand>,
-    pub outputs: Vec<Target>,
-}
-
-/// Core operations over slots of the program's own.
-pub(crate) struct Program {
-    pub steps: Vec<Step>,
-    /// Where the fused operation's outputs end up.
-    pub results: Vec<Slot>,
-}
+use crate::ops::{
+    BinaryOp, DType, Dims, Instruction, Layout, Op, Operand, Program, ReduceOp, Scalar, Slot, Spec, Target, UnaryOp,
+};
 
 pub(super) struct Builder {
-    steps: RefCell<Vec<Step>>,
-    slots: Cell<Slot>,
+    inputs: Vec<Target>,
+    steps: RefCell<Vec<Instruction>>,
 }
 
 impl Builder {
-    pub(super) fn new(inputs: usize) -> Self {
-        Self { steps: RefCell::default(), slots: Cell::new(inputs as Slot) }
+    /// The inputs get the slots from 0 on.
+    pub(super) fn new(inputs: &[Spec]) -> Self {
+        let inputs = (0..).zip(inputs).map(|(slot, spec)| Target::new(slot, spec)).collect();
+        Self { inputs, steps: RefCell::default() }
     }
 
     pub(super) fn input(&self, slot: usize, dtype: DType, layout: Layout) -> Term<'_> {
         Term { builder: self, slot: slot as Slot, dtype, layout }
     }
 
-    /// Copies each result to a dense buffer of its output's dtype, which the actor does in place where it can.
+    /// Copies each result to a dense buffer of its output's dtype, which the executor does in place where it can.
     pub(super) fn finish(&self, results: &[Term], outputs: &[Spec]) -> Program {
         let store = |(term, spec): (&Term, &Spec)| term.reshape(&spec.shape).copy(spec.dtype).slot;
         let results = results.iter().zip(outputs).map(store).collect();
-        Program { steps: self.steps.take(), results }
+        Program { inputs: self.inputs.clone(), steps: self.steps.take(), results }
     }
 
-    fn emit(&self, op: Op, inputs: &[Term], spec: Spec) -> Term<'_> {
-        let slot = self.slots.replace(self.slots.get() + 1);
-        let inputs = inputs.iter().map(|term| Operand { slot: term.slot, view: Some(Arc::new(term.layout)) }).collect();
-        self.steps.borrow_mut().push(Step { op, inputs, outputs: vec![Target { slot, spec }] });
+    fn emit(&self, op: Op, inputs: &[Term]) -> Term<'_> {
+        let specs: Vec<Spec> = inputs.iter().map(|term| Spec { dtype: term.dtype, shape: term.shape() }).collect();
+        let spec = op.outputs(&specs).expect("a decomposition keeps to the shape rules")[0];
+        let mut steps = self.steps.borrow_mut();
+        let slot = (self.inputs.len() + steps.len()) as Slot;
+        let inputs = inputs.iter().map(|term| Operand::new(term.slot, Some(Arc::new(term.layout)))).collect();
+        steps.push(Instruction { op, inputs, outputs: [Target::new(slot, &spec)].into() });
         Term { builder: self, slot, dtype: spec.dtype, layout: Layout::dense(spec.shape) }
     }
 }
 
 /// A value in a program.
 #[derive(Clone, Copy)]
-pub(super) struct Term<'a> {
+pub(in crate::ops) struct Term<'a> {
     builder: &'a Builder,
     slot: Slot,
     pub dtype: DType,
@@ -59,26 +53,19 @@ pub(super) struct Term<'a> {
 impl Term<'_> {
     /// Runs `op` on this term and others.
     pub(super) fn apply(self, op: Op, others: &[Self]) -> Self {
-        let inputs = [&[self], others].concat();
-        let specs: Vec<Spec> = inputs.iter().map(|term| Spec { dtype: term.dtype, shape: term.shape() }).collect();
-        let outputs = rules::outputs(&op, &specs).expect("a decomposition keeps to the shape rules");
-        self.builder.emit(op, &inputs, outputs[0])
-    }
-
-    /// Runs an `op` whose output is ours to name on this term.
-    pub(super) fn produce(self, op: Op, dtype: DType, shape: Dims) -> Self {
-        self.builder.emit(op, &[self], Spec { dtype, shape })
+        self.builder.emit(op, &[&[self], others].concat())
     }
 
     pub(super) fn full(self, shape: &[usize], value: impl Into<Scalar>) -> Self {
         let value = value.into();
-        self.builder.emit(Op::Fill(value), &[], Spec { dtype: value.dtype(), shape: Dims::of(shape) })
+        let spec = Spec { dtype: value.dtype(), shape: Dims::of(shape) };
+        self.builder.emit(Op::Fill(value, Box::new(spec)), &[])
     }
 
     /// The integers from `start`, in row-major order.
     pub(super) fn iota(self, start: i64, shape: &[usize]) -> Self {
-        let op = Op::Iota(Box::new([start.into(), 1.into()]));
-        self.builder.emit(op, &[], Spec { dtype: DType::I64, shape: Dims::of(shape) })
+        let spec = Spec { dtype: DType::I64, shape: Dims::of(shape) };
+        self.builder.emit(Op::Iota(Box::new([start.into(), 1.into()]), Box::new(spec)), &[])
     }
 
     pub(super) fn shape(self) -> Dims {
@@ -90,7 +77,7 @@ impl Term<'_> {
     }
 
     fn copy(self, dtype: DType) -> Self {
-        self.produce(Op::Copy, dtype, self.shape())
+        self.apply(Op::Copy(dtype), &[])
     }
 
     pub(super) fn cast(self, dtype: DType) -> Self {

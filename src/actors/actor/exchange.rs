@@ -1,0 +1,102 @@
+//! The tasks that are not instructions: reads, the two halves of a transfer, and barriers.
+
+use std::slice::from_ref;
+
+use super::call::ExtraWork;
+use super::executor::Executor;
+use super::run_queue::TaskId;
+use super::state::Actor;
+use super::tracer::Record;
+use crate::actors::message::{Message, Origin, Task};
+use crate::actors::primitives::catch_engine_panic;
+use crate::actors::reply::Sender;
+use crate::devices::{Deferred, Engine};
+use crate::ops::Operand;
+use crate::{Error, Result};
+
+pub(super) fn run<E: Engine>(
+    actor: &mut Actor<E>,
+    id: TaskId,
+    Task { message, origin, .. }: Task,
+    record: Option<Box<Record>>,
+) {
+    match message {
+        Message::Read(input, reply) => {
+            let data = attempt(actor, id, &origin, from_ref(&input), |executor| executor.read(&input));
+            answer_with(actor, input, data, reply, origin, record);
+        }
+        Message::ReadItem(input, reply) => {
+            let item = attempt(actor, id, &origin, from_ref(&input), |executor| executor.read_item(&input));
+            answer_with(actor, input, item, reply, origin, record);
+        }
+        Message::Send(export) => {
+            let inputs = from_ref(&export.input);
+            let data = attempt(actor, id, &origin, inputs, |executor| executor.send(&export.input, export.to));
+            answer_with(actor, export.input, data, export.reply, origin, record);
+        }
+        Message::Receive(import) => {
+            let outcome = attempt(actor, id, &origin, &[], |executor| executor.receive(&import, &origin));
+            if let Some(record) = record {
+                actor.tracer.end(
+                    &mut actor.executor,
+                    record,
+                    from_ref(&import.output),
+                    &outcome,
+                    &ExtraWork::default(),
+                );
+            }
+            outcome.err().inspect(|error| actor.executor.fail(&import.output, error));
+            actor.executor.slots.release(import.output.slot);
+        }
+        Message::Barrier(_, reply) => {
+            actor.executor.keep_cache_within_budget();
+            let handle = actor.handle;
+            let memory = actor.executor.memory();
+            actor.executor.fence(move |finished| {
+                answer(reply, finished.map(|()| memory).inspect_err(|error| handle.mark_if_lost(error)), record);
+            });
+        }
+        Message::Run(..) => unreachable!("it is an instruction"),
+    }
+}
+
+/// Does a task's `work` unless an input has failed. A new error is tied to `origin`.
+fn attempt<E: Engine, T>(
+    actor: &mut Actor<E>,
+    id: TaskId,
+    origin: &Origin,
+    inputs: &[Operand],
+    work: impl Fn(&mut Executor<E>) -> Result<T>,
+) -> Result<T> {
+    actor.executor.inherited(inputs)?;
+    let outcome = actor.meet_faults(id, origin.site.operation).and_then(|()| {
+        catch_engine_panic(|| work(&mut actor.executor))
+            .or_else(|error| actor.make_room(error).and_then(|()| catch_engine_panic(|| work(&mut actor.executor))))
+    });
+    outcome.map_err(|error| actor.executor.attribute(error, origin, inputs))
+}
+
+/// Replies with what has been fetched from `input`, once the hardware has given it.
+fn answer_with<E: Engine, T: Send + 'static>(
+    actor: &mut Actor<E>,
+    input: Operand,
+    data: Result<Deferred<T>>,
+    reply: Sender<Result<T>>,
+    origin: Origin,
+    record: Option<Box<Record>>,
+) {
+    actor.executor.slots.release(input.slot);
+    actor.publish(None);
+    let handle = actor.handle;
+    // Only a failure on the way from the hardware has no origin yet.
+    let attribute = move |error: Error| {
+        if error.operation().is_some() { error } else { handle.attribute(error, &origin, Vec::new) }
+    };
+    actor.executor.completions.deliver(data, move |data| answer(reply, data.map_err(attribute), record));
+}
+
+/// The record goes first, so that a trace has all that its recorder has waited for.
+fn answer<T>(reply: Sender<Result<T>>, answer: Result<T>, record: Option<Box<Record>>) {
+    record.into_iter().for_each(|record| record.emit(None, answer.as_ref().err()));
+    reply.send(answer);
+}
