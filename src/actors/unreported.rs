@@ -1,7 +1,7 @@
 //! Failures that nobody has seen yet, kept for the `sync` of the job or thread that caused them.
 //!
-//! An error that is no longer kept while still unseen, because its owner has ended or has too many, is logged when the last
-//! tensor that carries it is dropped. Since that runs a subscriber, errors are never dropped under the lock.
+//! An error that is no longer kept while still unseen, because its owner has ended or has too many, is logged when the
+//! last tensor that carries it is dropped. Since that runs a subscriber, errors are never dropped under the lock.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

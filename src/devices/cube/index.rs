@@ -1,4 +1,4 @@
-//! Screening indices, and gathering and scattering by them.
+//! Validating indices, and gathering and scattering by them.
 
 use super::elementwise::{copy, map};
 use super::gpu::Gpu;
