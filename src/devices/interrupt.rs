@@ -8,8 +8,8 @@ use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::Result;
-use crate::error::ensure;
+use crate::error::error;
+use crate::{Error, Result};
 
 pub(crate) trait Interrupter {
     /// Runs whatever is more urgent. Returns false if the operation is to stop, and from then on.
@@ -66,8 +66,12 @@ pub(super) fn proceeds() -> bool {
 
 /// As [`proceeds`], for code that can return an error.
 pub(crate) fn give_way() -> Result<()> {
-    ensure!(proceeds(), Cancelled, "the operation was stopped, because nobody wants its results");
-    Ok(())
+    if proceeds() { Ok(()) } else { Err(stopped()) }
+}
+
+/// The error of an operation that has been told to stop.
+pub(crate) fn stopped() -> Error {
+    error!(Cancelled, "the operation was stopped, because nobody wants its results")
 }
 
 /// How many interruptions have ended, on any device.

@@ -12,7 +12,7 @@ use super::{DType, Instruction, Layout, Op, Operand, Program, Slot, Target};
 
 pub(crate) const MAX_CHAIN_STEPS: usize = 16;
 /// Inputs and outputs together. With its numbers, a chain then has the eight bindings that every GPU allows.
-const MAX_BUFFERS: usize = 7;
+pub(crate) const MAX_CHAIN_BUFFERS: usize = 7;
 /// Smaller operations gain too little, and on a GPU each new chain costs a compilation.
 const MIN_ELEMENTS: usize = 1 << 12;
 
@@ -106,7 +106,7 @@ fn chain(program: &Program, length: usize) -> Option<Instruction> {
         return None;
     }
     let inputs = outside_inputs(program, steps);
-    if inputs.len() + outputs.len() > MAX_BUFFERS {
+    if inputs.len() + outputs.len() > MAX_CHAIN_BUFFERS {
         return None;
     }
     let op = Op::Chain(Box::new(renumbered(program, steps, &inputs, &outputs)));

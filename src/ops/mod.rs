@@ -25,7 +25,7 @@ mod window;
 pub(crate) use custom::CustomCall;
 pub(crate) use decompose::decompose;
 pub use dtype::{DType, Element, Scalar};
-pub(crate) use fuse::{MAX_CHAIN_STEPS, Role, fuse};
+pub(crate) use fuse::{MAX_CHAIN_BUFFERS, MAX_CHAIN_STEPS, Role, fuse};
 pub(crate) use layout::{Layout, Spec};
 pub(crate) use meta::BufferMeta;
 pub use op::RopeLayout;

@@ -124,7 +124,7 @@ impl<E: Engine> Operation<'_, '_, E> {
             self.actor.executor.closures.pop();
         }
         if self.is_stopped {
-            outcome = Err(error!(Cancelled, "the operation was stopped, because nobody wants its results"));
+            outcome = Err(interrupt::stopped());
         }
         call.store(&mut self.actor.executor.slots, instruction, outcome.is_ok());
         outcome

@@ -18,13 +18,11 @@ use super::view::{Out, View, load, store};
 use super::{conv, matmul, pool, simd};
 use crate::Result;
 use crate::devices::Block;
-use crate::ops::{BinaryOp, DType, Instruction, Op, Program, Scalar, Slot};
+use crate::ops::{BinaryOp, DType, Instruction, MAX_CHAIN_BUFFERS, Op, Program, Scalar, Slot};
 
 const TILE: usize = 512;
 /// A head's result of up to this many bytes is still in the cache when it is whole, and is quicker to take in one run.
 pub(super) const CACHED_BYTES: usize = 256 << 10;
-/// A chain has no more inputs, with its head's result.
-const MAX_SOURCES: usize = 7;
 
 /// A vector that lay across two cache lines would take twice as long to load or store.
 #[derive(Clone)]
@@ -246,7 +244,7 @@ impl<'a> Epilogue<'a> {
     /// `home` is the `len` elements of the home from `start` on.
     #[inline(always)]
     fn run_tile(&self, start: usize, len: usize, home: &mut [u8], Workspace { spares, registers }: &mut Workspace) {
-        let mut tiles = [&[][..]; MAX_SOURCES];
+        let mut tiles = [&[][..]; MAX_CHAIN_BUFFERS];
         for ((tile, source), spare) in tiles.iter_mut().zip(&self.sources).zip(spares) {
             *tile = source.tile(start, len, home, self.home_dtype, spare);
         }
