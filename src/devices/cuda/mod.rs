@@ -2,7 +2,8 @@
 //!
 //! A [`Gpu`] is an open device: its `context`, four `stream`s and a `pool` of memory. `staging` copies to and from the
 //! host, `peers` between GPUs, and `all_reduce` sums over them through `nccl`. `compiler` turns source into a
-//! `function`, through `nvrtc`. Nothing here knows of tensors: `cube::cuda` puts the engine's kernels on top.
+//! `function`, through `nvrtc`. `locate` finds the libraries. Nothing here knows of tensors: `cube::cuda` puts the
+//! engine's kernels on top.
 
 mod all_reduce;
 mod cache;
@@ -10,6 +11,7 @@ mod compiler;
 mod context;
 mod function;
 mod gpu;
+mod locate;
 mod nccl;
 mod nvrtc;
 mod peers;
@@ -27,6 +29,14 @@ pub(super) use peers::is_direct;
 
 use super::discovery::Survey;
 use super::nvidia;
+
+/// What came of asking one of NVIDIA's libraries for an operation.
+#[derive(Debug, PartialEq)]
+pub(in crate::devices) enum Outcome {
+    Queued,
+    /// Nothing was queued, for this reason. The caller takes another path.
+    Declined(String),
+}
 
 /// The GPUs, if NVRTC can compile for any of them.
 pub(super) fn survey() -> Survey {

@@ -9,6 +9,7 @@ use libloading::Library;
 use parking_lot::RwLock;
 
 use super::context::{Context, describe};
+use super::locate;
 
 /// Packages without development files, PyTorch's among them, have only the first.
 const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
@@ -66,10 +67,9 @@ impl Nccl {
     /// The library, or why there is none.
     pub(super) fn get() -> Result<&'static Self, String> {
         static LOADED: LazyLock<Result<Nccl, String>> = LazyLock::new(|| {
-            // SAFETY: this loads NVIDIA's library, which anything that uses it has to trust.
-            let library = NAMES.iter().find_map(|name| unsafe { Library::new(*name) }.ok()).ok_or(
-                "there is no NCCL (libnccl.so.2 was not found); install it, and put it where the loader looks",
-            )?;
+            let (library, _) = locate::load(&NAMES).ok_or_else(|| {
+                format!("there is no NCCL (libnccl.so.2 was not found); install it {}", locate::PLACES)
+            })?;
             Nccl::bind(library).map_err(|cause| format!("NCCL is too old or damaged: {cause}"))
         });
         LOADED.as_ref().map_err(String::clone)

@@ -2,17 +2,20 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fmt;
+use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
 use libloading::Library;
+
+use super::locate;
 
 /// The first version with `__grid_constant__`. Memory pools are older.
 const OLDEST: Version = Version(11, 7);
 
 /// Of CUDA: major and minor.
 #[derive(Clone, Copy, Hash, PartialEq, PartialOrd)]
-pub(super) struct Version(c_int, c_int);
+pub(super) struct Version(pub c_int, pub c_int);
 
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -43,6 +46,9 @@ pub(super) struct Nvrtc {
     ptx: Output,
     cubin: Output,
     _library: Library,
+    /// NVRTC asks the loader for its builtins by name. Outside the loader's folders, it finds them only if they are
+    /// already loaded.
+    _builtins: Option<Library>,
 }
 
 /// What to compile for: a compute capability, such as 90 for 9.0.
@@ -66,16 +72,18 @@ impl Nvrtc {
         if driver < OLDEST {
             return Err(format!("the NVIDIA driver is of CUDA {driver}, and must be of {OLDEST} or later; update it"));
         }
+        let names: Vec<_> = (OLDEST.0..=driver.0).rev().map(file_name).collect();
+        let names: Vec<_> = names.iter().map(String::as_str).collect();
         // One that is too new comes last, only so that the message can name it.
-        let mut names = (OLDEST.0..=driver.0).rev().chain([driver.0 + 1]).map(file_name);
-        // SAFETY: this loads NVIDIA's library, which anything that uses CUDA has to trust.
-        let library = names.find_map(|name| unsafe { Library::new(name.as_str()) }.ok());
+        let found = locate::load(&names).or_else(|| locate::load(&[&file_name(driver.0 + 1)]));
         let remedy = format!(
-            "install {}, from the CUDA toolkit or PyPI's nvidia-cuda-nvrtc, where the loader looks",
-            file_name(driver.0)
+            "install {}, from the CUDA toolkit or PyPI's nvidia-cuda-nvrtc, {}",
+            file_name(driver.0),
+            locate::PLACES
         );
-        let library = library.ok_or_else(|| format!("there is no NVRTC (libnvrtc was not found); {remedy}"))?;
-        let nvrtc = Self::bind(library).map_err(|cause| format!("NVRTC is too old or damaged ({cause}); {remedy}"))?;
+        let (library, file) = found.ok_or_else(|| format!("there is no NVRTC (libnvrtc was not found); {remedy}"))?;
+        let nvrtc =
+            Self::bind(library, &file).map_err(|cause| format!("NVRTC is too old or damaged ({cause}); {remedy}"))?;
         match nvrtc.version {
             old if old < OLDEST => Err(format!("NVRTC is of CUDA {old}, and must be of {OLDEST} or later; {remedy}")),
             new if new.0 > driver.0 => Err(format!(
@@ -85,7 +93,7 @@ impl Nvrtc {
         }
     }
 
-    fn bind(library: Library) -> Result<Self, libloading::Error> {
+    fn bind(library: Library, file: &Path) -> Result<Self, libloading::Error> {
         // SAFETY: each function is given its own type, and the library is kept beside them. `nvrtcVersion` writes two
         // integers.
         unsafe {
@@ -106,6 +114,7 @@ impl Nvrtc {
                 ptx: output("nvrtcGetPTXSize", "nvrtcGetPTX")?,
                 cubin: output("nvrtcGetCUBINSize", "nvrtcGetCUBIN")?,
                 _library: library,
+                _builtins: locate::open(&file.with_file_name(builtins_name(version))),
             })
         }
     }
@@ -174,7 +183,8 @@ impl Nvrtc {
     }
 }
 
-fn driver_version() -> Version {
+/// The driver must have been found.
+pub(super) fn driver_version() -> Version {
     let mut number = 0;
     // SAFETY: the call writes one integer.
     unsafe { cudarc::driver::sys::cuDriverGetVersion(&raw mut number) };
@@ -188,5 +198,26 @@ fn file_name(major: c_int) -> String {
         (true, _) => format!("nvrtc64_{major}0_0.dll"),
         (false, 11) => "libnvrtc.so.11.2".into(),
         (false, _) => format!("libnvrtc.so.{major}"),
+    }
+}
+
+fn builtins_name(Version(major, minor): Version) -> String {
+    match cfg!(windows) {
+        true => format!("nvrtc-builtins64_{major}{minor}.dll"),
+        false => format!("libnvrtc-builtins.so.{major}.{minor}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the real NVRTC: scripts/test-all libraries"]
+    fn the_real_nvrtc_finds_its_builtins_wherever_it_is() {
+        let (library, file) = locate::load(&[&file_name(13), &file_name(12)]).expect("NVRTC is installed");
+        let nvrtc = Nvrtc::bind(library, &file).unwrap();
+        let code = nvrtc.compile("__global__ void root(float* x) { *x = sqrtf(*x); }", &[], Target::Cubin(80));
+        assert!(code.unwrap().starts_with(b"\x7fELF"));
     }
 }
