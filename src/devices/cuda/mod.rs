@@ -1,14 +1,15 @@
-//! NVIDIA's driver, NVRTC and NCCL, behind safe types. They are loaded at run time, so a program starts without them.
+//! NVIDIA's driver and libraries, behind safe types. They are loaded at run time, so a program starts without them.
 //!
-//! A [`Gpu`] is an open device: its `context`, four `stream`s and a `pool` of memory. `staging` copies to and from the
+//! A [`Gpu`] is an open device: its `context`, its `stream`s and a `pool` of memory. `staging` copies to and from the
 //! host, `peers` between GPUs, and `all_reduce` sums over them through `nccl`. `compiler` turns source into a
-//! `function`, through `nvrtc`. `locate` finds the libraries. Nothing here knows of tensors: `cube::cuda` puts the
-//! engine's kernels on top.
+//! `function`, through `nvrtc`, and `cublaslt` multiplies matrices. `locate` finds the libraries. Nothing here knows of
+//! tensors: `cube::cuda` puts the engine's kernels on top.
 
 mod all_reduce;
 mod cache;
 mod compiler;
 mod context;
+mod cublaslt;
 mod function;
 mod gpu;
 mod locate;
@@ -23,6 +24,7 @@ use std::sync::LazyLock;
 
 pub(super) use all_reduce::{Part, communicator};
 pub(super) use compiler::Compiler;
+pub(super) use cublaslt::{CublasLt, Gemm, Matrices};
 pub(super) use function::{Function, Grid};
 pub(super) use gpu::{Allocation, Gpu, Span};
 pub(super) use peers::is_direct;
