@@ -45,7 +45,7 @@ pub use actors::{
 pub use devices::adopt_wgpu;
 #[cfg(feature = "fault-injection")]
 pub use devices::faults;
-pub use devices::{Device, DeviceId, DeviceInfo, devices, set_threads};
+pub use devices::{Device, DeviceId, DeviceInfo, GpuSettings, LibraryReport, devices, set_threads};
 pub use error::{Error, ErrorKind, Result, Shortage};
 pub use half::{bf16, f16};
 pub use ops::{DType, Element, RopeLayout, Scalar};

@@ -170,6 +170,11 @@ impl Client {
         self.question(None, site, |reply| Message::ReadItem(input, reply))
     }
 
+    /// Asks for the moment at which the hardware has computed a value, and all that is queued before it.
+    pub(crate) fn timestamp(&self, input: Operand, site: Site) -> Pending<std::time::Instant> {
+        self.question(None, site, |reply| Message::Timestamp(input, reply))
+    }
+
     /// As [`read`](Self::read), for another actor to receive. It waits for room.
     pub(crate) fn send(&self, input: Operand, to: Device, site: Site) -> Result<Pending<Payload>> {
         self.export(input, Destination::Device(to), site).map(Pending)

@@ -119,12 +119,6 @@ pub(super) fn within<T>(job: &Arc<RunningJob>, blocking: bool, body: impl FnOnce
     (body(), with_scope(|scope| std::mem::take(&mut scope.crowded)).unwrap_or_default())
 }
 
-/// Runs `body` on the thread's own behalf.
-pub(super) fn outside<T>(body: impl FnOnce() -> T) -> T {
-    let _restore = Restore::after_entering(None);
-    body()
-}
-
 /// Returns the scope that the thread has left.
 fn enter(scope: Option<Scope>) -> Option<Scope> {
     OWN.set(Caller { owner: OwnerId::NONE, ..OWN.get() });

@@ -160,6 +160,7 @@ impl ActorHandle {
             match message {
                 Message::Read(_, reply) => reply.send(Err(error.clone())),
                 Message::ReadItem(_, reply) => reply.send(Err(error.clone())),
+                Message::Timestamp(_, reply) => reply.send(Err(error.clone())),
                 Message::Send(export) => export.reply.send(Err(error.clone())),
                 Message::Barrier(_, reply) => reply.send(Err(error.clone())),
                 Message::Run(..) | Message::Receive(_) => {}

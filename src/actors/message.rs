@@ -2,6 +2,7 @@
 
 use std::backtrace::Backtrace;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::answer::Answer;
 use super::gauges::Memory;
@@ -40,6 +41,8 @@ pub(super) enum Message {
     Read(Operand, Sender<Result<HostBuffer>>),
     /// A read of one element. Its bytes come back in the reply itself, so its buffer stays in the actor's cache.
     ReadItem(Operand, Sender<Result<Item>>),
+    /// Asks when the hardware has computed the operand and all before it. Where it can, no thread waits for that.
+    Timestamp(Operand, Sender<Result<Instant>>),
     Send(Box<Export>),
     Receive(Box<Import>),
     Barrier(BarrierScope, Sender<Result<Memory>>),
@@ -98,7 +101,7 @@ impl Message {
     pub(super) fn inputs(&self) -> &[Operand] {
         match self {
             Self::Run(instruction, _) => &instruction.inputs,
-            Self::Read(input, _) | Self::ReadItem(input, _) => std::slice::from_ref(input),
+            Self::Read(input, _) | Self::ReadItem(input, _) | Self::Timestamp(input, _) => std::slice::from_ref(input),
             Self::Send(export) => std::slice::from_ref(&export.input),
             Self::Receive(_) | Self::Barrier(..) => &[],
         }
@@ -109,7 +112,7 @@ impl Message {
         match self {
             Self::Run(instruction, _) => &instruction.outputs,
             Self::Receive(import) => std::slice::from_ref(&import.output),
-            Self::Read(..) | Self::ReadItem(..) | Self::Send(_) | Self::Barrier(..) => &[],
+            Self::Read(..) | Self::ReadItem(..) | Self::Timestamp(..) | Self::Send(_) | Self::Barrier(..) => &[],
         }
     }
 
@@ -122,6 +125,6 @@ impl Message {
     /// Whether its sender holds an [`Answer`] to it.
     #[inline]
     pub(super) fn is_question(&self) -> bool {
-        matches!(self, Self::Read(..) | Self::ReadItem(..) | Self::Send(_) | Self::Barrier(..))
+        matches!(self, Self::Read(..) | Self::ReadItem(..) | Self::Timestamp(..) | Self::Send(_) | Self::Barrier(..))
     }
 }

@@ -30,16 +30,28 @@ impl<T> Pending<T> {
 
     /// Waits without counting an error as seen.
     pub(crate) fn wait_quietly(self) -> Result<T> {
-        let Self(mut answer) = self;
         may_block()?;
         context::check()?;
-        spin(PATIENCE, || answer.has_come());
+        self.spin();
+        let Self(mut answer) = self;
         answer.try_take().unwrap_or_else(|| context::block_on(answer.outcome()))
     }
 
-    /// Waits even if the thread's job has ended, for a caller that must know whether state has changed.
-    pub(crate) fn wait_regardless(self) -> Result<T> {
-        context::outside(|| self.wait())
+    /// Polls for a moment, which spares the thread from parking if the answer is about to come.
+    pub(crate) fn spin(&self) {
+        spin(PATIENCE, || self.0.has_come());
+    }
+
+    /// The answer, even if the thread's job has ended, for a caller that must know whether state has changed. If the
+    /// future is dropped, the answer is kept.
+    pub(crate) async fn get_regardless(&mut self) -> Result<T> {
+        let mut outcome = pin!(self.0.outcome());
+        poll_fn(|context| may_block().map(|()| outcome.as_mut().poll(context))?).await.map_err(Error::report)
+    }
+
+    /// The answer, if it has come and is no error.
+    pub(crate) fn now(self) -> Option<T> {
+        self.0.try_take()?.ok()
     }
 
     /// The answer, on any executor.

@@ -4,6 +4,7 @@
 //! last tensor that carries it is dropped. Since that runs a subscriber, errors are never dropped under the lock.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -103,10 +104,11 @@ pub(super) fn unseen(owner: OwnerId, device: Device, kind: ErrorKind) -> Option<
     find(owner, |failure| failure.error.device() == Some(device) && failure.error.kind() == kind)
 }
 
-/// Treats an owner's failures since `start` as seen, when one error is returned for all of them.
-pub(crate) fn settle(start: Caller) {
+/// Treats an owner's failures between two of its calls as seen, when one error is returned for all of them.
+pub(crate) fn settle(Range { start, end }: &Range<Caller>) {
     let owners = OWNERS.lock();
-    for failure in owners.get(&start.owner).iter().flat_map(|record| &record.failures).filter(|f| f.call > start.call) {
+    let failures = owners.get(&start.owner).into_iter().flat_map(|record| &record.failures);
+    for failure in failures.filter(|failure| (start.call..end.call).contains(&failure.call)) {
         failure.error.clone().report();
     }
 }

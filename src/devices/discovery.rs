@@ -1,5 +1,6 @@
 //! Which devices this build can use on this machine, why not the others, and what each device name means here.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
@@ -48,6 +49,32 @@ impl DeviceInfo {
     pub fn is_usable(&self) -> bool {
         self.count > 0
     }
+
+    /// The libraries of a usable `cuda` device, which this loads. For any other device the report is empty.
+    ///
+    /// # Errors
+    ///
+    /// If a variable of the [`GpuSettings`](crate::GpuSettings) is mistyped.
+    pub fn libraries(&self) -> Result<LibraryReport> {
+        match self.device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(_) if self.is_usable() => super::cube::cuda::report(),
+            _ => Ok(LibraryReport::default()),
+        }
+    }
+}
+
+/// Which of NVIDIA's libraries were found, and what they are used for. A library is checked when it is first used, so
+/// a later report may have more problems.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct LibraryReport {
+    /// The version and the file of each library that was found, by its name.
+    pub found: BTreeMap<&'static str, String>,
+    /// Why a library is not used, or not for everything.
+    pub problems: BTreeMap<&'static str, String>,
+    /// Whose kernels are tried first for `products`, `convolution` and `attention`: a library's, or `Consort`'s own.
+    pub paths: BTreeMap<&'static str, &'static str>,
 }
 
 /// Every device that is present, and for each other type of device, why it is not. Starts no actor.

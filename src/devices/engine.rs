@@ -83,6 +83,12 @@ pub(crate) trait Engine {
     /// Comes when the hardware has finished everything so far.
     fn finish(&self) -> Result<Deferred<()>>;
 
+    /// Has `then` called at that moment, with no thread waiting for it; or gives `then` back, if it cannot. If the device
+    /// is lost, `then` may never be called.
+    fn notify(&self, then: Notice) -> Option<Notice> {
+        Some(then)
+    }
+
     /// Starts to measure the work that follows. An engine whose work is done when its calls return has nothing to do.
     fn start_timing(&self) -> Result<()> {
         Ok(())
@@ -103,6 +109,9 @@ pub(crate) trait Engine {
     /// Gives back such memory, until no more than `keep` bytes are left if it can.
     fn trim(&self, _keep: usize) {}
 }
+
+/// It may be called on a thread of the driver's, so it must be quick, and must not use the device.
+pub(crate) type Notice = Box<dyn FnOnce() + Send>;
 
 /// Something on a device, which only its own kind of engine can use.
 pub(crate) type OnDevice = Box<dyn Any + Send>;

@@ -19,6 +19,7 @@ pub(crate) mod interrupt;
 #[cfg(any(feature = "cuda", feature = "tch"))]
 mod nvidia;
 mod series;
+mod settings;
 #[cfg(feature = "fault-injection")]
 mod simulated;
 mod spin;
@@ -33,9 +34,12 @@ pub use cpu::set_threads;
 pub use cube::wgpu::adopt_wgpu;
 pub use device::{Device, DeviceId};
 pub(crate) use discovery::require;
-pub use discovery::{DeviceInfo, devices};
+pub use discovery::{DeviceInfo, LibraryReport, devices};
+#[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
+use engine::Notice;
 pub(crate) use engine::{Capabilities, Deferred, Engine, Input, OnDevice, Output, Payload};
 pub(crate) use host::{Block, HostBuffer};
+pub use settings::GpuSettings;
 #[cfg(feature = "fault-injection")]
 pub(crate) use simulated::{SimulatedGpu, Simulation};
 pub(crate) use spin::spin;

@@ -66,6 +66,10 @@ pub(super) fn per_element(io: &Operands) -> Cost {
     io.with_flops(inputs.fold(count(io.output_shape()), u64::max))
 }
 
+pub(super) fn per_input(io: &Operands) -> Cost {
+    io.with_flops(sum((0..io.inputs.len()).map(|input| count(io.shape(input)))))
+}
+
 pub(super) fn per_output(io: &Operands) -> Cost {
     io.with_flops(sum(io.outputs.iter().map(|output| count(&output.shape))))
 }
@@ -114,7 +118,7 @@ pub(super) fn attention(io: &Operands) -> Cost {
 }
 
 pub(super) fn attention_backward(io: &Operands) -> Cost {
-    attention_products(io, 1, [3, 2])
+    attention_products(io, 3, [3, 2])
 }
 
 /// `query` is the query's number. `products` is how many take the keys' width, and how many the values'.

@@ -8,6 +8,8 @@ pub(crate) mod cost;
 pub(crate) mod custom;
 mod decompose;
 mod dtype;
+#[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
+mod extremes;
 mod fuse;
 mod layout;
 mod meta;
@@ -25,13 +27,15 @@ mod window;
 pub(crate) use custom::CustomCall;
 pub(crate) use decompose::decompose;
 pub use dtype::{DType, Element, Scalar};
+#[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
+pub(crate) use extremes::Extremes;
 pub(crate) use fuse::{MAX_CHAIN_BUFFERS, MAX_CHAIN_STEPS, Role, fuse};
 pub(crate) use layout::{Layout, Spec};
 pub(crate) use meta::BufferMeta;
 pub use op::RopeLayout;
 pub(crate) use op::{
-    AdamWStep, AttentionOp, BinaryOp, Distribution, Draw, NormOp, Op, PackedProduct, ReduceOp, SgdStep, UnaryOp,
-    UpdateRule,
+    AdamWStep, AttentionOp, BinaryOp, Distribution, Draw, Dropout, NormOp, Op, PackedProduct, ReduceOp, SHRINK,
+    SgdStep, UnaryOp, UpdateRule,
 };
 pub(crate) use program::{Instruction, Operand, Program, Slot, Target};
 pub(crate) use shape::{Dims, MAX_RANK};

@@ -8,6 +8,9 @@
 use super::{Conv, CustomCall, DType, Layout, Program, Regions, Scalar, Spec, Window};
 use crate::Scheme;
 
+/// 2⁻⁸⁰. Any number of finite `f32`, multiplied by this, have a finite sum of squares.
+pub(crate) const SHRINK: f32 = 1.0 / (1u128 << 80) as f32;
+
 #[derive(Clone, Debug)]
 pub(crate) enum Op {
     // Core.
@@ -89,6 +92,10 @@ pub(crate) enum Op {
     // Fused.
     /// Several instructions as one kernel, with each result rounded to its dtype. Only [`fuse`](super::fuse()) makes it.
     Chain(Box<Program>),
+    /// Any number of floats, each converted to this float dtype.
+    CastAll(DType),
+    /// Zeroes some elements and scales the others. It is its own gradient.
+    Dropout(Box<Dropout>),
     /// `f32` of `[m, k]` by packed rows or by their transpose, without their factor.
     PackedMatmul(PackedProduct),
     /// `[m, k]` by the transpose of `[n, k]`, plus a bias `[n]`.
@@ -101,9 +108,10 @@ pub(crate) enum Op {
     SoftmaxBackward {
         log: bool,
     },
-    /// Rows `[m, n]` and weight; for layer norm, a bias too.
+    /// Rows `[m, n]` and weight; for layer norm, a bias too. Gives the output, and then in `f32` what was subtracted from
+    /// each row and what it was multiplied by. RMS norm has no means, and empty rows have neither.
     Norm(NormOp),
-    /// The output's gradient, rows and weight. Gives the gradients of rows and weight.
+    /// The output's gradient, rows, weight, and the two statistics. Gives the gradients of rows and weight.
     NormBackward(NormOp),
     /// `[n, c, l]`, weight and bias. Gives the output, and each channel's `f32` mean and biased variance.
     BatchNorm {
@@ -117,16 +125,20 @@ pub(crate) enum Op {
     CrossEntropy {
         ignore: i64,
     },
-    /// The losses' gradient, logits and labels.
+    /// The losses' gradient, logits, labels, and the losses, which have failed unless the labels are valid.
     CrossEntropyBackward {
         ignore: i64,
     },
-    /// Query, key and value as `[batch, heads, length, width]`, and perhaps a mask to add to the scores.
-    Attention(AttentionOp),
-    /// The output's gradient, then as `Attention`. Gives the gradients of query, key, value and, if asked,
-    /// the scores.
+    /// Query, key and value as `[batch, heads, length, width]`, and perhaps a mask: floats to add to the scores, or
+    /// booleans that are true where a key is seen.
+    ///
+    /// Gives the output as `[batch, length, heads, width]`, and the log-sum-exp of each query's scores, as `f32` of
+    /// `[batch, heads, length]`. That is 0 for a query that sees no key, and is empty if the output is.
+    Attention(Box<AttentionOp>),
+    /// The output's gradient, the two results of `Attention`, and then its inputs. Gives the gradients of query, key and
+    /// value, each as `[batch, length, heads, width]`, and if asked that of the scores.
     AttentionBackward {
-        settings: AttentionOp,
+        settings: Box<AttentionOp>,
         gives_scores: bool,
     },
     /// Input `[.., width]`, and cosines and sines that broadcast to `[.., width / 2]`.
@@ -151,8 +163,15 @@ pub(crate) enum Op {
     AvgPool(Box<Regions>),
     /// The output's gradient. Gives the gradient of an image of this height and width.
     AvgPoolBackward(Box<Regions>, [usize; 2]),
+    /// Any number of floats. Gives `f32` of `[2, count]`: the sum of each one's squares, and then the same sum with its
+    /// elements multiplied by [`SHRINK`] first. The second is finite exactly if all the elements are.
+    SumSquares,
     /// One optimizer step, with a rule for each parameter. Inputs: each parameter followed by its `f32` state, then
-    /// all the gradients. Outputs: the new parameters and state, then an empty tensor that fails if the step did.
+    /// all the gradients, and perhaps a verdict. That is a vector of `f32`, whose first element multiplies the
+    /// gradients or, if it is negative, leaves everything as it was.
+    ///
+    /// Outputs: the new parameters and state, then a receipt that fails if the step did. It is a copy of the verdict,
+    /// or else empty.
     Update(Vec<UpdateRule>),
 }
 
@@ -277,6 +296,15 @@ pub(crate) enum Distribution {
     Integer { low: i64, span: u64 },
 }
 
+/// An element is kept if its place in a uniform draw holds at least the probability.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Dropout {
+    pub draw: Draw,
+    pub probability: f32,
+    /// What the elements that are kept are multiplied by.
+    pub scale: f32,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct PackedProduct {
     pub scheme: Scheme,
@@ -298,6 +326,8 @@ pub(crate) struct AttentionOp {
     /// The last query sees every key, and each earlier query one fewer.
     pub causal: bool,
     pub scale: f32,
+    /// Of the weights, as `[batch, heads, queries, keys]`.
+    pub dropout: Option<Dropout>,
 }
 
 /// Which features rotary position embedding pairs up.
@@ -323,6 +353,12 @@ impl UpdateRule {
             Self::Sgd(step) => 1 + usize::from(step.momentum != 0.0),
             Self::AdamW(_) => 3,
         }
+    }
+
+    /// The gradients and the verdict among the inputs of an [`Op::Update`].
+    pub(crate) fn operands<'a, T>(rules: &[Self], inputs: &'a [T]) -> (&'a [T], Option<&'a T>) {
+        let (grads, rest) = inputs[rules.iter().map(Self::tensors).sum()..].split_at(rules.len());
+        (grads, rest.first())
     }
 }
 

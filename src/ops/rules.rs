@@ -4,7 +4,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{BinaryOp, Conv, DType, Dims, PackedProduct, ReduceOp, Regions, Spec, UpdateRule, Window};
+use super::{BinaryOp, Conv, DType, Dims, NormOp, PackedProduct, ReduceOp, Regions, Spec, UpdateRule, Window};
 use crate::error::{ensure, error};
 use crate::{Result, Scheme};
 
@@ -120,6 +120,20 @@ pub(super) fn softmax_backward(grad: &Spec, y: &Spec) -> Result<Spec> {
     gradient_of(grad, y).map(|()| *y)
 }
 
+pub(super) fn cast_all(dtype: DType, inputs: &[Spec]) -> Result<Specs> {
+    floats(inputs).map(|()| inputs.iter().map(|&input| Spec { dtype, ..input }).collect())
+}
+
+pub(super) fn sum_squares(inputs: &[Spec]) -> Result<Spec> {
+    floats(inputs).and_then(|()| in_f32(&[2, inputs.len()]))
+}
+
+pub(super) fn norm(norm: NormOp, inputs: &[Spec]) -> Result<Specs> {
+    let y = float_map(inputs)?;
+    let rows = if y.shape.elements() == 0 { 0 } else { y.shape[0] };
+    Ok(smallvec![y, in_f32(&[if norm.centered { rows } else { 0 }])?, in_f32(&[rows])?])
+}
+
 pub(super) fn norm_backward(grad: &Spec, rows: &Spec, weight: &Spec) -> Result<Specs> {
     gradient_of(grad, rows).map(|()| smallvec![*rows, *weight])
 }
@@ -146,8 +160,8 @@ pub(super) fn cross_entropy_backward(grad: &Spec, logits: &Spec, labels: &Spec) 
 }
 
 pub(super) fn attention_backward(gives_scores: bool, grad: &Spec, inputs: &[Spec]) -> Result<Specs> {
-    gradient_of(grad, &attention(inputs)?)?;
-    let mut outputs = Specs::from_slice(&inputs[..3]);
+    gradient_of(grad, &attention(inputs)?[0])?;
+    let mut outputs = inputs[..3].iter().map(|x| by_token(x, x.shape[3])).collect::<Result<Specs>>()?;
     if gives_scores {
         outputs.push(in_f32(&inputs[0].shape.with(3, inputs[1].shape[2]))?);
     }
@@ -193,7 +207,7 @@ pub(super) fn state_count(rules: &[UpdateRule]) -> usize {
 
 pub(super) fn update(rules: &[UpdateRule], inputs: &[Spec]) -> Result<Specs> {
     let mut outputs = Specs::from_slice(&inputs[..state_count(rules)]);
-    outputs.push(in_f32(&[0])?);
+    outputs.push(UpdateRule::operands(rules, inputs).1.copied().map_or_else(|| in_f32(&[0]), Ok)?);
     Ok(outputs)
 }
 
@@ -241,7 +255,7 @@ pub(super) fn concat(parts: &[Spec], dim: usize) -> Result<Spec> {
     Ok(Spec { dtype: parts[0].dtype, shape: Dims::checked(&first.with(dim, total))? })
 }
 
-pub(super) fn attention(inputs: &[Spec]) -> Result<Spec> {
+pub(super) fn attention(inputs: &[Spec]) -> Result<Specs> {
     same_floats(&inputs[..3])?;
     let (&[batch, heads, queries, width], &[_, shared, keys, _], &[.., value_width]) =
         (&*inputs[0].shape, &*inputs[1].shape, &*inputs[2].shape)
@@ -257,11 +271,18 @@ pub(super) fn attention(inputs: &[Spec]) -> Result<Spec> {
     ensure!(heads.is_multiple_of(shared), Shape, "{heads} query heads cannot share {shared} key heads evenly");
     let scores = Dims::checked(&[batch, heads, queries, keys])?;
     if let Some(mask) = inputs.get(3) {
-        floats([mask])?;
+        let is_mask = mask.dtype.is_float() || mask.dtype == DType::Bool;
+        ensure!(is_mask, DType, "the mask needs floats or booleans, not {}", mask.dtype);
         let fits = Dims::broadcast(&mask.shape, &scores).is_ok_and(|shape| shape == scores);
         ensure!(fits, Shape, "the mask {:?} does not broadcast to the scores {scores:?}", mask.shape);
     }
-    Ok(Spec { dtype: inputs[0].dtype, shape: Dims::checked(&scores.with(3, value_width))? })
+    let output = by_token(&inputs[0], value_width)?;
+    Ok(smallvec![output, in_f32(if output.shape.elements() == 0 { &[0] } else { &scores[..3] })?])
+}
+
+/// `[batch, length, heads, width]`, for an `x` that starts with batch, heads and length.
+fn by_token(x: &Spec, width: usize) -> Result<Spec> {
+    like(x, &[x.shape[0], x.shape[2], x.shape[1], width])
 }
 
 pub(super) fn convolution(conv: &Conv, inputs: &[Spec]) -> Result<Spec> {

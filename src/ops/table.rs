@@ -137,6 +137,12 @@ table! {
             if program.has_head() { New } else { Elementwise }, Any, Never, cost::chain(program, io),
             Ok(program.results.iter().map(|&slot| program.spec(slot)).collect())
             => unreachable!("a chain is a program already");
+        Op::CastAll(dtype) =>
+            New, Any, Never, cost::copy(io), rules::cast_all(*dtype, x)
+            => t.to_vec();
+        Op::Dropout(dropout) =>
+            New, Any, Never, cost::per_element(io), one(rules::float_map(x))
+            => vec![t[0].dropout(dropout)];
         Op::PackedMatmul(product) =>
             New, Any, Never, cost::product(io), one(rules::packed_matmul(product, &x[0], &x[1]))
             => vec![products::packed(product, t[0], t[1])];
@@ -150,8 +156,8 @@ table! {
             New, Any, Never, cost::per_element(io), one(rules::softmax_backward(&x[0], &x[1]))
             => vec![rows::softmax_backward(t[0], t[1], *log)];
         Op::Norm(norm) =>
-            New, Any, Never, cost::per_element(io), one(rules::float_map(x))
-            => vec![rows::norm(*norm, t)];
+            New, Any, Never, cost::per_element(io), rules::norm(*norm, x)
+            => rows::norm(*norm, t);
         Op::NormBackward(norm) =>
             New, Any, Never, cost::per_element(io), rules::norm_backward(&x[0], &x[1], &x[2])
             => rows::norm_backward(*norm, t);
@@ -162,19 +168,19 @@ table! {
             New, Any, Never, cost::per_element(io), rules::batch_norm_backward(x)
             => rows::batch_norm_backward(*eps, t);
         Op::CrossEntropy { ignore } =>
-            New, Labels { logits: 0, ignore: *ignore }, Never, cost::per_element(io),
+            New, Labels { ignore: *ignore }, Never, cost::per_element(io),
             one(rules::cross_entropy(&x[0], &x[1]))
             => vec![rows::cross_entropy(*ignore, t[0], t[1])];
         Op::CrossEntropyBackward { ignore } =>
-            New, Labels { logits: 1, ignore: *ignore }, Never, cost::per_element(io),
+            New, Any, Never, cost::per_element(io),
             one(rules::cross_entropy_backward(&x[0], &x[1], &x[2]))
             => vec![rows::cross_entropy_backward(*ignore, t)];
         Op::Attention(settings) =>
-            New, Any, Never, cost::attention(io), one(rules::attention(x))
-            => vec![attention::forward(*settings, t)];
+            New, Any, Never, cost::attention(io), rules::attention(x)
+            => attention::forward(settings, t);
         Op::AttentionBackward { settings, gives_scores } =>
-            New, Any, Never, cost::attention_backward(io), rules::attention_backward(*gives_scores, &x[0], &x[1..])
-            => attention::backward(*settings, t[0], &t[1..]);
+            New, Any, Never, cost::attention_backward(io), rules::attention_backward(*gives_scores, &x[0], &x[3..])
+            => attention::backward(settings, t[0], &t[3..]);
         Op::Rope(layout) =>
             New, Any, Never, cost::per_element(io), one(rules::rope(x))
             => vec![attention::rope(*layout, t)];
@@ -199,6 +205,9 @@ table! {
         Op::AvgPoolBackward(regions, image) =>
             New, Any, Never, cost::per_element(io), one(rules::image(&x[0], *image))
             => vec![windows::avg_pool_backward(regions, t[0], shape)];
+        Op::SumSquares =>
+            New, Any, Never, cost::per_input(io), one(rules::sum_squares(x))
+            => vec![update::sum_squares(t)];
         Op::Update(steps) =>
             State(rules::state_count(steps)), Any, Never, cost::per_output(io), rules::update(steps, x)
             => update::update(steps, t);

@@ -82,13 +82,15 @@ fn dead_work_goes_with_what_only_it_reads_but_an_index_is_still_checked() {
 
 #[test]
 fn a_decomposition_has_only_core_steps_and_gives_what_the_shape_rule_says() {
-    let settings = AttentionOp { causal: true, scale: 0.5 };
+    let settings = Box::new(AttentionOp { causal: true, scale: 0.5, dropout: None });
     let heads: &[usize] = &[2, 4, 5, 8];
+    let tokens: &[usize] = &[2, 5, 4, 8];
     let window = Window { kernel: [3, 3], stride: [2, 1], padding: [1, 1], dilation: [1, 1] };
-    let cases: [(Op, &[&[usize]]); 4] = [
+    let cases: [(Op, &[&[usize]]); 5] = [
         (Op::Linear, &[&[3, 5], &[7, 5], &[7]]),
-        (Op::NormBackward(NormOp { centered: true, eps: 1e-5 }), &[&[3, 5], &[3, 5], &[5]]),
-        (Op::AttentionBackward { settings, gives_scores: false }, &[heads; 4]),
+        (Op::NormBackward(NormOp { centered: true, eps: 1e-5 }), &[&[3, 5], &[3, 5], &[5], &[3], &[3]]),
+        (Op::SumSquares, &[&[3, 5], &[0], &[]]),
+        (Op::AttentionBackward { settings, gives_scores: false }, &[tokens, tokens, &[2, 4, 5], heads, heads, heads]),
         (Op::ConvBackwardInput(Box::new(Conv { window, groups: 2 }), [8, 6]), &[&[1, 4, 4, 6], &[4, 3, 3, 3]]),
     ];
     for (op, shapes) in cases {

@@ -14,9 +14,8 @@ pub(super) enum Domain {
     Indices {
         dim: usize,
     },
-    /// The input after the one with the number `logits` holds its labels.
+    /// The second input holds a label for each row of the first.
     Labels {
-        logits: usize,
         ignore: i64,
     },
     /// The second input is true everywhere, or else this is the error.
@@ -51,9 +50,7 @@ impl Op {
         Ok(match self.domain() {
             Domain::Any | Domain::KernelDecides => None,
             Domain::Indices { dim } => Some((1, ValueCheck::Index { bound: input(0).shape[dim] })),
-            Domain::Labels { logits, ignore } => {
-                Some((logits + 1, ValueCheck::Label { classes: input(logits).shape[1], ignore }))
-            }
+            Domain::Labels { ignore } => Some((1, ValueCheck::Label { classes: input(0).shape[1], ignore })),
             Domain::Condition(message) => Some((1, ValueCheck::Condition(message))),
             Domain::Divisor(_) | Domain::ScalarDivisor(_) if input(0).dtype.is_float() => None,
             Domain::Divisor(number) => Some((number, ValueCheck::Divisor)),
@@ -84,10 +81,10 @@ impl ValueCheck {
         }
     }
 
-    /// Whether it allows every value, given the least, the next least and the greatest, if those are known.
+    /// Whether it allows every value, if their extremes are known.
     #[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
-    pub(crate) fn allows_all(self, extremes: Option<[i64; 3]>) -> bool {
-        let Some([least, next, greatest]) = extremes else { return false };
+    pub(crate) fn allows_all(self, extremes: Option<super::Extremes>) -> bool {
+        let Some(super::Extremes { least, next, greatest }) = extremes else { return false };
         match self {
             Self::Index { bound } | Self::Label { classes: bound, .. } => {
                 let within = |value: i64| (value as u64) < bound as u64;

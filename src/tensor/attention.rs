@@ -1,9 +1,10 @@
 //! Attention and rotary position embedding.
 
-use super::launch::{apply, apply_on};
+use super::launch::{apply, apply_all, apply_on};
+use super::random::reserve_dropout;
 use super::{Tensor, operation};
 use crate::ops::{AttentionOp, Op};
-use crate::{DType, Result, RopeLayout};
+use crate::{DType, RopeLayout};
 
 /// The settings of [`Tensor::attention`]. By default every query sees every key.
 #[derive(Clone, Debug, Default)]
@@ -33,7 +34,7 @@ impl AttentionOptions {
         Self { scale: Some(scale), ..self }
     }
 
-    /// Drops attention weights with this probability. That needs all the scores in memory at once.
+    /// Drops attention weights with this probability.
     pub fn dropout(self, dropout: f64) -> Self {
         Self { dropout, ..self }
     }
@@ -43,30 +44,34 @@ impl Tensor {
     /// Scaled dot-product attention of these queries, all as `[batch, heads, length, width]`.
     ///
     /// Keys and values may have fewer heads, each shared by neighbouring query heads. A batch of 1 broadcasts. A query
-    /// that sees no key gives zeros.
+    /// that sees no key gives zeros. The result's heads lie side by side in memory, so `.transpose(1, 2).flatten(2, 3)`
+    /// copies nothing.
     #[track_caller]
     pub fn attention(&self, key: &Tensor, value: &Tensor, options: AttentionOptions) -> Tensor {
         let operands: Vec<&Tensor> = [self, key, value].into_iter().chain(&options.mask).collect();
         operation("attention", &operands, || {
             let scale = options.scale.unwrap_or(1.0 / (self.dimension(-1)?.1.max(1) as f64).sqrt());
-            let settings = AttentionOp { causal: options.causal, scale: scale as f32 };
-            let additive = |mask: &Tensor| {
-                if mask.dtype() == DType::Bool { mask.where_cond(0.0, f32::NEG_INFINITY) } else { mask.clone() }
-            };
-            let mask = options.mask.as_ref().map(additive);
+            let mut settings = Box::new(AttentionOp { causal: options.causal, scale: scale as f32, dropout: None });
             let [query, key, value] = &with_one_batch([self, key, value]);
-            let inputs: Vec<&Tensor> = [query, key, value].into_iter().chain(&mask).collect();
+            let inputs: Vec<&Tensor> = [query, key, value].into_iter().chain(&options.mask).collect();
             if options.dropout != 0.0 {
-                Op::Attention(settings).outputs(&inputs.iter().map(|input| input.spec()).collect::<Vec<_>>())?;
-                return with_dropout(settings, &inputs, options.dropout);
+                Op::Attention(settings.clone())
+                    .outputs(&inputs.iter().map(|input| input.spec()).collect::<Vec<_>>())?;
+                let weights = query.spec().shape.with(3, key.shape()[2]);
+                settings.dropout = Some(reserve_dropout(None, options.dropout, weights, self.device())?);
             }
-            let y = apply(Op::Attention(settings), &inputs)?;
+            let [y, log_sums] = apply_all(Op::Attention(settings.clone()), &inputs)?;
             let count = inputs.len();
-            Ok(y.record_jointly(&inputs, [query, key, value, inputs[count - 1]], move |grad, saved, wanted| {
-                let op = Op::AttentionBackward { settings, gives_scores: wanted.get(3) == Some(&true) };
-                let inputs: Vec<&Tensor> = [grad].into_iter().chain(&saved[..count]).collect();
-                Ok(apply_on(grad.device(), op, &inputs, &[])?.into_iter().map(Some).collect())
-            }))
+            let saved = [&y, &log_sums, query, key, value, inputs[count - 1]];
+            let y = y.record_jointly(&inputs, saved, move |grad, saved, wanted| {
+                let gives_scores = wanted.get(3) == Some(&true);
+                let op = Op::AttentionBackward { settings: settings.clone(), gives_scores };
+                let inputs: Vec<&Tensor> = [grad].into_iter().chain(&saved[..2 + count]).collect();
+                let mut grads = apply_on(grad.device(), op, &inputs, &[])?;
+                grads[..3].iter_mut().for_each(|grad| *grad = grad.transpose(1, 2));
+                Ok(grads.into_iter().map(Some).collect())
+            });
+            Ok(y.transpose(1, 2))
         })
     }
 
@@ -108,23 +113,4 @@ fn with_one_batch(operands: [&Tensor; 3]) -> [Tensor; 3] {
         (&[1, heads, length, width], Some(&batch)) => x.expand([batch, heads, length, width]),
         _ => x.clone(),
     })
-}
-
-fn with_dropout(settings: AttentionOp, inputs: &[&Tensor], p: f64) -> Result<Tensor> {
-    let ([batch, heads, queries, _], [_, shared, keys, width]) = (inputs[0].sizes()?, inputs[2].sizes()?);
-    let [query, key, value] = [0, 1, 2].map(|input| inputs[input].cast(DType::F32));
-    let grouped = |x: &Tensor, width| x.reshape([batch, shared, heads / shared.max(1) * queries, width]);
-    let scores =
-        grouped(&query, inputs[0].shape()[3]).matmul(&key.transpose(2, 3)).reshape([batch, heads, queries, keys]);
-    let mut scores = scores * settings.scale;
-    if let Some(&mask) = inputs.get(3) {
-        scores += mask;
-    }
-    if settings.causal {
-        let hidden = Tensor::ones([queries, keys], DType::Bool, query.device()).triu(keys as i64 - queries as i64 + 1);
-        scores = scores.masked_fill(&hidden, f32::NEG_INFINITY);
-    }
-    let blind = scores.eq(f32::NEG_INFINITY).all_keepdim(3);
-    let weights = scores.masked_fill(&blind, 0).softmax(3).masked_fill(&blind, 0).dropout(p);
-    Ok(grouped(&weights, keys).matmul(&value).reshape([batch, heads, queries, width]).cast(inputs[0].dtype()))
 }

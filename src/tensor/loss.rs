@@ -80,11 +80,10 @@ impl Tensor {
             );
             ensure!(labels.shape() == expected, Shape, "the labels must be {expected:?}, not {:?}", labels.shape());
             let (rows, list) = (logits.as_rows()?, labels.reshape(labels.numel()));
-            let losses = apply(Op::CrossEntropy { ignore }, &[&rows, &list])?.record(
-                &[&rows],
-                [&rows, &list],
-                move |_, grad, [rows, labels]| apply(Op::CrossEntropyBackward { ignore }, &[grad, rows, labels]),
-            );
+            let losses = apply(Op::CrossEntropy { ignore }, &[&rows, &list])?;
+            let losses = losses.record(&[&rows], [&rows, &list, &losses], move |_, grad, [rows, labels, losses]| {
+                apply(Op::CrossEntropyBackward { ignore }, &[grad, rows, labels, losses])
+            });
             Ok(match options.reduction {
                 Reduction::Mean => (losses.sum_all() / list.cast(DType::I64).ne(ignore).sum_all()).cast(self.dtype()),
                 reduction => reduction.apply(losses.reshape(expected), self.dtype()),

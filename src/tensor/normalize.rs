@@ -46,14 +46,12 @@ impl Tensor {
         let weight = self.per_feature("weight", weight, width, 1)?;
         let bias = bias.map(|bias| self.per_feature("bias", Some(bias), width, 0)).transpose()?;
         let inputs: Vec<&Tensor> = [&rows, &weight].into_iter().chain(&bias).collect();
-        let y = apply(Op::Norm(norm), &inputs)?.record_jointly(
-            &inputs,
-            [&rows, &weight],
-            move |grad, [rows, weight], _| {
-                let [rows, weight] = apply_all(Op::NormBackward(norm), &[grad, rows, weight])?;
-                Ok(vec![Some(rows), Some(weight), Some(grad.clone())])
-            },
-        );
+        let [y, means, scales] = apply_all(Op::Norm(norm), &inputs)?;
+        let y =
+            y.record_jointly(&inputs, [&rows, &weight, &means, &scales], move |grad, [x, weight, means, scales], _| {
+                let [x, weight] = apply_all(Op::NormBackward(norm), &[grad, x, weight, means, scales])?;
+                Ok(vec![Some(x), Some(weight), Some(grad.clone())])
+            });
         Ok(y.reshape(self.shape()))
     }
 

@@ -4,12 +4,12 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::launch::generate;
+use super::launch::{apply, generate};
 use super::scope::creation;
 use super::{Tensor, operation};
 use crate::actors::connect;
 use crate::error::{ensure, error};
-use crate::ops::{Dims, Distribution, Draw, Op};
+use crate::ops::{Dims, Distribution, Draw, Dropout, Op};
 use crate::{DType, Device, Generator, Result};
 
 /// Where the draws of the block that a thread is in come from, or go.
@@ -85,7 +85,21 @@ fn next_draw(tapes: &mut [Tape], request: &Request) -> Result<Draw> {
     }
 }
 
-/// Draws from `generator`, or from the device's default one.
+/// Reserves a draw from `generator`, or from the device's default one.
+fn reserve(generator: Option<&Generator>, distribution: Distribution, shape: Dims, device: Device) -> Result<Draw> {
+    let is_default = generator.is_none();
+    let generator = generator.map_or_else(|| connect(device).map(|client| client.generator()), Ok)?;
+    let request = Request { generator, is_default, distribution, shape };
+    let draw = TAPES.try_with(|tapes| next_draw(&mut tapes.borrow_mut(), &request));
+    draw.unwrap_or_else(|_| next_draw(&mut [], &request))
+}
+
+pub(super) fn reserve_dropout(generator: Option<&Generator>, p: f64, shape: Dims, device: Device) -> Result<Dropout> {
+    ensure!((0.0..=1.0).contains(&p), Invalid, "the probability must be from 0 to 1, not {p}");
+    let draw = reserve(generator, Distribution::Uniform, shape, device)?;
+    Ok(Dropout { draw, probability: p as f32, scale: if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 } as f32 })
+}
+
 fn sample(
     generator: Option<&Generator>,
     distribution: Distribution,
@@ -94,11 +108,7 @@ fn sample(
 ) -> Result<Tensor> {
     let dtype = if matches!(distribution, Distribution::Integer { .. }) { DType::I64 } else { DType::F32 };
     Ok(Tensor::made(shape, dtype, device, |spec| {
-        let is_default = generator.is_none();
-        let generator = generator.map_or_else(|| connect(device).map(|client| client.generator()), Ok)?;
-        let request = Request { generator, is_default, distribution, shape: spec.shape };
-        let draw = TAPES.try_with(|tapes| next_draw(&mut tapes.borrow_mut(), &request));
-        let draw = draw.unwrap_or_else(|_| next_draw(&mut [], &request))?;
+        let draw = reserve(generator, distribution, spec.shape, device)?;
         generate(Op::Random(Box::new(draw), Box::new(spec)), device)
     }))
 }
@@ -180,14 +190,14 @@ impl Generator {
 }
 
 fn dropout(generator: Option<&Generator>, x: &Tensor, p: f64) -> Result<Tensor> {
-    ensure!((0.0..=1.0).contains(&p), Invalid, "the probability must be from 0 to 1, not {p}");
     ensure!(x.dtype().is_float(), DType, "needs floats, not {}", x.dtype());
     if p == 0.0 {
         return Ok(x.clone());
     }
-    let kept = sample(generator, Distribution::Uniform, x.shape(), x.device())?.ge(p);
-    let mask = move |x: &Tensor, kept: &Tensor| x * kept * if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 };
-    Ok(mask(&x.detach(), &kept).record(&[x], [&kept], move |_, grad, [kept]| Ok(mask(grad, kept))))
+    let dropout = reserve_dropout(generator, p, x.spec().shape, x.device())?;
+    // The gradient draws the mask again, so nothing is saved.
+    let mask = move |x: &Tensor| apply(Op::Dropout(Box::new(dropout)), &[x]);
+    Ok(mask(x)?.record(&[x], [], move |_, grad, []| mask(grad)))
 }
 
 fn multinomial(generator: Option<&Generator>, weights: &Tensor, count: usize, replacement: bool) -> Result<Tensor> {

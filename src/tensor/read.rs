@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::{Tensor, scope};
 use crate::actors::{Item, Pending, may_block};
@@ -162,6 +163,14 @@ impl Tensor {
         let view = Some(Arc::new(Layout::dense(Dims::of(&[0]))));
         match self.slot() {
             Ok((client, slot)) => client.read(ops::Operand::new(slot, view), site),
+            Err(error) => Pending::ready(Err(error)),
+        }
+    }
+
+    /// Asks when its device has computed it, and all that is queued before it. A failure is not reported.
+    pub(crate) fn timestamp(&self, site: Site) -> Pending<Instant> {
+        match self.slot() {
+            Ok((client, slot)) => client.timestamp(self.operand(slot), site),
             Err(error) => Pending::ready(Err(error)),
         }
     }

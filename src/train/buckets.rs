@@ -56,11 +56,12 @@ impl Bucket {
         buckets
     }
 
-    /// Joins a replica's gradients, one for each member, with zeros for those that it lacks.
+    /// Joins a replica's gradients, one for each member, with zeros for those that it lacks. They keep their dtype.
     pub(super) fn pack(&self, params: &[Trainable], grads: Vec<Option<Tensor>>, device: Device) -> Tensor {
+        let dtype = grads.iter().flatten().next().map_or(DType::F32, Tensor::dtype);
         let flat = |(grad, &number): (Option<Tensor>, &usize)| {
             let elements = params[number].shape.elements();
-            grad.map_or_else(|| Tensor::zeros([elements], DType::F32, device), |grad| grad.reshape(elements))
+            grad.map_or_else(|| Tensor::zeros([elements], dtype, device), |grad| grad.reshape(elements))
         };
         let mut parts: Vec<Tensor> = grads.into_iter().zip(&self.0).map(flat).collect();
         if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 0) }

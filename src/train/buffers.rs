@@ -1,9 +1,11 @@
 //! Merges what the replicas' forward passes have made of their buffers, such as running statistics.
 
+use std::collections::BTreeMap;
+
 use super::buckets::Sum;
 use super::cluster::{Cluster, Failure};
 use super::collective::Group;
-use crate::error::Site;
+use crate::ops::Spec;
 use crate::{DType, Tensor};
 
 /// One replica's buffers before and after its forward passes, and the rows that it had.
@@ -13,46 +15,79 @@ pub(super) struct Change<'a> {
     pub rows: usize,
 }
 
+impl Change<'_> {
+    /// The numbers of the buffers that have new values.
+    pub(super) fn changed(&self) -> Vec<usize> {
+        (0..self.before.len()).filter(|&number| !self.after[number].is(&self.before[number])).collect()
+    }
+
+    /// How many rows went into a buffer's new value.
+    fn rows_in(&self, number: usize) -> usize {
+        if self.after[number].is(&self.before[number]) { 0 } else { self.rows }
+    }
+
+    /// Takes the new values back, on the device, unless `condition` is true.
+    pub(super) fn keep_if(&mut self, condition: &Tensor) {
+        let condition = condition.reshape([0usize; 0]);
+        for number in self.changed() {
+            let (old, new) = (&self.before[number], &self.after[number]);
+            // A buffer whose form the step has changed cannot be chosen on the device.
+            if old.spec() == new.spec() && old.device() == new.device() {
+                self.after[number] = condition.where_cond(new, old);
+            }
+        }
+    }
+}
+
 /// Gives every `after` the same value of each buffer that any replica has changed: for floats, the mean by rows over
-/// those replicas; otherwise, the first of theirs.
+/// those replicas; otherwise, the first of theirs. Within one process, nothing waits.
 pub(super) fn merge(changes: &mut [Change], group: &Group, cluster: &Cluster) -> Result<(), Failure> {
     let count = changes[0].before.len();
-    if count == 0 {
+    if count == 0 || changes.len() * cluster.size() == 1 {
         return Ok(());
     }
-    let changed = |number: usize| changes.iter().filter(move |change| !change.after[number].is(&change.before[number]));
-    let own_rows: Vec<usize> = (0..count).map(|number| changed(number).map(|change| change.rows).sum()).collect();
-    let ranks = cluster.exchange("the buffers that changed", own_rows)?;
+    let own_rows = |number| changes.iter().map(|change| change.rows_in(number)).collect::<Vec<_>>();
+    let ranks = cluster.exchange("the buffers that changed", (0..count).map(own_rows).collect::<Vec<_>>())?;
 
-    let (mut floats, mut merged) = (Vec::new(), Vec::new());
+    // Buffers of one dtype that the same replicas have changed travel as one vector.
+    let mut batches = BTreeMap::<(Vec<&[usize]>, u8), Vec<(usize, Spec)>>::new();
     for (number, old) in changes[0].before.iter().enumerate() {
-        let Some(first_rank) = ranks.iter().position(|rows| rows[number] > 0) else { continue };
-        let first = changed(number).next().map_or(old, |change| &change.after[number]);
-        if old.dtype().is_float() {
-            let rows: usize = ranks.iter().map(|rows| rows[number]).sum();
-            let share = |change: &Change| change.after[number].cast(DType::F32) * (change.rows as f64 / rows as f64);
-            let mut parts: Vec<Tensor> = changed(number).map(share).collect();
-            parts.extend(parts.is_empty().then(|| old.cast(DType::F32).zeros_like()));
-            floats.push((number, first.dtype(), Sum::start(parts, number, group, cluster)));
+        let rows: Vec<&[usize]> = ranks.iter().map(|rows| &*rows[number]).collect();
+        if rows.concat().iter().any(|&rows| rows > 0) {
+            let new =
+                changes.iter().find(|change| change.rows_in(number) > 0).map_or(old, |change| &change.after[number]);
+            batches.entry((rows, old.dtype() as u8)).or_default().push((number, new.spec()));
+        }
+    }
+    for (turn, ((rows, _), members)) in batches.into_iter().enumerate() {
+        let sizes: Vec<usize> = members.iter().map(|(_, spec)| spec.shape.elements()).collect();
+        let joined = |change: &Change| {
+            let parts = members.iter().map(|&(number, _)| &change.after[number]).map(|new| new.reshape(new.numel()));
+            Tensor::cat(&parts.collect::<Vec<_>>(), 0)
+        };
+        let mut changed = changes.iter().filter(|change| change.rows_in(members[0].0) > 0);
+        let merged = if changes[0].before[members[0].0].dtype().is_float() {
+            let all_rows: usize = rows.concat().iter().sum();
+            let share = |change: &Change| joined(change).cast(DType::F32) * (change.rows as f64 / all_rows as f64);
+            let mut parts: Vec<Tensor> = changed.map(share).collect();
+            if parts.is_empty() {
+                parts.push(Tensor::zeros([sizes.iter().sum()], DType::F32, group.devices()[0]));
+            }
+            Sum::start(parts, turn, group, cluster).finish(group, cluster)?
         } else if cluster.size() > 1 {
-            let values = cluster.exchange("a buffer", first.cast(DType::I64).to_vec::<i64>()?)?.swap_remove(first_rank);
-            merged.push((
-                number,
-                group.broadcast(&Tensor::from_vec(values, first.shape(), first.device()).cast(first.dtype())),
-            ));
+            let own = joined(changed.next().unwrap_or(&changes[0])).cast(DType::I64);
+            let first_rank =
+                rows.iter().position(|rows| rows.iter().any(|&rows| rows > 0)).expect("one has changed it");
+            let values = cluster.exchange("a buffer", own.to_vec::<i64>()?)?.swap_remove(first_rank);
+            group.broadcast(&Tensor::from_vec(values, own.shape(), own.device()))
         } else {
-            merged.push((number, group.broadcast(first)));
+            group.broadcast(&joined(changed.next().expect("one has changed it")))
+        };
+        for (change, merged) in changes.iter_mut().zip(merged) {
+            for (&(number, spec), part) in members.iter().zip(merged.split_sizes(&sizes, 0)) {
+                change.after[number] = part.reshape(&*spec.shape).cast(spec.dtype);
+            }
         }
     }
-    for (number, dtype, sum) in floats {
-        merged.push((number, sum.finish(group, cluster)?.iter().map(|sum| sum.cast(dtype)).collect()));
-    }
-    let mut done = Vec::new();
-    for (number, values) in merged {
-        for (change, value) in changes.iter_mut().zip(values) {
-            done.push(value.probe(Site::here("wait")));
-            change.after[number] = value;
-        }
-    }
-    Ok(done.into_iter().try_for_each(|done| done.wait().map(drop))?)
+    Ok(())
 }

@@ -1,14 +1,15 @@
 //! One model, trained on several devices by one thread: the settings, and what a user calls.
 //!
-//! `gradients` has the arithmetic of a step, and `recovery` applies it, or deals with its failure.
+//! `gradients` has the arithmetic of a step, `stepping` applies it, and `recovery` deals with its failure.
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::cluster::Failure;
 use super::replica::Replica;
 use super::sharding::{self, Share};
+use super::stepping::Deferred;
 use super::{Batch, Cluster, Group, IntoLoss, Optimizer, Shard, Sharding, batch};
 use crate::actors::Watchdog;
 use crate::error::{Site, ensure};
@@ -58,6 +59,9 @@ pub struct DataParallel<M> {
     pub(super) elastic: bool,
     pub(super) measured: bool,
     pub(super) dtype: Option<DType>,
+    pub(super) deferred: Option<Deferred<M>>,
+    /// When the devices finished the last step.
+    pub(super) idle_since: Instant,
     _watchdog: Watchdog,
 }
 
@@ -94,7 +98,8 @@ impl<M: Module + Clone> DataParallel<M> {
     ///
     /// If there is no device, one is named twice or unavailable, or the optimizer's settings are invalid.
     pub fn new(model: M, optimizer: impl Into<Optimizer>, devices: &[Device]) -> Result<Self> {
-        let (group, optimizer) = (Group::new(devices)?, optimizer.into());
+        let (group, mut optimizer) = (Group::new(devices)?, optimizer.into());
+        optimizer.finish_step()?;
         optimizer.check_settings()?;
         let replicas = devices.iter().map(|&device| Replica::new(&model, &optimizer, device, Share::new(1.0)));
         Ok(Self {
@@ -109,6 +114,8 @@ impl<M: Module + Clone> DataParallel<M> {
             elastic: false,
             measured: false,
             dtype: None,
+            deferred: None,
+            idle_since: Instant::now(),
         })
     }
 
@@ -157,6 +164,7 @@ impl<M: Module + Clone> DataParallel<M> {
     ///
     /// On every rank, if their models or optimizers differ. Each step checks again, and the batch's size too.
     pub fn across(mut self, cluster: &Cluster) -> Result<Self> {
+        self.require_finished()?;
         self.cluster = cluster.clone();
         if cluster.size() > 1 {
             let outcome = self.follow_first_rank();
@@ -214,7 +222,8 @@ impl<M: Module + Clone> DataParallel<M> {
         self.group.devices()
     }
 
-    /// How many steps have been taken or skipped, those before a checkpoint included.
+    /// How many steps have been taken or skipped, those before a checkpoint included. A deferred step counts once it
+    /// is known to have finished.
     pub fn steps(&self) -> u64 {
         self.steps
     }
@@ -268,6 +277,72 @@ impl<M: Module + Clone> DataParallel<M> {
     ) -> Result<Step> {
         ensure!(!batches.is_empty(), Shape, "a step needs at least one batch");
         self.take_step(batches, loss, Site::here("step"))
+    }
+
+    /// Queues a [`step`](Self::step), and waits only for the deferred step before it, which it returns. A loop of these
+    /// keeps GPUs busy, because each step is queued while the last still runs, and gives the same results as `step`.
+    /// End it with [`finish_step`](Self::finish_step).
+    ///
+    /// ```
+    /// # use consort::{Device, Tensor, nn::Linear, train::{DataParallel, Sgd}};
+    /// # let devices = [Device::Cpu(0), Device::Cpu(1)];
+    /// # let batches = vec![Tensor::randn([8, 3], devices[0]); 3];
+    /// let mut trainer = DataParallel::new(Linear::new(3, 1, devices[0]), Sgd::new(0.1), &devices)?;
+    /// let mut steps = Vec::new();
+    /// for batch in &batches {
+    ///     steps.extend(trainer.step_deferred(batch, |model, shard| model.forward(&shard.batch).abs().mean_all())?);
+    /// }
+    /// steps.extend(trainer.finish_step()?);
+    /// assert_eq!(steps.len(), batches.len());
+    /// # Ok::<(), consort::Error>(())
+    /// ```
+    ///
+    /// An [elastic](Self::elastic) trainer, and one [across](Self::across) machines, may have to take a step again, so
+    /// they wait for this step too. They still return the one before it.
+    ///
+    /// # Errors
+    ///
+    /// If the step before failed, or this one cannot be queued. This batch is then not trained on.
+    #[track_caller]
+    pub fn step_deferred<B: Batch, L: IntoLoss>(
+        &mut self,
+        batch: &B,
+        loss: impl FnMut(&M, &Shard<B>) -> L,
+    ) -> Result<Option<Step>> {
+        self.defer_step(std::slice::from_ref(batch), loss, Site::here("step"))
+    }
+
+    /// As [`step_deferred`](Self::step_deferred), for a step that [accumulates](Self::step_accumulating).
+    #[track_caller]
+    pub fn step_accumulating_deferred<B: Batch, L: IntoLoss>(
+        &mut self,
+        batches: &[B],
+        loss: impl FnMut(&M, &Shard<B>) -> L,
+    ) -> Result<Option<Step>> {
+        ensure!(!batches.is_empty(), Shape, "a step needs at least one batch");
+        self.defer_step(batches, loss, Site::here("step"))
+    }
+
+    /// Waits for the [deferred](Self::step_deferred) step, if there is one. The other forms of step do this first, and
+    /// return only its error. A [checkpoint](super::Checkpoints) needs it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`step`](Self::step).
+    pub fn finish_step(&mut self) -> Result<Option<Step>> {
+        self.finish_deferred()
+    }
+
+    /// As [`step`](Self::step), on any executor. It blocks its thread only to recover from a failure, and to exchange
+    /// data with other machines. If the future is dropped once the step has been queued, that is a
+    /// [deferred](Self::step_deferred) step.
+    #[track_caller]
+    pub fn step_async<B: Batch, L: IntoLoss>(
+        &mut self,
+        batch: &B,
+        loss: impl FnMut(&M, &Shard<B>) -> L,
+    ) -> impl Future<Output = Result<Step>> {
+        self.take_step_async(std::slice::from_ref(batch), loss, Site::here("step"))
     }
 
     /// Runs `forward` on each shard of a batch, with the replicas untracked and in evaluation mode. It returns

@@ -7,12 +7,12 @@ use crate::{DType, Result, Tensor};
 #[derive(Clone, Debug)]
 pub struct Loss {
     pub(super) value: Tensor,
-    weight: Weight,
+    /// `None` for the shard's rows.
+    weight: Option<Weight>,
 }
 
 #[derive(Clone, Debug)]
-enum Weight {
-    Rows,
+pub(super) enum Weight {
     Known(f64),
     Counted(Tensor),
 }
@@ -20,15 +20,16 @@ enum Weight {
 impl Loss {
     /// A mean over `weight` things, where that is not the shard's rows.
     pub fn weighted(mean: Tensor, weight: f64) -> Self {
-        Self { value: mean, weight: Weight::Known(weight) }
+        Self { value: mean, weight: Some(Weight::Known(weight)) }
     }
 
     /// A mean over a number of things that is counted on the device, such as `labels.ne(-100).sum_all()`.
     pub fn counted(mean: Tensor, count: &Tensor) -> Self {
-        Self { value: mean, weight: Weight::Counted(count.detach().cast(DType::F32)) }
+        Self { value: mean, weight: Some(Weight::Counted(count.detach().cast(DType::F32))) }
     }
 
-    pub(super) fn weight(&self, rows: usize) -> Result<f64> {
+    /// A count's value is checked on the device, with the step's tally.
+    pub(super) fn weight(&self, rows: usize) -> Result<Weight> {
         self.value.check()?;
         ensure!(
             self.value.numel() == 1,
@@ -36,16 +37,17 @@ impl Loss {
             "a loss must be one value, the shard's mean, not {:?}",
             self.value.shape()
         );
-        let weight = match &self.weight {
-            Weight::Rows => rows as f64,
-            Weight::Known(weight) => *weight,
-            Weight::Counted(count) => count.item::<f32>()?.into(),
-        };
-        ensure!(
-            weight.is_finite() && weight >= 0.0,
-            Invalid,
-            "a loss's weight must be finite and not negative, not {weight}"
-        );
+        let weight = self.weight.clone().unwrap_or(Weight::Known(rows as f64));
+        match &weight {
+            Weight::Known(weight) => {
+                let is_weight = weight.is_finite() && *weight >= 0.0;
+                ensure!(is_weight, Invalid, "a loss's weight must be finite and not negative, not {weight}");
+            }
+            Weight::Counted(count) => {
+                count.check()?;
+                ensure!(count.numel() == 1, Shape, "a loss's count must be one value, not {:?}", count.shape());
+            }
+        }
         Ok(weight)
     }
 }
@@ -69,7 +71,7 @@ impl sealed::IntoLoss for Loss {
 
 impl sealed::IntoLoss for Tensor {
     fn into_loss(self) -> Result<Loss> {
-        Ok(Loss { value: self, weight: Weight::Rows })
+        Ok(Loss { value: self, weight: None })
     }
 }
 

@@ -14,13 +14,18 @@ mod loader;
 mod loss;
 #[cfg(feature = "mpi")]
 mod mpi;
-mod norm;
 mod optimizer;
 mod params;
+mod receipt;
 mod recovery;
 mod replica;
 mod schedule;
 mod sharding;
+mod stepping;
+mod tally;
+mod timing;
+mod verdict;
+mod worker;
 
 pub use algorithms::{AdamW, Sgd};
 pub use batch::{Batch, Shard};

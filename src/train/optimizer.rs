@@ -8,11 +8,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::algorithms::Algorithm;
-use super::norm::{Finding, Inspection, clipping};
 use super::params::Trainable;
+use super::receipt::Receipt;
+use super::verdict::{self, nothing_of};
 use super::{AdamW, ParamGroup, Schedule, Sgd};
-use crate::actors::Pending;
-use crate::devices::HostBuffer;
 use crate::error::{Site, ensure, error};
 use crate::nn::{Module, Param, ParamId};
 use crate::{DType, Device, Gradients, Result, Tensor};
@@ -45,6 +44,16 @@ pub struct Optimizer {
     pub(super) clip_norm: Option<f64>,
     updates: u64,
     state: HashMap<ParamId, State>,
+    unfinished: Option<Unfinished>,
+}
+
+/// A step that has been queued, and not confirmed.
+#[derive(Clone, Debug)]
+struct Unfinished {
+    /// One for each device of the model.
+    updates: Vec<Queued>,
+    /// Of the parameters, in the order of their sums of squares.
+    names: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -73,9 +82,10 @@ pub(super) const NO_GRADIENTS: &str =
 pub(super) type ByParam = BTreeMap<ParamId, Tensor>;
 
 /// A step that has been queued on one device.
+#[derive(Clone, Debug)]
 pub(super) struct Queued {
     params: Vec<ParamId>,
-    receipt: Pending<HostBuffer>,
+    pub receipt: Receipt,
 }
 
 impl Optimizer {
@@ -86,7 +96,7 @@ impl Optimizer {
 
     fn of(algorithm: Algorithm) -> Self {
         let (schedule, groups, clip_norm, updates, state) = Default::default();
-        Self { algorithm, first_rate: algorithm.rate(), schedule, groups, clip_norm, updates, state }
+        Self { algorithm, first_rate: algorithm.rate(), schedule, groups, clip_norm, updates, state, unfinished: None }
     }
 
     /// Multiplies the learning rate by the schedule's factor, at each update.
@@ -110,7 +120,7 @@ impl Optimizer {
 
     /// The learning rate of the next step, with the schedule's factor.
     pub fn learning_rate(&self) -> f64 {
-        self.algorithm.rate() * self.schedule.factor(self.updates)
+        self.algorithm.rate() * self.schedule.factor(self.updates + u64::from(self.unfinished.is_some()))
     }
 
     /// Sets the learning rate of the steps to come, which any schedule then multiplies.
@@ -170,48 +180,120 @@ impl Optimizer {
     /// and the optimizer are then unchanged.
     #[track_caller]
     pub fn step(&mut self, model: &mut impl Module, grads: &Gradients) -> Result<()> {
-        let (params, mut found) = (Trainable::all(model)?, Vec::new());
+        self.step_deferred(model, grads)?;
+        self.finish_step()
+    }
+
+    /// Queues a [`step`](Self::step), and waits only for the deferred step before it. A loop of these keeps a GPU busy,
+    /// because each forward pass is queued while the last step still runs. End it with [`finish_step`](Self::finish_step).
+    ///
+    /// ```
+    /// # use consort::{Device, Tensor, nn::Linear, train::{Optimizer, Sgd}};
+    /// # let (mut model, x) = (Linear::new(3, 1, Device::default()), Tensor::randn([8, 3], Device::default()));
+    /// let mut optimizer = Optimizer::new(Sgd::new(0.1));
+    /// for _ in 0..10 {
+    ///     let grads = model.forward(&x).abs().mean_all().backward()?;
+    ///     optimizer.step_deferred(&mut model, &grads)?;
+    /// }
+    /// optimizer.finish_step()?;
+    /// # Ok::<(), consort::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the step before failed, or this one cannot be queued. These gradients are then not applied.
+    #[track_caller]
+    pub fn step_deferred(&mut self, model: &mut impl Module, grads: &Gradients) -> Result<()> {
+        self.finish_step()?;
+        self.start(model, grads, Site::here("step"))
+    }
+
+    /// As [`step`](Self::step), on any executor. If the future is dropped once the step has been queued, that is a
+    /// [deferred](Self::step_deferred) step.
+    #[track_caller]
+    pub fn step_async<M: Module>(&mut self, model: &mut M, grads: &Gradients) -> impl Future<Output = Result<()>> {
+        let site = Site::here("step");
+        async move {
+            self.finish_step_async().await?;
+            self.start(model, grads, site)?;
+            self.finish_step_async().await
+        }
+    }
+
+    /// Waits for the [deferred](Self::step_deferred) step, if there is one.
+    ///
+    /// # Errors
+    ///
+    /// As for [`step`](Self::step).
+    pub fn finish_step(&mut self) -> Result<()> {
+        let Some(Unfinished { updates, names }) = self.unfinished.take() else { return Ok(()) };
+        let before = self.updates;
+        let verdicts: Vec<_> = updates.iter().map(|update| self.confirm(update)).collect();
+        self.updates = self.updates.min(before + 1);
+        match &verdicts.into_iter().collect::<Result<Vec<_>>>()?[0][..] {
+            [] => Ok(()),
+            [_, squares @ ..] => verdict::norm(squares, &names).map(drop).map_err(|cause| error!(NonFinite, "{cause}")),
+        }
+    }
+
+    async fn finish_step_async(&mut self) -> Result<()> {
+        for update in self.unfinished.iter().flat_map(|step| &step.updates) {
+            let _ = update.receipt.get().await;
+        }
+        self.finish_step()
+    }
+
+    #[track_caller]
+    fn start(&mut self, model: &mut impl Module, grads: &Gradients, site: Site) -> Result<()> {
+        let params = Trainable::all(model)?;
         self.check(&params)?;
-        for param in &params {
+        let mut by_device = BTreeMap::<Device, Vec<(Trainable, Tensor)>>::new();
+        for param in params {
             let parts = param.leaves.iter().filter_map(|&leaf| grads.of_leaf(leaf));
             parts.clone().try_for_each(|grad| grad.queued().map_err(crate::Error::report))?;
-            found.extend(parts.cloned().reduce(|total, grad| total + grad).map(|grad| (param, grad)));
+            if let Some(grad) = parts.cloned().reduce(|total, grad| total + grad) {
+                by_device.entry(grad.device()).or_default().push((param, grad));
+            }
         }
-        ensure!(!found.is_empty(), Autograd, "{NO_GRADIENTS}");
-        let (factor, mut by_device) = (self.clipping(&found)?, BTreeMap::<Device, ByParam>::new());
-        for (param, grad) in found {
-            let grad = if factor == 1.0 { grad } else { grad.cast(DType::F32) * factor };
-            by_device.entry(grad.device()).or_default().insert(param.id, grad);
+        ensure!(!by_device.is_empty(), Autograd, "{NO_GRADIENTS}");
+        // No one instruction sees all the gradients of a model that spans devices, so a verdict joins them.
+        let verdict = (self.clip_norm.is_some() || by_device.len() > 1).then(|| self.verdict(&by_device));
+        let (mut updates, mut names) = (Vec::new(), Vec::new());
+        for (device, grads) in by_device {
+            let mut by_param = ByParam::new();
+            for (param, grad) in grads {
+                names.push(param.name);
+                by_param.insert(param.id, grad);
+            }
+            updates.push(self.queue(model, by_param, verdict.as_ref().map(|verdict| verdict.to(device)), site));
         }
-        if by_device.len() > 1 {
-            // No one instruction sees the gradients of a model that spans devices.
-            by_device.values().flat_map(ByParam::values).try_for_each(|x| x.wait())?;
-        }
-        let mut queued = Vec::new();
-        for grads in by_device.into_values() {
-            queued.push(self.queue(model, grads));
-        }
-        let updates = self.updates;
-        let outcome = queued.into_iter().map(|step| self.confirm(step)).fold(Ok(()), Result::and);
-        self.updates = self.updates.min(updates + 1);
-        outcome
+        self.unfinished = Some(Unfinished { updates, names });
+        Ok(())
     }
 
-    fn clipping(&self, grads: &[(&Trainable, Tensor)]) -> Result<f64> {
-        if self.clip_norm.is_none() {
-            return Ok(1.0);
-        }
-        let mut inspection = Inspection::new(true);
-        grads.iter().for_each(|(_, grad)| inspection.add(grad));
-        match inspection.conclude(|| grads.iter().map(|(param, grad)| (&*param.name, grad.clone())))? {
-            Finding::Finite(norm) => Ok(clipping(norm, self.clip_norm)),
-            Finding::NotFinite(name) => Err(error!(NonFinite, "the gradient of {name} is not finite")),
-        }
+    /// The factor of the gradients, and then their sums of squares. Unless it clips, it looks at none of their values.
+    fn verdict(&self, by_device: &BTreeMap<Device, Vec<(Trainable, Tensor)>>) -> Tensor {
+        let home = *by_device.keys().next().expect("some parameter has a gradient");
+        let measured = |(_, grad): &(_, Tensor)| if self.clip_norm.is_some() { grad.clone() } else { nothing_of(grad) };
+        let squares = by_device.values().map(|grads| grads.iter().map(measured).collect::<Vec<_>>());
+        let squares = Tensor::cat(&squares.map(|grads| Tensor::sum_squares(&grads).to(home)).collect::<Vec<_>>(), 1);
+        let one = Tensor::ones([1], DType::F32, home);
+        let factor = verdict::factor(&squares, one, self.clip_norm, &verdict::are_finite(&squares));
+        Tensor::cat(&[factor, squares.reshape(squares.numel())], 0)
     }
 
-    /// `grads` are on one device.
+    /// `grads` and the verdict are on one device.
     #[track_caller]
-    pub(super) fn queue(&mut self, model: &mut impl Module, grads: ByParam) -> Queued {
+    pub(super) fn queue(
+        &mut self,
+        model: &mut impl Module,
+        grads: ByParam,
+        verdict: Option<Tensor>,
+        site: Site,
+    ) -> Queued {
+        if let Some(verdict) = verdict.as_ref().filter(|_| grads.is_empty()) {
+            return Queued { params: Vec::new(), receipt: Receipt::of(verdict, site) };
+        }
         let mut places = BTreeMap::<ParamId, (Algorithm, Vec<&mut Param>)>::new();
         for (name, param) in model.parameters_mut().into_iter().filter(|(_, param)| grads.contains_key(&param.id())) {
             places.entry(param.id()).or_insert_with(|| (self.settings(&name), Vec::new())).1.push(param);
@@ -231,22 +313,25 @@ impl Optimizer {
             inputs.extend(state.tensors.drain(..).map(|tensor| tensor.to(grad.device())));
             rules.push(rule);
         }
-        let (updated, receipt) = Tensor::update(rules.clone(), inputs, &grads.into_values().collect::<Vec<_>>());
+        let grads: Vec<Tensor> = grads.into_values().collect();
+        let (updated, receipt) = Tensor::update(rules.clone(), inputs, &grads, verdict.as_ref());
         let mut updated = updated.into_iter();
         for ((id, (_, ties)), rule) in places.iter_mut().zip(rules) {
             let weights = Param::leaf(&updated.next().expect("one for each parameter"), true);
             ties.iter_mut().for_each(|param| param.value = weights.clone());
             self.state.entry(*id).or_default().tensors.extend(updated.by_ref().take(rule.tensors() - 1));
         }
-        Queued { params: places.into_keys().collect(), receipt: receipt.probe(Site::here("step")) }
+        Queued { params: places.into_keys().collect(), receipt: Receipt::of(&receipt, site) }
     }
 
-    /// Waits for a step, and counts it if it happened.
-    pub(super) fn confirm(&mut self, step: Queued) -> Result<()> {
-        step.receipt.wait_regardless()?;
-        step.params.into_iter().for_each(|id| self.state.entry(id).or_default().steps += 1);
-        self.updates += 1;
-        Ok(())
+    /// Waits for a step, and counts it if it happened. Returns its verdict, which is empty if it had none.
+    pub(super) fn confirm(&mut self, step: &Queued) -> Result<Vec<f32>> {
+        let verdict = step.receipt.wait()?;
+        if !verdict.first().is_some_and(|&factor| factor < 0.0) {
+            step.params.iter().for_each(|&id| self.state.entry(id).or_default().steps += 1);
+            self.updates += 1;
+        }
+        Ok(verdict)
     }
 
     /// A copy with its state on another device.

@@ -1,6 +1,6 @@
 //! One device's copy of a model and its optimizer.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use super::Optimizer;
 use super::sharding::Share;
@@ -36,12 +36,19 @@ impl<M: Module + Clone> Replica<M> {
 
     /// The model with its weights rounded to `dtype`. They are leaves, so each gradient is whole as early as it can be.
     pub(super) fn rounded(&self, dtype: DType) -> M {
-        let (mut model, mut rounded) = (self.model.clone(), HashMap::new());
-        for (_, param) in model.parameters_mut().into_iter().filter(|(_, param)| param.dtype().is_float()) {
-            let round = || match param.scheme() {
-                Some(_) => param.detach(),
-                None if param.is_frozen() => param.cast(dtype),
-                None => param.detach().cast(dtype).requires_grad(),
+        let mut model = self.model.clone();
+        let mut params = model.parameters_mut();
+        params.retain(|(_, param)| param.dtype().is_float());
+        let wider = params.iter().filter(|(_, param)| param.scheme().is_none() && param.dtype() != dtype);
+        let wider: BTreeMap<_, &Tensor> = wider.map(|(_, param)| (param.id(), &param.value)).collect();
+        let converted = Tensor::cast_all(&wider.values().copied().collect::<Vec<_>>(), dtype);
+        let mut converted: BTreeMap<_, Tensor> = wider.into_keys().zip(converted).collect();
+
+        let mut rounded = BTreeMap::new();
+        for (_, param) in params {
+            let round = || {
+                let value = converted.remove(&param.id()).unwrap_or_else(|| param.detach());
+                if param.scheme().is_some() || param.is_frozen() { value } else { value.requires_grad() }
             };
             param.value = rounded.entry(param.id()).or_insert_with(round).clone();
         }

@@ -24,7 +24,7 @@ fn a_traced_run_trains_alike_and_is_summarized() {
     let calls = |table: &str, name: &str| {
         summary[table].as_array().unwrap().iter().find(|row| row["name"] == name).unwrap()["calls"].clone()
     };
-    assert_eq!([calls("operations", "optimizer step"), calls("spans", "step > all_reduce > broadcast")], [12, 12]);
+    assert_eq!([calls("operations", "optimizer step"), calls("spans", "step > all_reduce > broadcast")], [12, 24]);
     let text = String::from_utf8(consort(folder.path(), "profile run.json.gz --html page.html").stdout).unwrap();
     for part in ["cpu:1", "Starved", "conv2d backward", "GFLOP/s", "all_reduce", "models.rs:", "At the peak of cpu:0"] {
         assert!(text.contains(part), "{text}");

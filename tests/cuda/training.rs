@@ -34,7 +34,10 @@ fn two_gpus_learn_the_digits() {
 fn losses_are_the_cpus_on_every_path_and_a_slower_one_is_warned_of_once() {
     let (want, ..) = train("", "--model cnn --steps 4 --devices cpu");
     for (options, warned) in [
-        ("", &[][..]),
+        ("--without cublaslt", &["libcublasLt"][..]),
+        ("--inject cublaslt-wrong", &["cuBLASLt fails its check"]),
+        ("--inject cublaslt-declines", &["cuBLASLt has no algorithm"]),
+        ("", &[]),
         ("--no-contraction --inject no-peer-access", &[]),
         ("--without nccl", &["libnccl.so.2"]),
         ("--without nccl --inject no-peer-access", &["libnccl.so.2"]),
@@ -45,7 +48,9 @@ fn losses_are_the_cpus_on_every_path_and_a_slower_one_is_warned_of_once() {
         let (got, _, warnings) =
             train(&format!("--gpus 3 {options}"), "--model cnn --steps 4 --devices cuda:0,cuda:1,cuda:2");
         assert_close(&got, &want);
-        assert_mentions(&warnings, warned);
+        // The emulator has no cuDNN.
+        let warned = [warned, &["libcudnn"]].concat();
+        assert_mentions(&warnings, &warned);
         assert_eq!(warnings.lines().count(), warned.len(), "{options}: {warnings}");
     }
 }
@@ -61,8 +66,8 @@ fn ranks_with_different_numbers_of_gpus_follow_the_cpu() {
     let loss = |line: &str| line.parse::<Value>().unwrap()["loss"].as_f64();
     let losses: Vec<f64> = stdout(&output).lines().filter_map(loss).collect();
     assert_close(&losses, &train("", "--steps 4 --devices cpu").0);
-    // The communicator's test, and then one bucket in each step.
-    assert_eq!(column(&std::fs::read_to_string(&stats).unwrap(), "collectives"), [5, 5, 0]);
+    // The communicator's test, and then one bucket and the tally in each step.
+    assert_eq!(column(&std::fs::read_to_string(&stats).unwrap(), "collectives"), [9, 9, 0]);
 }
 
 type Batch = (Tensor, Tensor);
@@ -102,11 +107,12 @@ fn a_steady_step_keeps_its_gradients_off_the_host() {
         step();
         let [to_host, from_host, to_peers, _, waits]: [u64; 5] = step();
         let gradient_bytes = 3 * 601 * 600 * 4;
+        let tally_bytes = 4 * (3 + 2 * 6);
         assert!(to_host <= 4 << 10, "{to_host}");
         assert_eq!(from_host, 2 * 2 * 600 * 4, "only the shard is uploaded");
-        assert!(to_peers.abs_diff(gradient_bytes * 4 / 3) < 100, "{to_peers}");
+        assert!(to_peers.abs_diff(gradient_bytes * 4 / 3) <= 2 * tally_bytes, "{to_peers}");
         // Reading the stats waits five times.
-        assert!(options.contains("nccl") || waits - 5 <= 4, "{waits}");
+        assert!(options.contains("nccl") || waits - 5 == 1, "{waits}");
     });
 }
 
@@ -117,8 +123,9 @@ fn buckets_are_25_mib_after_a_small_first_one() {
         let before = calls().len();
         trainer.step(&batch(2, 512), loss).unwrap();
         let sums = calls().into_iter().skip(before).filter(|call| call.gpu == 0 && call.name == "all-reduce");
-        let layers: Vec<f64> = sums.map(|call| call.detail.parse::<f64>().unwrap() / (513.0 * 512.0 * 4.0)).collect();
-        assert_eq!(layers, [1.0, 25.0, 4.0]);
+        let (layer, tally) = (513 * 512 * 4, 4 * (3 + 2 * 60));
+        let bytes: Vec<usize> = sums.map(|call| call.detail.parse().unwrap()).collect();
+        assert_eq!(bytes, [layer, 25 * layer, 4 * layer, tally]);
     });
 }
 

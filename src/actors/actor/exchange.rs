@@ -1,6 +1,7 @@
-//! The tasks that are not instructions: reads, the two halves of a transfer, and barriers.
+//! The tasks that are not instructions: reads, timestamps, the two halves of a transfer, and barriers.
 
 use std::slice::from_ref;
+use std::time::Instant;
 
 use super::call::ExtraWork;
 use super::executor::Executor;
@@ -28,6 +29,13 @@ pub(super) fn run<E: Engine>(
         Message::ReadItem(input, reply) => {
             let item = attempt(actor, id, &origin, from_ref(&input), |executor| executor.read_item(&input));
             answer_with(actor, input, item, reply, origin, record);
+        }
+        Message::Timestamp(input, reply) => {
+            actor.executor.slots.release(input.slot);
+            let stamp = Box::new(move || reply.send(Ok(Instant::now())));
+            if let Some(stamp) = actor.executor.engine.notify(stamp) {
+                actor.executor.fence(|_| stamp());
+            }
         }
         Message::Send(export) => {
             let inputs = from_ref(&export.input);

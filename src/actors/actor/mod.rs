@@ -122,7 +122,7 @@ fn worth_showing<E: Engine>(actor: &Actor<E>, id: TaskId) -> Option<Current> {
         Message::Run(Instruction { op, outputs, .. }, _) => !op.is_elementwise() || is_costly(outputs[0].meta.bytes),
         Message::Read(input, _) | Message::ReadItem(input, _) => is_costly(actor.executor.slots.bytes(input.slot)),
         Message::Send(_) | Message::Receive(_) => true,
-        Message::Barrier(..) => false,
+        Message::Barrier(..) | Message::Timestamp(..) => false,
     };
     shows.then(|| Current { site: origin.site, owner: origin.caller.owner, began: Instant::now() })
 }

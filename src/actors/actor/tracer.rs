@@ -157,7 +157,7 @@ impl Tracer {
                 record.through_host =
                     matches!(export.to, Destination::Device(to) if devices::crosses_host(record.device, to));
             }
-            Message::Barrier(..) => record.kind = "barrier",
+            Message::Barrier(..) | Message::Timestamp(..) => record.kind = "barrier",
         }
         record.began = now();
         record

@@ -4,13 +4,14 @@
 
 use std::ops::Range;
 
+use super::generate::dropout_factors;
 use super::matrix::{self, Matrix, MatrixMut};
 use super::simd::vectorized;
 use super::view::{Out, Scratch, Values, View};
 use super::{lanes, pool, softmax};
-use crate::Result;
 use crate::devices::interrupt;
 use crate::ops::{AttentionOp, Layout};
+use crate::{DType, Result};
 
 const BLOCK: usize = 64;
 
@@ -66,19 +67,33 @@ impl<'a> Problem<'a> {
         if self.settings.causal { (self.keys + query + 1).saturating_sub(self.queries) } else { self.keys }
     }
 
-    /// How much each of these queries attends to each key that the last of them sees.
-    fn weights(&self, head: usize, queries: Range<usize>) -> Result<(Scratch<f32>, usize)> {
+    /// The index among all the scores of a query's first.
+    fn first_score(&self, head: usize, query: usize) -> usize {
+        (head * self.queries + query) * self.keys
+    }
+
+    /// How much each of these queries attends to each key that the last of them sees. It also writes the log-sum-exp of
+    /// each one's scores.
+    fn weights(&self, head: usize, queries: Range<usize>, log_sums: &mut [f32]) -> Result<(Scratch<f32>, usize)> {
         let seen = self.visible(queries.end - 1);
         let (mut weights, mut added) =
             (Scratch::new(queries.len() * seen)?, Scratch::new(self.mask.map_or(0, |_| seen))?);
         let (query, key) =
             (self.query.head(head).rows(queries.clone()), self.key.head(head / self.sharing).rows(0..seen));
         MatrixMut::dense(&mut weights, queries.len(), seen).product(query, key.t(), self.settings.scale, false);
-        for (query, row) in queries.zip(weights.chunks_mut(seen.max(1))) {
+        log_sums.fill(0.0);
+        for ((query, row), log_sum) in queries.zip(weights.chunks_mut(seen.max(1))).zip(log_sums) {
             let (row, hidden) = row.split_at_mut(self.visible(query));
             hidden.fill(0.0);
             if let Some((mask, layout)) = &self.mask {
-                mask.with_layout(layout).read((head * self.queries + query) * self.keys, &mut added);
+                mask.with_layout(layout).read(self.first_score(head, query), &mut added);
+                if mask.dtype == DType::Bool {
+                    vectorized!(lanes::edit(&mut added, [], |sees, []| if sees == 0.0 {
+                        f32::NEG_INFINITY
+                    } else {
+                        0.0
+                    }));
+                }
                 vectorized!(lanes::edit(row, [&added], |score, [added]| score + added));
             }
             vectorized! {
@@ -86,68 +101,99 @@ impl<'a> Problem<'a> {
                 if peak == f32::NEG_INFINITY && !row.iter().any(|score| score.is_nan()) {
                     row.fill(0.0);
                 } else {
-                    softmax::normalize(row, peak);
+                    *log_sum = peak + softmax::normalize(row, peak).ln();
                 }
             }
         }
         Ok((weights, seen))
     }
+
+    /// What dropout multiplies those weights by, if there is any.
+    fn factors(&self, head: usize, queries: Range<usize>, seen: usize) -> Result<Option<Scratch<f32>>> {
+        let Some(dropout) = &self.settings.dropout else { return Ok(None) };
+        let mut factors = Scratch::new(queries.len() * seen)?;
+        for (query, row) in queries.zip(factors.chunks_mut(seen.max(1))) {
+            dropout_factors(dropout, self.first_score(head, query), row);
+        }
+        Ok(Some(factors))
+    }
 }
 
-pub(super) fn forward(settings: AttentionOp, inputs: &[View], out: &mut Out) -> Result<()> {
-    let (problem, width) = (Problem::new(settings, inputs)?, out.shape[3]);
-    let mut out = out.staged::<f32>()?;
-    let blocks = out.chunks_mut(problem.queries * width).enumerate().flat_map(|(head, out)| {
-        MatrixMut::dense(out, problem.queries, width).tiles([BLOCK, width]).map(move |tile| (head, tile))
+fn drop_out(values: &mut [f32], factors: Option<&[f32]>) {
+    if let Some(factors) = factors {
+        vectorized!(lanes::edit(values, [factors], |value, [factor]| value * factor));
+    }
+}
+
+/// The matrix of each head of each sample, in values that lie as `[batch, length, heads, width]`.
+fn heads(values: &mut [f32], [batch, length, heads, width]: [usize; 4]) -> Vec<MatrixMut<'_>> {
+    if values.is_empty() {
+        return (0..batch * heads).map(|_| MatrixMut::dense(&mut [], length, width)).collect();
+    }
+    MatrixMut::dense(values, batch * length, heads * width).tiles([length, width]).map(|(head, ..)| head).collect()
+}
+
+pub(super) fn forward(settings: AttentionOp, inputs: &[View], outputs: &mut [Out]) -> Result<()> {
+    let [out, log_sums] = outputs else { unreachable!("attention has two outputs") };
+    let (problem, shape @ [_, _, _, width]) = (Problem::new(settings, inputs)?, out.shape.array());
+    let (mut out, mut log_sums) = (out.staged::<f32>()?, log_sums.staged::<f32>()?);
+    let heads = heads(&mut out, shape).into_iter().zip(log_sums.chunks_mut(problem.queries)).enumerate();
+    let blocks = heads.flat_map(|(head, (out, log_sums))| {
+        out.tiles([BLOCK, width]).zip(log_sums.chunks_mut(BLOCK)).map(move |block| (head, block))
     });
-    pool::try_for_each(problem.work, blocks, |(head, (mut out, queries, _))| {
-        let (weights, seen) = problem.weights(head, queries.clone())?;
+    pool::try_for_each(problem.work, blocks, |(head, ((mut out, queries, _), log_sums))| {
+        let (mut weights, seen) = problem.weights(head, queries.clone(), log_sums)?;
+        drop_out(&mut weights, problem.factors(head, queries.clone(), seen)?.as_deref());
         let value = problem.value.head(head / problem.sharing).rows(0..seen);
         out.product(Matrix::dense(&weights, queries.len(), seen), value, 1.0, false);
         Ok(())
     })
 }
 
+/// The weights are computed from the scores alone. A log-sum-exp would lose them where a mask adds a huge number to all.
 pub(super) fn backward(settings: AttentionOp, grad: View, inputs: &[View], outputs: &mut [Out]) -> Result<()> {
-    let (problem, grad) = (Problem::new(settings, inputs)?, Heads::new(grad)?);
+    let by_head = grad.layout.transpose(1, 2);
+    let (problem, grad) = (Problem::new(settings, inputs)?, Heads::new(grad.with_layout(&by_head))?);
     let ([batch, shared, keys, width], value_width) = (inputs[1].shape().array(), inputs[2].shape()[3]);
     let mut staged = outputs.iter_mut().map(Out::staged::<f32>).collect::<Result<Vec<_>>>()?;
+    staged[1..].iter_mut().for_each(|total| total.fill(0.0));
+    let [query_grad, key_grad, value_grad, rest @ ..] = &mut staged[..] else { unreachable!("it has three gradients") };
     // A task is one key head, so that it alone adds to that head's gradients.
-    let mut tasks: Vec<[&mut [f32]; 4]> = (0..batch * shared).map(|_| Default::default()).collect();
-    for (output, values) in staged.iter_mut().enumerate().filter(|(_, values)| !values.is_empty()) {
-        let len = values.len() / (batch * shared);
-        tasks.iter_mut().zip(values.chunks_mut(len)).for_each(|(task, part)| task[output] = part);
-    }
-    pool::try_for_each(problem.work.saturating_mul(3), tasks.into_iter().enumerate(), |(number, parts)| {
-        let [query_grad, key_grad, value_grad, score_grad] = parts;
-        [&mut *key_grad, &mut *value_grad, &mut *score_grad].into_iter().for_each(|part| part.fill(0.0));
+    let query_grads = heads(query_grad, [batch, problem.queries, shared, problem.sharing * width]);
+    let key_grads = heads(key_grad, [batch, keys, shared, width]);
+    let value_grads = heads(value_grad, [batch, keys, shared, value_width]);
+    let score_grads = rest.iter_mut().flat_map(|all| all.chunks_mut(problem.first_score(problem.sharing, 0).max(1)));
+    let score_grads = score_grads.chain(std::iter::repeat_with(Default::default));
+    let tasks = query_grads.into_iter().zip(key_grads).zip(value_grads).zip(score_grads).collect::<Vec<_>>();
+    pool::try_for_each(problem.work.saturating_mul(3), tasks.into_iter().enumerate(), |(number, grads)| {
+        let (((mut query_grad, mut key_grad), mut value_grad), score_grad) = grads;
         for member in 0..problem.sharing {
             let head = number * problem.sharing + member;
             for queries in problem.blocks() {
                 interrupt::give_way()?;
-                let (weights, seen) = problem.weights(head, queries.clone())?;
-                let (rows, first) = (queries.len(), member * problem.queries + queries.start);
-                let (grad, query) = (grad.head(head).rows(queries.clone()), problem.query.head(head).rows(queries));
-                let (key, value) = (problem.key.head(number).rows(0..seen), problem.value.head(number).rows(0..seen));
+                let rows = queries.len();
+                let (mut weights, seen) = problem.weights(head, queries.clone(), &mut [0.0; BLOCK])?;
+                let factors = problem.factors(head, queries.clone(), seen)?;
+                let [grad, query] = [&grad, &problem.query].map(|x| x.head(head).rows(queries.clone()));
+                let [key, value] = [&problem.key, &problem.value].map(|x| x.head(number).rows(0..seen));
+
                 let mut scores = Scratch::new(rows * seen)?;
                 MatrixMut::dense(&mut scores, rows, seen).product(grad, value.t(), 1.0, false);
-                for (row, (scores, weights)) in
-                    (first..).zip(scores.chunks_mut(seen.max(1)).zip(weights.chunks(seen.max(1))))
-                {
+                drop_out(&mut scores, factors.as_deref());
+                let pairs = scores.chunks_mut(seen.max(1)).zip(weights.chunks(seen.max(1)));
+                for (query, (scores, weights)) in queries.clone().zip(pairs) {
                     vectorized!(softmax::pull_back(scores, weights));
                     if !score_grad.is_empty() {
-                        score_grad[row * keys..][..seen].copy_from_slice(scores);
+                        score_grad[problem.first_score(member, query)..][..seen].copy_from_slice(scores);
                     }
                 }
+                drop_out(&mut weights, factors.as_deref());
+
                 let (weights, scores) = (Matrix::dense(&weights, rows, seen), Matrix::dense(&scores, rows, seen));
-                MatrixMut::dense(&mut query_grad[first * width..], rows, width).product(
-                    scores,
-                    key,
-                    settings.scale,
-                    false,
-                );
-                MatrixMut::dense(key_grad, seen, width).product(scores.t(), query, settings.scale, true);
-                MatrixMut::dense(value_grad, seen, value_width).product(weights.t(), grad, 1.0, true);
+                let columns = member * width..(member + 1) * width;
+                query_grad.part(queries, columns).product(scores, key, settings.scale, false);
+                key_grad.part(0..seen, 0..width).product(scores.t(), query, settings.scale, true);
+                value_grad.part(0..seen, 0..value_width).product(weights.t(), grad, 1.0, true);
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Tensors made from nothing: constants, ramps and random numbers.
+//! Tensors made from nothing: constants, ramps and random numbers; and dropout.
 
 use std::f32::consts::TAU;
 
@@ -6,10 +6,10 @@ use bytemuck::cast_slice_mut;
 
 use super::number::{Stored, with_stored};
 use super::simd::vectorized;
-use super::view::Out;
-use super::{math, pool};
+use super::view::{Out, View};
+use super::{lanes, math, pool};
 use crate::Result;
-use crate::ops::{Distribution, Draw, Scalar, philox};
+use crate::ops::{Distribution, Draw, Dropout, Scalar, philox};
 
 /// Philox blocks computed together.
 const BLOCKS: usize = 64;
@@ -48,9 +48,7 @@ pub(super) fn iota([start, step]: [Scalar; 2], out: &mut Out) -> Result<()> {
 
 pub(super) fn random(draw: &Draw, out: &mut Out) -> Result<()> {
     match draw.distribution {
-        Distribution::Uniform => sample(draw, &mut out.staged()?, |[a, b, c, d]| {
-            [philox::unit(a), philox::unit(b), philox::unit(c), philox::unit(d)]
-        }),
+        Distribution::Uniform => sample(draw, &mut out.staged()?, uniform),
         Distribution::Normal => sample(
             draw,
             &mut out.staged()?,
@@ -68,6 +66,26 @@ pub(super) fn random(draw: &Draw, out: &mut Out) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn dropout(dropout: &Dropout, x: View, out: &mut Out) -> Result<()> {
+    let x = x.dense::<f32>()?;
+    in_pieces(&mut out.staged()?, 8, |first, out| {
+        dropout_factors(dropout, first, out);
+        vectorized!(lanes::edit(out, [&x[first..]], |factor, [x]| x * factor));
+    });
+    Ok(())
+}
+
+/// What dropout multiplies each element by, from the one with the index `first` on.
+pub(super) fn dropout_factors(&Dropout { draw, probability, scale }: &Dropout, first: usize, out: &mut [f32]) {
+    sample_from(&draw, first, out, &uniform);
+    vectorized!(lanes::edit(out, [], |value, []| if value >= probability { scale } else { 0.0 }));
+}
+
+#[inline(always)]
+fn uniform([a, b, c, d]: [u32; 4]) -> [f32; 4] {
+    [philox::unit(a), philox::unit(b), philox::unit(c), philox::unit(d)]
+}
+
 #[inline(always)]
 fn box_muller(a: u32, b: u32) -> [f32; 2] {
     let (radius, angle) = ((-2.0 * math::log(1.0 - philox::unit(a))).sqrt(), TAU * philox::unit(b));
@@ -80,20 +98,28 @@ fn sample<T: Stored + Default, const N: usize>(
     out: &mut [T],
     elements: impl Fn([u32; 4]) -> [T; N] + Sync,
 ) {
-    in_pieces(out, 8, |first, mut out| {
-        let mut index = draw.offset + first as u64;
-        let mut values = [[T::default(); N]; BLOCKS];
-        while !out.is_empty() {
-            vectorized! {
-                let [a, b, c, d] = philox::blocks::<BLOCKS>(draw.key, draw.counter, index / N as u64);
-                for (i, values) in values.iter_mut().enumerate() {
-                    *values = elements([a[i], b[i], c[i], d[i]]);
-                }
+    in_pieces(out, 8, |first, out| sample_from(draw, first, out, &elements));
+}
+
+/// As [`sample`], on this thread, from the element with the index `first` on.
+fn sample_from<T: Stored + Default, const N: usize>(
+    draw: &Draw,
+    first: usize,
+    mut out: &mut [T],
+    elements: &impl Fn([u32; 4]) -> [T; N],
+) {
+    let mut index = draw.offset + first as u64;
+    let mut values = [[T::default(); N]; BLOCKS];
+    while !out.is_empty() {
+        vectorized! {
+            let [a, b, c, d] = philox::blocks::<BLOCKS>(draw.key, draw.counter, index / N as u64);
+            for (i, values) in values.iter_mut().enumerate() {
+                *values = elements([a[i], b[i], c[i], d[i]]);
             }
-            let values = &values.as_flattened()[(index % N as u64) as usize..];
-            let (filled, rest) = out.split_at_mut(values.len().min(out.len()));
-            filled.copy_from_slice(&values[..filled.len()]);
-            (index, out) = (index + filled.len() as u64, rest);
         }
-    });
+        let values = &values.as_flattened()[(index % N as u64) as usize..];
+        let (filled, rest) = out.split_at_mut(values.len().min(out.len()));
+        filled.copy_from_slice(&values[..filled.len()]);
+        (index, out) = (index + filled.len() as u64, rest);
+    }
 }

@@ -187,18 +187,23 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
             CustomKernel::Cpu(kernel) => custom::run(&**kernel, x, outputs),
             CustomKernel::Gpu(..) => unreachable!("a GPU's kernel is queued only on a GPU"),
         },
+        Op::CastAll(_) => {
+            let mut pairs = x.iter().zip(outputs).filter(|(_, out)| !out.bytes.is_empty());
+            pairs.try_for_each(|(&x, out)| elementwise::cast(x, out))
+        }
+        Op::Dropout(dropout) => generate::dropout(dropout, x[0], out),
         Op::PackedMatmul(product) => quant::product(*product, x[0], x[1], out),
         Op::Linear => matmul::linear(x[0], x[1], x[2], out, None),
         Op::Softmax { log } => softmax::softmax(*log, x[0], out),
         Op::SoftmaxBackward { log } => softmax::softmax_backward(*log, x[0], x[1], out),
-        Op::Norm(norm) => norm::norm(*norm, x, out),
+        Op::Norm(norm) => norm::norm(*norm, x, outputs),
         Op::NormBackward(norm) => norm::norm_backward(*norm, x, outputs),
         Op::BatchNorm { eps } => norm::batch_norm(*eps, x, outputs),
         Op::BatchNormBackward { eps } => norm::batch_norm_backward(*eps, x, outputs),
         Op::CrossEntropy { ignore } => softmax::cross_entropy(*ignore, x[0], x[1], out),
         Op::CrossEntropyBackward { ignore } => softmax::cross_entropy_backward(*ignore, x, out),
-        Op::Attention(settings) => attention::forward(*settings, x, out),
-        Op::AttentionBackward { settings, .. } => attention::backward(*settings, x[0], &x[1..], outputs),
+        Op::Attention(settings) => attention::forward(**settings, x, outputs),
+        Op::AttentionBackward { settings, .. } => attention::backward(**settings, x[0], &x[3..], outputs),
         Op::Rope(layout) => rope::rope(*layout, x, out),
         Op::Conv(conv) => conv::forward(conv, x, out, None),
         Op::ConvBackwardInput(conv, _) => conv::backward_input(conv, x[0], x[1], out),
@@ -207,6 +212,7 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
         Op::MaxPoolBackward(..) => pooling::max_pool_backward(x[0], x[1], out),
         Op::AvgPool(regions) => pooling::avg_pool(regions, x[0], out),
         Op::AvgPoolBackward(regions, _) => pooling::avg_pool_backward(regions, x[0], out),
-        Op::Update(rules) => update::update(rules, &x[x.len() - rules.len()..], outputs),
+        Op::SumSquares => update::sum_squares(x, out),
+        Op::Update(rules) => update::update(rules, x, outputs),
     }
 }

@@ -18,16 +18,26 @@ fn moments(norm: NormOp, row: &[f32]) -> (f32, f32) {
     (mean, 1.0 / (sum([row], |[x]| (x - mean) * (x - mean)) / count + norm.eps).sqrt())
 }
 
-pub(super) fn norm(norm: NormOp, inputs: &[View], out: &mut Out) -> Result<()> {
+pub(super) fn norm(norm: NormOp, inputs: &[View], outputs: &mut [Out]) -> Result<()> {
+    let [out, means, scales] = outputs else { unreachable!("a norm has three outputs") };
     let (width, x, weight) = (out.shape[1], inputs[0].dense::<f32>()?, inputs[1].dense::<f32>()?);
     let bias = inputs.get(2).map(View::dense::<f32>).transpose()?;
-    pool::for_each_row(&mut out.staged()?, width, 3 * width, |row, out| {
-        let x = &x[row * width..][..width];
-        vectorized! {
-            let (mean, scale) = moments(norm, x);
-            match &bias {
-                Some(bias) => map(out, [x, &weight, bias], |[x, weight, bias]| (x - mean) * scale * weight + bias),
-                None => map(out, [x, &weight], |[x, weight]| (x - mean) * scale * weight),
+    let (mut out, mut means, mut scales) = (out.staged::<f32>()?, means.staged::<f32>()?, scales.staged::<f32>()?);
+    let rows = pool::per_piece(3 * width);
+    let means = means.chunks_mut(rows).chain(std::iter::repeat_with(Default::default));
+    let pieces = x.chunks(rows * width).zip(out.chunks_mut(rows * width)).zip(means.zip(scales.chunks_mut(rows)));
+    pool::for_each(3 * x.len(), pieces.collect::<Vec<_>>().into_iter(), |((x, out), (means, scales))| {
+        for (row, (x, out)) in x.chunks(width).zip(out.chunks_mut(width)).enumerate() {
+            vectorized! {
+                let (mean, scale) = moments(norm, x);
+                match &bias {
+                    Some(bias) => map(out, [x, &weight, bias], |[x, weight, bias]| (x - mean) * scale * weight + bias),
+                    None => map(out, [x, &weight], |[x, weight]| (x - mean) * scale * weight),
+                }
+                scales[row] = scale;
+                if norm.centered {
+                    means[row] = mean;
+                }
             }
         }
     });
@@ -37,6 +47,7 @@ pub(super) fn norm(norm: NormOp, inputs: &[View], out: &mut Out) -> Result<()> {
 pub(super) fn norm_backward(norm: NormOp, inputs: &[View], outputs: &mut [Out]) -> Result<()> {
     let [x_grad, weight_grad] = outputs else { unreachable!("a norm has two gradients") };
     let (grad, x, weight) = (inputs[0].dense::<f32>()?, inputs[1].dense::<f32>()?, inputs[2].dense::<f32>()?);
+    let (means, scales) = (inputs[3].dense::<f32>()?, inputs[4].dense::<f32>()?);
     let [rows, width] = x_grad.shape.array();
     let part = rows.div_ceil(PARTS).max(pool::per_piece(6 * width));
     let (mut x_grad, mut partials) = (x_grad.staged::<f32>()?, Scratch::<f32>::new(rows.div_ceil(part) * width)?);
@@ -45,8 +56,8 @@ pub(super) fn norm_backward(norm: NormOp, inputs: &[View], outputs: &mut [Out]) 
         partial.fill(0.0);
         for (row, out) in (number * part..).zip(x_grad.chunks_mut(width)) {
             let (grad, x) = (&grad[row * width..][..width], &x[row * width..][..width]);
+            let (mean, scale) = (if norm.centered { means[row] } else { 0.0 }, scales[row]);
             vectorized! {
-                let (mean, scale) = moments(norm, x);
                 map(out, [x], |[x]| (x - mean) * scale);
                 edit(partial, [grad, out], |total, [grad, unit]| total + grad * unit);
                 let along = sum([grad, &weight, out], |[grad, weight, unit]| grad * weight * unit) / width as f32;

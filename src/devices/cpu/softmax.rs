@@ -10,14 +10,16 @@ use crate::Result;
 /// Cheap operations for each element of a row.
 const COST: usize = 8;
 
-/// Turns scores into probabilities, given their greatest.
+/// Turns scores into probabilities, given their greatest. Returns the sum of the exponentials.
 #[inline(always)]
-pub(super) fn normalize(row: &mut [f32], peak: f32) {
+pub(super) fn normalize(row: &mut [f32], peak: f32) -> f32 {
     for x in row.iter_mut() {
         *x = exp(*x - peak);
     }
-    let scale = 1.0 / sum([row], |[x]| x);
+    let total = sum([row], |[x]| x);
+    let scale = 1.0 / total;
     edit(row, [], |x, []| x * scale);
+    total
 }
 
 /// Turns the gradient of probabilities into that of their scores.

@@ -1,4 +1,5 @@
-//! A chain as one kernel: by itself, or as the last thing that its head's kernel does with each result.
+//! A chain as one kernel: by itself, or as the last thing that its head's kernel does with each result. A head that a
+//! library may run is left to it, and the rest is one kernel after it.
 
 use super::elementwise::{binary_formula, map_all, root, unary_formula};
 use super::gpu::Gpu;
@@ -8,7 +9,7 @@ use super::reduce::Sink;
 use super::storage::rounded;
 use super::view::View;
 use super::{conv, matmul};
-use crate::ops::{BinaryOp, Instruction, Layout, Op, Program, UnaryOp};
+use crate::ops::{BinaryOp, Instruction, Layout, Op, Program, Spec, UnaryOp};
 use crate::{DType, Result};
 
 /// A step without its number, which is passed at launch. Operands are slots of the chain's program.
@@ -67,15 +68,34 @@ pub(super) fn run(gpu: &Gpu, program: &Program, inputs: &[View], outputs: &[View
     let head = &program.steps[0];
     let x: Vec<View> = head.inputs.iter().map(|input| inputs[input.slot as usize].clone()).collect();
     let spec = head.outputs[0].meta.spec;
+    if gpu.driver.libraries().is_some() {
+        return after_head(gpu, &head.op, &x, &spec, epilogue);
+    }
     // Only this view's dtype and layout are used, since the epilogue does the storing.
     let result = View { buffer: outputs[0].buffer.clone(), dtype: spec.dtype, layout: Layout::dense(spec.shape) };
     let sink = Sink::new(&result).then(epilogue);
     match &head.op {
         Op::Matmul => matmul::matmul(gpu, &x[0], &x[1], sink),
         Op::Linear => matmul::linear(gpu, &x, sink),
-        Op::Conv(conv) => conv::forward(gpu, conv, &x, sink),
+        Op::Conv(conv) => conv::forward(gpu, conv, [&x[0], &x[1]], x.get(2), sink),
         other => unreachable!("{other:?} is no head"),
     }
+}
+
+fn after_head(gpu: &Gpu, head: &Op, inputs: &[View], spec: &Spec, mut epilogue: Epilogue) -> Result<()> {
+    // If the head's result is wanted, it goes straight to its output.
+    let result = match epilogue.output_slots.iter().position(|&slot| slot == epilogue.first_result) {
+        Some(number) => {
+            epilogue.output_slots.remove(number);
+            epilogue.outputs.remove(number)
+        }
+        None => gpu.scratch(spec.dtype, &spec.shape)?,
+    };
+    super::run(gpu, head, inputs, std::slice::from_ref(&result))?;
+    let mut kernel = gpu.kernel("chain");
+    let formula = epilogue.formula(&mut kernel);
+    epilogue.inputs.push(result);
+    map_all(kernel, &epilogue.inputs, &epilogue.outputs, move |_, inputs| formula(inputs, inputs.last().copied()))
 }
 
 impl Epilogue {

@@ -1,15 +1,27 @@
-//! Convolution, as matrix products whose factors look pixels up. The patches are never written out.
+//! Convolution, as matrix products whose factors look pixels up, so that the patches are never written out. A library
+//! for convolutions comes first, and then [`unfolded`] ones for a library of products.
 
+use super::elementwise::binary;
 use super::gpu::Gpu;
 use super::kernel::{Kernel, MAX_TURNS};
-use super::lang::{Operand, Value, fold, given, split};
-use super::matmul::{Factor, Matrices, multiply};
+use super::lang::{Operand, Value, fold, split};
+use super::matmul::{Matrices, computed, multiply};
 use super::reduce::Sink;
 use super::storage::working_type;
+use super::unfolded;
 use super::view::View;
 use crate::Result;
 use crate::error::ensure;
-use crate::ops::{Conv, Window};
+use crate::ops::{BinaryOp, Conv, Window};
+
+/// Which of the image, the weight and the output is computed from the other two. For the first two, the output stands
+/// for its gradient.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pass {
+    BackwardInput,
+    BackwardWeight,
+    Forward,
+}
 
 /// A window on an image, in a kernel. Pairs are height, then width.
 #[derive(Clone, Copy)]
@@ -34,7 +46,7 @@ impl Geometry {
     fn pixel(self, place: [Value; 2], tap: [Value; 2], zero: Value, load: impl FnOnce([Value; 2]) -> Value) -> Value {
         // Before the first pixel, a coordinate wraps round to beyond the last.
         let [y, x] = [0, 1].map(|a| place[a] * self.stride[a] + tap[a] * self.dilation[a] - self.padding[a]);
-        given(y.lt(self.image[0]) & x.lt(self.image[1]), zero, || load([y, x]))
+        clamped([y, x], self.image, load).unless(!(y.lt(self.image[0]) & x.lt(self.image[1])), zero)
     }
 
     /// What `load` gives for the place at which one tap is over one pixel, or zero if there is none.
@@ -44,8 +56,13 @@ impl Geometry {
             let place = (padded - reach) / self.stride[a];
             (place, padded.ge(reach) & (place * self.stride[a] + reach).eq(padded) & place.lt(self.places[a]))
         });
-        given(row_exists & column_exists, zero, || load([y, x]))
+        clamped([y, x], self.places, load).unless(!(row_exists & column_exists), zero)
     }
+}
+
+/// Loads from within these sizes, whatever the coordinates. With no branch around them, a thread's loads overlap.
+fn clamped(at: [Value; 2], sizes: [Value; 2], load: impl FnOnce([Value; 2]) -> Value) -> Value {
+    load([0, 1].map(|axis| at[axis].min(sizes[axis] - 1)))
 }
 
 /// The image's patches, by group, by sample and place, and by channel and tap.
@@ -60,43 +77,73 @@ fn patches(kernel: &mut Kernel, conv: &Conv, image: &View) -> Result<impl Fn([Va
 }
 
 /// `[n, channels, h, w]` as `[groups, channels in each, n, h, w]`.
-fn by_group(conv: &Conv, x: &View) -> View {
+pub(super) fn by_group(conv: &Conv, x: &View) -> View {
     x.cut(1, conv.groups).permute(&[1, 2, 0, 3, 4])
 }
 
-pub(super) fn forward(gpu: &Gpu, conv: &Conv, inputs: &[View], mut sink: Sink) -> Result<()> {
+/// The operands are the image, the weight and the output. Only the forward pass can have a bias.
+pub(super) fn run(gpu: &Gpu, conv: &Conv, pass: Pass, operands: [&View; 3], bias: Option<&View>) -> Result<()> {
+    if let Some(libraries) = gpu.driver.libraries().filter(|_| operands.iter().all(|x| x.elements() > 0)) {
+        let out = operands[2];
+        if libraries.convolve(gpu, conv, pass, operands)? {
+            return bias.map_or(Ok(()), |bias| binary(gpu, BinaryOp::Add, [out, &bias.spread(1, out.shape())], out));
+        }
+        if unfolded::run(gpu, conv, pass, operands, bias)? {
+            return Ok(());
+        }
+    }
+    own(gpu, conv, pass, operands, bias)
+}
+
+/// As [`run`], with our own kernel.
+pub(super) fn own(
+    gpu: &Gpu,
+    conv: &Conv,
+    pass: Pass,
+    [image, weight, out]: [&View; 3],
+    bias: Option<&View>,
+) -> Result<()> {
+    match pass {
+        Pass::Forward => forward(gpu, conv, [image, weight], bias, Sink::new(out)),
+        Pass::BackwardInput => backward_input(gpu, conv, out, weight, image),
+        Pass::BackwardWeight => backward_weight(gpu, conv, out, image, weight),
+    }
+}
+
+pub(super) fn forward(gpu: &Gpu, conv: &Conv, inputs: [&View; 2], bias: Option<&View>, mut sink: Sink) -> Result<()> {
     let filters = Matrices::new(&inputs[1].cut(0, conv.groups), &[0], &[1], &[2, 3, 4]);
     let [groups, m, k] = filters.sizes();
     let n = sink.out.elements() / (groups * m);
-    let bias = inputs.get(2).map(|bias| by_group(conv, &bias.spread(1, sink.out.shape())));
+    let bias = bias.map(|bias| by_group(conv, &bias.spread(1, sink.out.shape())));
     sink.out = by_group(conv, &sink.out);
     let mut kernel = gpu.kernel("conv");
-    let left = filters.bind(&mut kernel);
-    let right = Factor { element: patches(&mut kernel, conv, &inputs[0])?, along_sum: false };
+    let left = filters.bind(&mut kernel, [groups, m, n, k]);
+    let right = computed(false, patches(&mut kernel, conv, inputs[0])?);
     multiply(kernel, [groups, m, n, k], left, right, &sink.plus(bias.as_ref()))
 }
 
-pub(super) fn backward_weight(gpu: &Gpu, conv: &Conv, grad: &View, image: &View, out: &View) -> Result<()> {
-    let (grad, mut kernel) =
-        (Matrices::new(&by_group(conv, grad), &[0], &[1], &[2, 3, 4]), gpu.kernel("conv_weight_grad"));
-    let ([groups, m, k], left, patches) = (grad.sizes(), grad.bind(&mut kernel), patches(&mut kernel, conv, image)?);
-    let right =
-        Factor { element: move |[group, tap, place]: [Value; 3]| patches([group, place, tap]), along_sum: true };
-    multiply(kernel, [groups, m, out.elements() / (groups * m), k], left, right, &Sink::new(out))
+fn backward_weight(gpu: &Gpu, conv: &Conv, grad: &View, image: &View, out: &View) -> Result<()> {
+    let grad = Matrices::new(&by_group(conv, grad), &[0], &[1], &[2, 3, 4]);
+    let [groups, m, k] = grad.sizes();
+    let shape = [groups, m, out.elements() / (groups * m), k];
+    let mut kernel = gpu.kernel("conv_weight_grad");
+    let (left, patches) = (grad.bind(&mut kernel, shape), patches(&mut kernel, conv, image)?);
+    let right = computed(true, move |[group, tap, place]| patches([group, place, tap]));
+    multiply(kernel, shape, left, right, &Sink::new(out))
 }
 
-pub(super) fn backward_input(gpu: &Gpu, conv: &Conv, grad: &View, weight: &View, out: &View) -> Result<()> {
+fn backward_input(gpu: &Gpu, conv: &Conv, grad: &View, weight: &View, out: &View) -> Result<()> {
     let (filters, ty) = (Matrices::new(&weight.cut(0, conv.groups), &[0], &[2], &[1, 3, 4]), working_type(grad.dtype));
     let ([groups, m, k], mut kernel) = (filters.sizes(), gpu.kernel("conv_input_grad"));
-    let (left, geometry) = (filters.bind(&mut kernel), Geometry::bind(&mut kernel, &conv.window, out)?);
+    let shape = [groups, m, out.elements() / (groups * m), k];
+    let (left, geometry) = (filters.bind(&mut kernel, shape), Geometry::bind(&mut kernel, &conv.window, out)?);
     let (count, grad) = (kernel.size(weight.shape()[0] / groups), kernel.grid(grad));
     let element = move |[group, pixel, tap]: [Value; 3]| {
         let [sample, row, column] = split(pixel, [count, geometry.image[0], geometry.image[1]]);
         let [filter, i, j] = split(tap, [count, geometry.kernel[0], geometry.kernel[1]]);
         geometry.place([row, column], [i, j], 0.typed(ty), |[y, x]| grad.get([sample, group * count + filter, y, x]))
     };
-    let (right, sink) = (Factor { element, along_sum: false }, Sink::new(&by_group(conv, out)));
-    multiply(kernel, [groups, m, out.elements() / (groups * m), k], left, right, &sink)
+    multiply(kernel, shape, left, computed(false, element), &Sink::new(&by_group(conv, out)))
 }
 
 pub(super) fn unfold(gpu: &Gpu, window: &Window, image: &View, out: &View) -> Result<()> {

@@ -6,8 +6,9 @@ use std::time::Duration;
 use cubecl::server::MetadataBindingInfo;
 
 use super::kernel::Program;
+use super::libraries::Libraries;
 use super::view::{Buffer, Memory, View};
-use crate::devices::{Deferred, HostBuffer, OnDevice};
+use crate::devices::{Deferred, HostBuffer, Notice, OnDevice};
 use crate::error::error;
 use crate::ops::custom::{self, GpuSource};
 use crate::{Device, Result};
@@ -70,6 +71,16 @@ pub(super) trait Driver {
 
     /// Comes when all work so far has finished.
     fn finish(&self) -> Result<Deferred<()>>;
+
+    /// As [`Engine::notify`](crate::devices::Engine::notify).
+    fn notify(&self, then: Notice) -> Option<Notice> {
+        Some(then)
+    }
+
+    /// What may run products, convolutions and attention in place of our kernels.
+    fn libraries(&self) -> Option<&dyn Libraries> {
+        None
+    }
 
     /// Whether a device is of a kind that it can [`send`](Self::send) to.
     fn reaches(&self, _device: Device) -> bool {

@@ -1,26 +1,27 @@
 //! Operations on each element alone, and copies between views.
 
 use std::array::from_fn;
+use std::slice::from_ref;
 
 use super::gpu::Gpu;
 use super::kernel::{Array, Code, Kernel};
 use super::lang::{F32, I64, Operand, Value};
-use super::math;
 use super::storage::{LANES, working_type};
 use super::view::View;
+use super::{many, math};
 use crate::Result;
 use crate::ops::{BinaryOp, Layout, Scalar, UnaryOp};
 
 /// How the elements for one thread's lanes lie in an input.
 #[derive(Clone, Copy, PartialEq, Hash)]
-enum Spacing {
+pub(super) enum Spacing {
     Vector,
     Repeated,
     Apart,
 }
 
 impl Spacing {
-    fn of(layout: &Layout) -> Self {
+    pub(super) fn of(layout: &Layout) -> Self {
         let layout = layout.coalesce();
         let (Some(width), Some((step, outer))) = (layout.shape.last(), layout.strides.split_last()) else {
             return Self::Repeated;
@@ -32,12 +33,81 @@ impl Spacing {
             _ => Self::Apart,
         }
     }
+}
 
-    fn load(self, input: Array, first: Value, last: Value) -> [Value; LANES] {
+/// An input that is read [`LANES`] elements at a time, in row-major order.
+#[derive(Clone, Copy)]
+pub(super) struct Reader {
+    array: Array,
+    spacing: Spacing,
+    last: Option<Value>,
+}
+
+impl Reader {
+    pub(super) fn bind(kernel: &mut Kernel, input: &View) -> Self {
+        let spacing = Spacing::of(&input.layout);
+        kernel.depend_on(spacing);
+        let array =
+            Array { cells: kernel.cells(input, spacing == Spacing::Vector, false), axis: kernel.axis(&input.layout) };
+        Self {
+            array,
+            spacing,
+            last: (spacing == Spacing::Apart).then(|| kernel.size(input.elements().saturating_sub(1))),
+        }
+    }
+
+    /// `first` is a multiple of the lanes. Those past the end may hold anything.
+    pub(super) fn load(self, first: Value) -> [Value; LANES] {
+        match (self.spacing, self.last) {
+            (_, Some(last)) => from_fn(|lane| self.array.get((first + lane).min(last))),
+            (Spacing::Repeated, _) => [self.array.get(first); LANES],
+            _ => self.array.cells.load_vector(self.array.axis.position(first)),
+        }
+    }
+}
+
+/// The views of an elementwise kernel.
+pub(super) enum Map {
+    /// A thread for each element.
+    Scalars { inputs: Vec<Array>, outputs: Vec<Array> },
+    /// A thread for each vector.
+    Vectors { inputs: Vec<Reader>, outputs: Vec<Array> },
+}
+
+/// Binds views that all have as many elements, in any shape. Returns how many threads they take.
+pub(super) fn bind_map(kernel: &mut Kernel, inputs: &[View], outputs: &[View]) -> (usize, Map) {
+    let count = outputs[0].elements();
+    // The last vector of a whole buffer may reach into its padding.
+    let takes_vectors =
+        |out: &View| out.is_whole() || count.is_multiple_of(LANES) && Spacing::of(&out.layout) == Spacing::Vector;
+    let vectors = outputs.iter().all(takes_vectors);
+    kernel.depend_on(vectors);
+    if !vectors {
+        let inputs = inputs.iter().map(|input| kernel.input(input)).collect();
+        return (count, Map::Scalars { inputs, outputs: outputs.iter().map(|output| kernel.output(output)).collect() });
+    }
+    let inputs = inputs.iter().map(|input| Reader::bind(kernel, input)).collect();
+    let bind = |output: &View| Array { cells: kernel.cells(output, true, true), axis: kernel.axis(&output.layout) };
+    (count.div_ceil(LANES), Map::Vectors { inputs, outputs: outputs.iter().map(bind).collect() })
+}
+
+impl Map {
+    /// One thread's work. `formula` gives the outputs' elements for an index and the inputs' elements.
+    pub(super) fn run(&self, thread: Value, formula: impl Fn(Value, &[Value]) -> Vec<Value>) {
         match self {
-            Self::Vector => input.cells.load_vector(input.axis.position(first)),
-            Self::Repeated => [input.get(first); LANES],
-            Self::Apart => from_fn(|lane| input.get((first + lane).min(last))),
+            Self::Scalars { inputs, outputs } => {
+                let results = formula(thread, &inputs.iter().map(|input| input.get(thread)).collect::<Vec<_>>());
+                outputs.iter().zip(results).for_each(|(output, result)| output.set(thread, result));
+            }
+            Self::Vectors { inputs, outputs } => {
+                let first = thread * LANES;
+                let loaded: Vec<_> = inputs.iter().map(|input| input.load(first)).collect();
+                let results: [_; LANES] =
+                    from_fn(|lane| formula(first + lane, &loaded.iter().map(|lanes| lanes[lane]).collect::<Vec<_>>()));
+                for (n, output) in outputs.iter().enumerate() {
+                    output.cells.store_vector(output.axis.position(first), from_fn(|lane| results[lane][n]));
+                }
+            }
         }
     }
 }
@@ -53,48 +123,30 @@ pub(super) fn map<const N: usize, const M: usize>(
     map_all(kernel, &inputs, &outputs.map(View::clone), move |index, x| formula(index, from_fn(|n| x[n])).to_vec())
 }
 
-/// As [`map`], for any number of views, which all have as many elements, in any shape. Where the outputs are whole
-/// buffers, each thread does a vector.
+/// As [`map`], for any number of views, which all have as many elements, in any shape.
 pub(super) fn map_all(
-    kernel: Kernel,
+    mut kernel: Kernel,
     inputs: &[View],
     outputs: &[View],
     formula: impl Fn(Value, &[Value]) -> Vec<Value> + Code,
 ) -> Result<()> {
-    let count = outputs[0].elements();
-    let vectors = outputs.iter().all(View::is_whole);
-    if !vectors {
-        let mut kernel = kernel.depending_on(vectors);
-        let inputs: Vec<Array> = inputs.iter().map(|input| kernel.input(input)).collect();
-        let outputs: Vec<Array> = outputs.iter().map(|output| kernel.output(output)).collect();
-        return kernel.for_each(count, move |index| {
-            let results = formula(index, &inputs.iter().map(|input| input.get(index)).collect::<Vec<_>>());
-            outputs.iter().zip(results).for_each(|(output, result)| output.set(index, result));
-        });
-    }
-    let spacings: Vec<Spacing> = inputs.iter().map(|input| Spacing::of(&input.layout)).collect();
-    let mut kernel = kernel.depending_on((vectors, &spacings));
-    let bind = |(input, spacing): (&View, Spacing)| {
-        let cells = kernel.cells(input, spacing == Spacing::Vector, false);
-        (Array { cells, axis: kernel.axis(&input.layout) }, spacing)
-    };
-    let inputs: Vec<(Array, Spacing)> = inputs.iter().zip(spacings).map(bind).collect();
-    let outputs: Vec<_> = outputs.iter().map(|output| kernel.cells(output, true, true)).collect();
-    let last = kernel.size(count.saturating_sub(1));
-    kernel.for_each(count.div_ceil(LANES), move |number| {
-        let first = number * LANES;
-        let loaded: Vec<_> = inputs.iter().map(|&(input, spacing)| spacing.load(input, first, last)).collect();
-        let results: [_; LANES] =
-            from_fn(|lane| formula(first + lane, &loaded.iter().map(|lanes| lanes[lane]).collect::<Vec<_>>()));
-        for (n, output) in outputs.iter().enumerate() {
-            output.store_vector(first, from_fn(|lane| results[lane][n]));
-        }
-    })
+    let (threads, map) = bind_map(&mut kernel, inputs, outputs);
+    kernel.for_each(threads, move |thread| map.run(thread, &formula))
 }
 
-/// Converts to the output's dtype.
+/// Converts to the output's dtype. The input has as many elements, in any shape, or else it broadcasts.
 pub(super) fn copy(gpu: &Gpu, x: &View, out: &View) -> Result<()> {
-    map(gpu.kernel("copy"), [x], [out], |_, x| x)
+    let x = if x.elements() == out.elements() { x.clone() } else { x.expand(out.shape()) };
+    map_all(gpu.kernel("copy"), &[x], from_ref(out), |_, x| x.to_vec())
+}
+
+/// Copies each input to its output, which has as many elements, in a few launches.
+pub(super) fn copy_all<'a>(gpu: &Gpu, pairs: impl Iterator<Item = (&'a View, &'a View)>) -> Result<()> {
+    let bind = |kernel: &mut Kernel, &(x, out): &(&View, &View)| {
+        let (threads, map) = bind_map(kernel, from_ref(x), from_ref(out));
+        (threads, move |thread| map.run(thread, |_, x| x.to_vec()))
+    };
+    many::for_each(gpu, "copy_all", &pairs.collect::<Vec<_>>(), bind, || ())
 }
 
 /// A dense copy.
@@ -105,11 +157,11 @@ pub(super) fn packed(gpu: &Gpu, x: &View) -> Result<View> {
 
 pub(super) fn concat(gpu: &Gpu, dim: usize, parts: &[View], out: &View) -> Result<()> {
     let mut start = 0;
-    for part in parts {
-        copy(gpu, part, &out.narrow(dim, start, part.shape()[dim]))?;
+    let place = |part: &View| {
         start += part.shape()[dim];
-    }
-    Ok(())
+        out.narrow(dim, start - part.shape()[dim], part.shape()[dim])
+    };
+    copy_all(gpu, parts.iter().zip(&parts.iter().map(place).collect::<Vec<_>>()))
 }
 
 pub(super) fn select(gpu: &Gpu, inputs: [&View; 3], out: &View) -> Result<()> {

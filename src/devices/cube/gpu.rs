@@ -28,6 +28,8 @@ pub(super) struct Abilities {
     pub timestamps: bool,
     /// The bytes in the largest buffer.
     pub buffer_limit: usize,
+    /// The most buffers that a kernel can take.
+    pub max_buffers: usize,
 }
 
 /// The times of the operation that is being measured.
@@ -59,6 +61,13 @@ impl Gpu {
         Ok(View::whole(&self.allocate(&spec)?, &spec))
     }
 
+    /// How many elements an operation that works in blocks may hold of one block. Large devices take large blocks,
+    /// which need fewer launches.
+    pub(super) fn scratch_limit(&self) -> usize {
+        let bytes = self.abilities.buffer_limit;
+        (bytes / 512).clamp(32 << 20, 256 << 20).min(bytes / 32)
+    }
+
     /// A buffer for `spec`, in the memory that `make` gives for its padded size, if that is within the limits.
     pub(super) fn reserve(&self, spec: &Spec, make: impl FnOnce(usize) -> Result<Handle>) -> Result<Buffer> {
         self.driver.healthy()?;
@@ -70,7 +79,13 @@ impl Gpu {
             "out of memory: {bytes} bytes are past this device's limit of {limit} for one buffer"
         );
         within_limit(spec.shape.elements())?;
-        Ok(Rc::new(Memory { handle: make(padded(bytes))?, bytes, extremes: Cell::new(None) }))
+        Ok(Rc::new(Memory {
+            handle: make(padded(bytes))?,
+            bytes,
+            extremes: Cell::new(None),
+            #[cfg(feature = "cuda")]
+            has_library_dropout: Cell::new(false),
+        }))
     }
 
     /// No bytes, once all work so far has finished.

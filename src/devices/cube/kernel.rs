@@ -35,6 +35,12 @@ pub(super) const MAX_TURNS: usize = 1 << 14;
 const MAX_GROUPS: usize = 65_535;
 /// A launch is cut into multiples of this many groups, since fewer would leave a large GPU partly idle.
 const SLICE_GROUPS: usize = 256;
+/// About the most arithmetic in a launch that can be cut: 70 ms at 1 TFLOP/s. Desktops reset a GPU after two seconds.
+const SLICE_WORK: u64 = 1 << 36;
+/// The bytes of arguments that CUDA lets a launch have.
+const MAX_ARGUMENT_BYTES: usize = 4096;
+/// What a buffer takes of those: its address, and cubecl's two lengths.
+const BUFFER_BYTES: usize = 16;
 
 /// A kernel's code, which uses the arguments that it has captured.
 pub(super) trait Code: Send + Sync + 'static {}
@@ -46,15 +52,20 @@ pub(super) struct Kernel<'a> {
     name: &'static str,
     structure: StableHasher,
     buffers: Vec<(Buffer, Type, bool)>,
+    /// The first of those that a view may be found in.
+    first_shared: usize,
     words: Vec<u32>,
     floats: Vec<f32>,
     largest: usize,
+    /// The work of each group, if the launch may be cut.
+    group_work: Option<u64>,
 }
 
 impl Gpu {
     pub(super) fn kernel(&self, name: &'static str) -> Kernel<'_> {
         let (structure, buffers, words, floats) = Default::default();
-        Kernel { gpu: self, name, structure, buffers, words, floats, largest: 0 }.depending_on(name)
+        Kernel { gpu: self, name, structure, buffers, first_shared: 0, words, floats, largest: 0, group_work: None }
+            .depending_on(name)
     }
 }
 
@@ -75,6 +86,29 @@ impl Kernel<'_> {
 
     pub(super) fn depend_on(&mut self, choice: impl Hash) {
         choice.hash(&mut self.structure);
+    }
+
+    pub(super) fn structure(&self) -> u128 {
+        self.structure.finalize()
+    }
+
+    /// How many times its arguments would fit in one launch, with a few more numbers for each and one more buffer.
+    pub(super) fn room_for_copies(&self) -> usize {
+        let bytes = self.buffers.len() * BUFFER_BYTES + 4 * (self.words.len() + self.floats.len() + 1);
+        let by_buffers = (self.gpu.abilities.max_buffers - 1) / self.buffers.len();
+        by_buffers.min((MAX_ARGUMENT_BYTES - 128) / bytes).max(1)
+    }
+
+    /// Binds the views that follow anew, so that the structure does not depend on which of them share a buffer with
+    /// earlier ones. Such views must not overlap if either is written.
+    pub(super) fn share_no_earlier_buffer(&mut self) {
+        self.first_shared = self.buffers.len();
+    }
+
+    /// Says that each group does much `work`. They are then launched a slice at a time, with a chance to
+    /// [give way](interrupt) after each, if the whole is long or urgent work may come. The results stay the same.
+    pub(super) fn sliced(self, work: u64) -> Self {
+        Self { group_work: Some(work), ..self.depending_on("sliced") }
     }
 
     pub(super) fn word(&mut self, value: u32) -> Value {
@@ -115,8 +149,8 @@ impl Kernel<'_> {
     /// Binds a view's buffer. One that is both read and written is bound once.
     pub(super) fn cells(&mut self, view: &View, vectors: bool, written: bool) -> Cells {
         let format = Format::new(view.dtype, self.gpu.abilities.narrow_types, vectors, written);
-        let known =
-            self.buffers.iter().position(|(buffer, ty, _)| Rc::ptr_eq(buffer, &view.buffer) && *ty == format.ty);
+        let is_same = |(buffer, ty, _): &(Buffer, Type, bool)| Rc::ptr_eq(buffer, &view.buffer) && *ty == format.ty;
+        let known = (self.first_shared..self.buffers.len()).find(|&number| is_same(&self.buffers[number]));
         let number = known.unwrap_or_else(|| {
             self.buffers.push((view.buffer.clone(), format.ty, false));
             self.buffers.len() - 1
@@ -159,6 +193,9 @@ impl Kernel<'_> {
         if count == 0 {
             return Ok(());
         }
+        if let Some(work) = self.group_work {
+            return self.in_slices(count, work, code);
+        }
         let end = self.size(count);
         let body = move || {
             let [group, thread] = group_and_thread();
@@ -167,9 +204,7 @@ impl Kernel<'_> {
         self.launch(count, Arc::new(body))
     }
 
-    /// As [`in_groups`](Self::in_groups), for groups that each do much `work`. If urgent work may come, they are launched
-    /// a slice at a time, with a chance to [give way](interrupt) after each. The kernel and its results stay the same.
-    pub(super) fn in_slices(mut self, count: usize, work: u64, code: impl Fn(Value, Value) + Code) -> Result<()> {
+    fn in_slices(mut self, count: usize, work: u64, code: impl Fn(Value, Value) + Code) -> Result<()> {
         let range = self.words.len();
         let [first, end] = self.sizes([0, count]);
         let body: Arc<dyn Fn() + Send + Sync> = Arc::new(move || {
@@ -179,12 +214,16 @@ impl Kernel<'_> {
         let mut done = 0;
         while done < count {
             let limit = interrupt::with(|interrupter| interrupter.launch_limit()).unwrap_or(u64::MAX);
-            let slices = usize::try_from(limit / work.max(1)).unwrap_or(usize::MAX) / SLICE_GROUPS;
+            let slices = usize::try_from(limit.min(SLICE_WORK) / work.max(1)).unwrap_or(usize::MAX) / SLICE_GROUPS;
             let groups = (slices.max(1) * SLICE_GROUPS).min(count - done);
             self.words[range] = done as u32;
             done += groups;
             self.words[range + 1] = done as u32;
             self.launch(groups, body.clone())?;
+            // A watchdog times all that is submitted together.
+            if done < count && limit >= SLICE_WORK {
+                self.gpu.driver.dispatch()?;
+            }
             interrupt::with(|interrupter| interrupter.launched(work.saturating_mul(groups as u64)));
             interrupt::give_way()?;
         }
@@ -192,7 +231,7 @@ impl Kernel<'_> {
     }
 
     fn launch(&self, count: usize, body: Arc<dyn Fn() + Send + Sync>) -> Result<()> {
-        let Self { gpu, name, structure, buffers, words, floats, largest } = self;
+        let Self { gpu, name, structure, buffers, words, floats, largest, .. } = self;
         within_limit(*largest)?;
         let rows = count.div_ceil(MAX_GROUPS);
         let groups = [count.div_ceil(rows) as u32, rows as u32];

@@ -7,8 +7,8 @@ use std::cell::RefCell;
 
 use cubecl::ir::{
     Arithmetic, BinaryOperator, Bitwise, Branch, Comparison, ConstantValue, ElemType, FloatKind, FmaOperator, If,
-    IndexAssignOperator, IndexOperator, Instruction, IntKind, Loop, Operation, Operator, RangeLoop, Scope, Select,
-    StorageType, Synchronization, Type, UIntKind, UnaryOperator, Variable, VectorInitOperator,
+    IfElse, IndexAssignOperator, IndexOperator, Instruction, IntKind, Loop, Operation, Operator, RangeLoop, Scope,
+    Select, StorageType, Synchronization, Type, UIntKind, UnaryOperator, Variable, VectorInitOperator,
 };
 
 pub(super) const fn scalar(element: ElemType) -> Type {
@@ -84,7 +84,7 @@ impl Operand for f32 {
             Value(Variable::constant(ConstantValue::Float(self.into()), ty))
         } else {
             // WGSL has no literal for these.
-            emit(U32, Operation::Copy(self.to_bits().typed(U32).0)).bits_as(F32)
+            self.to_bits().typed(U32).bits_as(F32)
         }
     }
 }
@@ -132,7 +132,9 @@ impl Value {
     }
 
     pub(super) fn bits_as(self, ty: Type) -> Self {
-        emit(ty, Operator::Reinterpret(UnaryOperator { input: self.0 }))
+        // CUDA C++ reinterprets only variables.
+        let input = if self.0.as_const().is_some() { emit(self.ty(), Operation::Copy(self.0)) } else { self };
+        emit(ty, Operator::Reinterpret(UnaryOperator { input: input.0 }))
     }
 
     /// The same bits, as an unsigned integer.
@@ -241,9 +243,9 @@ pub(super) fn split<const N: usize>(mut index: Value, sizes: [Value; N]) -> [Val
     coordinates
 }
 
-/// An array that the threads of a group share.
+/// An array that the threads of a group share. It is aligned, so that a compiler can read neighbours at once.
 pub(super) fn shared(ty: Type, len: usize) -> Value {
-    current(|scope| Value(*scope.create_shared_array(ty, len, None)))
+    current(|scope| Value(*scope.create_shared_array(ty, len, Some(16))))
 }
 
 /// Waits for the whole group, all of which must get here.
@@ -294,6 +296,15 @@ pub(super) fn given(condition: Value, fallback: Value, value: impl FnOnce() -> V
     let result = Variables::new([fallback]);
     when(condition, || result.set([value()]));
     result.get()[0]
+}
+
+/// What `yes` gives if `condition` holds, and otherwise what `no` gives. Their values have the types of `like`.
+pub(super) fn either<S: State>(condition: Value, like: S, yes: impl FnOnce() -> S, no: impl FnOnce() -> S) -> S {
+    let result = Variables::new(like);
+    let scope_if = block(current(Scope::child), || result.set(yes()));
+    let scope_else = block(current(Scope::child), || result.set(no()));
+    current(|outer| outer.register(Branch::IfElse(Box::new(IfElse { cond: condition.0, scope_if, scope_else }))));
+    result.get()
 }
 
 /// A loop over `start..end`, `step` apart.

@@ -1,60 +1,94 @@
-//! Matrix products, of operands that are functions of their coordinates.
-//!
-//! So one kernel serves any view, a convolution's patches, and attention's blocks, with no copy. It multiplies in
-//! true `f32`.
+//! Matrix products. A library takes those that it can. Ours multiplies functions of coordinates, so one kernel serves
+//! any view, a convolution's patches, and attention's blocks, with no copy.
 
+use super::elementwise::Spacing;
 use super::gpu::Gpu;
-use super::kernel::{Code, GROUP, Kernel, MAX_TURNS};
-use super::lang::{F32, Operand, Value, fold, given, shared, split, synchronize, when};
-use super::reduce::{Combine, PLENTY, Reduction, Sink, gather_parts};
-use super::storage::working;
+use super::kernel::{Code, Kernel};
+use super::lang::{Value, split};
+use super::reduce::{Combine, Reduction, Sink};
+use super::storage::{LANES, working};
 use super::view::View;
+use super::{libraries, tiles};
+use crate::Result;
 use crate::ops::{Dims, Layout};
-use crate::{DType, Result};
 
-/// A group's threads form a square with this side.
-const SIDE: usize = 16;
-/// How much of the inner dimension a group holds at a time.
-const DEPTH: usize = 8;
-/// The inner dimension is not cut into parts shorter than this.
-const SHORTEST_PART: usize = 256;
+/// A product with no more rows, columns or terms than this has too little to reuse for tiles.
+pub(super) const THIN: usize = 4;
 
 /// One side of a product. Its elements are found by batch, by place in the result, and by place in the sum.
 pub(super) struct Factor<F> {
-    pub element: F,
+    pub load: F,
     /// Neighbours in the sum are neighbours in memory.
     pub along_sum: bool,
+    /// How many neighbours a load gives: along the sum if that is so, and otherwise along the result. It divides the
+    /// size of that dimension.
+    pub run: usize,
 }
 
-pub(super) trait Elements: Fn([Value; 3]) -> Value + Code {}
+pub(super) trait Elements: Fn([Value; 3]) -> Vec<Value> + Code {}
 
-impl<F: Fn([Value; 3]) -> Value + Code> Elements for F {}
+impl<F: Fn([Value; 3]) -> Vec<Value> + Code> Elements for F {}
+
+/// A factor that computes its elements one by one.
+pub(super) fn computed(along_sum: bool, element: impl Fn([Value; 3]) -> Value + Code) -> Factor<impl Elements> {
+    Factor { load: move |coordinates| vec![element(coordinates)], along_sum, run: 1 }
+}
 
 /// A view whose dimensions are shared out among a factor's three coordinates.
+#[derive(Clone)]
 pub(super) struct Matrices {
-    view: View,
-    axes: [Layout; 3],
+    /// With the dimensions of the batch first, and those of the sum last.
+    pub view: View,
+    /// Where the dimensions of the result start, and those of the sum.
+    cuts: [usize; 2],
 }
 
 impl Matrices {
     pub(super) fn new(view: &View, batch: &[usize], outer: &[usize], sum: &[usize]) -> Self {
-        let part = |dims| view.layout.permute(dims);
-        Self { view: view.clone(), axes: [part(batch), part(outer).rebased(), part(sum).rebased()] }
+        let order: Dims = batch.iter().chain(outer).chain(sum).copied().collect();
+        Self { view: view.permute(&order), cuts: [batch.len(), batch.len() + outer.len()] }
+    }
+
+    fn dims(&self) -> [Dims; 3] {
+        let [outer, sum] = self.cuts;
+        [0..outer, outer..sum, sum..self.view.shape().len()].map(Iterator::collect)
+    }
+
+    fn axes(&self) -> [Layout; 3] {
+        let [batch, outer, sum] = self.dims().map(|dims| self.view.layout.permute(&dims));
+        [batch, outer.rebased(), sum.rebased()]
+    }
+
+    pub(super) fn transposed(&self) -> Self {
+        let [batch, outer, sum] = self.dims();
+        Self::new(&self.view, &batch, &sum, &outer)
     }
 
     pub(super) fn sizes(&self) -> [usize; 3] {
-        self.axes.each_ref().map(Layout::elements)
+        self.axes().map(|axis| axis.elements())
     }
 
-    pub(super) fn bind(&self, kernel: &mut Kernel) -> Factor<impl Elements + use<>> {
-        let (cells, axes) =
-            (kernel.cells(&self.view, false, false), self.axes.each_ref().map(|axis| kernel.axis(axis)));
-        Factor {
-            element: move |[b, i, k]: [Value; 3]| {
-                cells.load(axes[0].position(b) + axes[1].position(i) + axes[2].position(k))
-            },
-            along_sum: self.axes[2].coalesce().strides.last() == Some(&1),
-        }
+    fn is_along_sum(&self) -> bool {
+        self.axes()[2].coalesce().strides.last() == Some(&1)
+    }
+
+    pub(super) fn is_along_outer(&self) -> bool {
+        self.transposed().is_along_sum()
+    }
+
+    /// Whether every run of [`LANES`] along its closest dimension is an aligned vector.
+    fn has_vectors(&self) -> bool {
+        let lying = if self.is_along_sum() { self.clone() } else { self.transposed() };
+        lying.sizes()[2].is_multiple_of(LANES) && Spacing::of(&lying.view.layout) == Spacing::Vector
+    }
+
+    /// For a product of this shape.
+    pub(super) fn bind(&self, kernel: &mut Kernel, shape: [usize; 4]) -> Factor<impl Elements + use<>> {
+        let run = if is_tiled(shape, self.view.dtype.is_float()) && self.has_vectors() { LANES } else { 1 };
+        let cells = kernel.cells(&self.view, run > 1, false);
+        let axes = self.axes().map(|axis| kernel.axis(&axis));
+        let position = move |[b, i, k]: [Value; 3]| axes[0].position(b) + axes[1].position(i) + axes[2].position(k);
+        Factor { load: move |at| cells.load_run(position(at), run), along_sum: self.is_along_sum(), run }
     }
 }
 
@@ -66,7 +100,7 @@ pub(super) fn matmul(gpu: &Gpu, a: &View, b: &View, sink: Sink) -> Result<()> {
     let depth = a.rows()[1];
     let left = Matrices::new(&a.expand(shape.with(columns, depth)), &batch, &[rows], &[columns]);
     let right = Matrices::new(&b.expand(shape.with(rows, depth)), &batch, &[columns], &[rows]);
-    contract(gpu, &left, &right, &sink)
+    contract(gpu, &[left, right], &sink)
 }
 
 /// The inputs are rows, a weight and a bias.
@@ -74,10 +108,19 @@ pub(super) fn linear(gpu: &Gpu, inputs: &[View], sink: Sink) -> Result<()> {
     matmul(gpu, &inputs[0], &inputs[1].permute(&[1, 0]), sink.plus(Some(&inputs[2])))
 }
 
-pub(super) fn contract(gpu: &Gpu, left: &Matrices, right: &Matrices, sink: &Sink) -> Result<()> {
+pub(super) fn contract(gpu: &Gpu, factors: &[Matrices; 2], sink: &Sink) -> Result<()> {
+    if libraries::multiply(gpu, factors, sink)? { Ok(()) } else { own_product(gpu, factors, sink) }
+}
+
+pub(super) fn own_product(gpu: &Gpu, [left, right]: &[Matrices; 2], sink: &Sink) -> Result<()> {
     let ([batch, m, k], [_, n, _], mut kernel) = (left.sizes(), right.sizes(), gpu.kernel("matmul"));
-    let (left, right) = (left.bind(&mut kernel), right.bind(&mut kernel));
-    multiply(kernel, [batch, m, n, k], left, right, sink)
+    let shape = [batch, m, n, k];
+    let (left, right) = (left.bind(&mut kernel, shape), right.bind(&mut kernel, shape));
+    multiply(kernel, shape, left, right, sink)
+}
+
+fn is_tiled([batch, m, n, k]: [usize; 4], is_float: bool) -> bool {
+    is_float && batch > 0 && m.min(n).min(k) > THIN
 }
 
 /// The sink gets `[batch, m, n]` results, each a sum of `k` products.
@@ -88,101 +131,15 @@ pub(super) fn multiply(
     right: Factor<impl Elements>,
     sink: &Sink,
 ) -> Result<()> {
-    if sink.out.dtype.is_float() && m.min(n) > 4 && k > 4 && batch > 0 {
-        return tiled(kernel, shape, left, right, sink);
+    if is_tiled(shape, sink.out.dtype.is_float()) {
+        return tiles::multiply(kernel, shape, left, right, sink);
     }
-    // Thin matrices have nothing to reuse, so each result is a plain reduction.
+    // Otherwise each result is a plain reduction.
     let mut kernel = kernel.depending_on("dot products");
     let (sizes, across) = (kernel.sizes([batch, m, n]), !if n >= m { right.along_sum } else { left.along_sum });
     let reduction = Reduction { combine: Combine::Sum, dtype: working(sink.out.dtype), len: k, across };
-    reduction.run(kernel, sink, move |result, k| {
+    reduction.run_sliced(kernel, sink, move |result, k| {
         let [b, i, j] = split(result, sizes);
-        (left.element)([b, i, k]) * (right.element)([b, j, k])
+        (left.load)([b, i, k])[0] * (right.load)([b, j, k])[0]
     })
-}
-
-/// Each group makes a tile of the result, and each thread up to 8 by 8 of its elements, in registers. If that leaves
-/// most of a GPU idle, the sum is cut into parts too.
-fn tiled(
-    kernel: Kernel,
-    [batch, m, n, k]: [usize; 4],
-    left: Factor<impl Elements>,
-    right: Factor<impl Elements>,
-    sink: &Sink,
-) -> Result<()> {
-    let (gpu, results) = (kernel.gpu, batch * m * n);
-    let most = if results >= 16 * PLENTY { 8 } else { 4 };
-    let reach = [m, n].map(|size| size.div_ceil(SIDE).next_power_of_two().min(most));
-    let tiles = [batch, m.div_ceil(SIDE * reach[0]), n.div_ceil(SIDE * reach[1])];
-    let wanted = (PLENTY / GROUP / tiles.iter().product::<usize>()).max(1);
-    let span = k.div_ceil(wanted).next_multiple_of(DEPTH).clamp(SHORTEST_PART, MAX_TURNS * DEPTH / 2);
-    let parts = k.div_ceil(span);
-    let partials = (parts > 1).then(|| gpu.scratch(DType::F32, &[parts, results])).transpose()?;
-
-    let mut kernel = kernel.depending_on((reach, left.along_sum, right.along_sum));
-    let store = partials.as_ref().map_or_else(|| sink.clone(), Sink::new).bind(&mut kernel);
-    let group_flops = (2 * GROUP * reach[0] * reach[1] * span.min(k)) as u64;
-    let grid = kernel.sizes([parts, tiles[0], tiles[1], tiles[2]]);
-    let [m, n, k, span] = kernel.sizes([m, n, k, span]);
-    kernel.in_slices(parts * tiles.iter().product::<usize>(), group_flops, move |group, thread| {
-        let ([part, b, down, along], [y, x]) = (split(group, grid), [thread / SIDE, thread % SIDE]);
-        let (above, beside) = (Panel::new(down, reach[0], m), Panel::new(along, reach[1], n));
-        let end = (part * span + span).min(k);
-        let totals = fold((part * span, end, DEPTH), vec![0.typed(F32); reach[0] * reach[1]], |start, mut totals| {
-            above.fill(&left, thread, b, start, end);
-            beside.fill(&right, thread, b, start, end);
-            synchronize();
-            for level in 0..DEPTH {
-                let (column, row) = (above.read(level, y), beside.read(level, x));
-                for (number, total) in totals.iter_mut().enumerate() {
-                    *total = column[number / reach[1]].mul_add(row[number % reach[1]], *total);
-                }
-            }
-            synchronize();
-            totals
-        });
-        for (number, total) in totals.into_iter().enumerate() {
-            let (i, j) = (above.first + y + number / reach[1] * SIDE, beside.first + x + number % reach[1] * SIDE);
-            when(i.lt(m) & j.lt(n), || store(((part * grid[1] + b) * m + i) * n + j, total));
-        }
-    })?;
-    partials.map_or(Ok(()), |partials| gather_parts(gpu, Combine::Sum, &partials, sink))
-}
-
-/// The piece of one factor that a group holds in shared memory.
-struct Panel {
-    values: Value,
-    reach: usize,
-    /// The first row or column of the result that it serves, and how many the result has.
-    first: Value,
-    size: Value,
-}
-
-impl Panel {
-    fn new(tile: Value, reach: usize, size: Value) -> Self {
-        Self { values: shared(F32, DEPTH * Self::pitch(reach)), reach, first: tile * (SIDE * reach), size }
-    }
-
-    /// Padded, so that threads which write down a column use different banks.
-    fn pitch(reach: usize) -> usize {
-        SIDE * reach + 4
-    }
-
-    fn fill(&self, factor: &Factor<impl Elements>, thread: Value, batch: Value, start: Value, end: Value) {
-        let width = SIDE * self.reach;
-        for done in (0..width * DEPTH).step_by(GROUP) {
-            let cell = thread + done;
-            let (level, place) =
-                if factor.along_sum { (cell % DEPTH, cell / DEPTH) } else { (cell / width, cell % width) };
-            when(cell.lt(width * DEPTH), || {
-                let (i, k) = (self.first + place, start + level);
-                let value = given(i.lt(self.size) & k.lt(end), 0.typed(F32), || (factor.element)([batch, i, k]));
-                self.values.put(level * Self::pitch(self.reach) + place, value);
-            });
-        }
-    }
-
-    fn read(&self, level: usize, own: Value) -> Vec<Value> {
-        (0..self.reach).map(|step| self.values.at(own + (level * Self::pitch(self.reach) + step * SIDE))).collect()
-    }
 }

@@ -2,8 +2,10 @@
 //!
 //! A kernel is a closure in the language of `lang`, with arguments bound by `kernel`. Kernels take any view, compute
 //! in `f32`, `i32` or `i64`, use no float atomics, and cut their work by shape alone, so a device repeats its results.
+//! A driver may also have `libraries`, which then run products, convolutions and attention.
 
 mod attention;
+mod attention_weights;
 mod chain;
 mod conv;
 #[cfg(feature = "cuda")]
@@ -16,16 +18,23 @@ mod gpu;
 mod index;
 mod kernel;
 mod lang;
+mod libraries;
+mod many;
 mod math;
 mod matmul;
 mod norm;
 mod pooling;
 mod quant;
+mod random;
 mod reduce;
+mod rope;
 mod row_threads;
+mod rows;
 mod softmax;
 mod sort;
 mod storage;
+mod tiles;
+mod unfolded;
 mod update;
 mod view;
 #[cfg(feature = "wgpu")]
@@ -33,17 +42,24 @@ pub(super) mod wgpu;
 
 use std::rc::Rc;
 
+use self::conv::Pass;
 use self::gpu::{Gpu, Stopwatch, padded};
 use self::reduce::Sink;
 use self::view::{Buffer, View};
-use super::{Capabilities, Clock, Deferred, Engine, HostBuffer, Input, OnDevice, Output, Payload, Timing};
+use super::{Capabilities, Clock, Deferred, Engine, HostBuffer, Input, Notice, OnDevice, Output, Payload, Timing};
 use crate::error::{ensure, error};
 use crate::ops::custom::CustomKernel;
-use crate::ops::{Op, Regions, Spec, UnaryOp, ValueCheck};
+use crate::ops::{Extremes, Op, Regions, Spec, UnaryOp, ValueCheck};
 use crate::{DType, Device, Result};
 
 struct CubeEngine {
     gpu: Gpu,
+}
+
+/// A copy from another GPU.
+struct Sent {
+    memory: OnDevice,
+    extremes: Option<Extremes>,
 }
 
 impl CubeEngine {
@@ -89,12 +105,13 @@ impl Engine for CubeEngine {
 
     fn has_kernel(&self, op: &Op, inputs: &[Input<Buffer>], output: &Spec) -> bool {
         let shape = |input: usize| inputs[input].layout().shape;
-        let narrow = |input: usize, dim: usize| shape(input)[dim] <= softmax::MAX_WIDTH;
+        let narrow = |input: usize, dim: usize| shape(input)[dim] <= rows::MAX_WIDTH;
         match op {
             Op::Softmax { .. } | Op::SoftmaxBackward { .. } => narrow(0, shape(0).len() - 1),
             Op::Norm(_) | Op::NormBackward(_) | Op::CrossEntropy { .. } => narrow(0, 1),
             Op::CrossEntropyBackward { .. } => narrow(1, 1),
-            Op::Attention(_) | Op::AttentionBackward { .. } => narrow(2, 2),
+            Op::Attention(_) => narrow(1, 2),
+            Op::AttentionBackward { .. } => narrow(4, 2),
             Op::MaxPool(window) | Op::MaxPoolBackward(window, _) => {
                 pooling::fits(&Regions::Sliding(**window), shape(0), output.shape)
             }
@@ -102,6 +119,7 @@ impl Engine for CubeEngine {
             Op::BatchNorm { .. } | Op::BatchNormBackward { .. } | Op::Rope(_) | Op::Update(_) => true,
             Op::Conv(_) | Op::ConvBackwardInput(..) | Op::ConvBackwardWeight(_) => true,
             Op::Chain(_) | Op::Linear | Op::PackedMatmul(_) => true,
+            Op::CastAll(_) | Op::Dropout(_) | Op::SumSquares => true,
             _ => false,
         }
     }
@@ -116,7 +134,7 @@ impl Engine for CubeEngine {
 
     fn upload(&self, data: HostBuffer, spec: &Spec) -> Result<Buffer> {
         let buffer = self.gpu.reserve(spec, |capacity| self.gpu.driver.upload(data.bytes(), capacity))?;
-        buffer.extremes.set(data.extremes(spec.dtype));
+        buffer.extremes.set(Extremes::of(data.bytes(), spec.dtype));
         Ok(buffer)
     }
 
@@ -134,7 +152,8 @@ impl Engine for CubeEngine {
             && self.gpu.driver.reaches(to)
             && let Some(copy) = self.gpu.driver.send(&self.contiguous(input)?, to, padded(bytes))?
         {
-            return Ok(copy.map(Payload::OnDevice));
+            let extremes = view_of(input).buffer.extremes.get();
+            return copy.and_then(move |memory| Ok(Payload::OnDevice(Box::new(Sent { memory, extremes }))));
         }
         Ok(self.download(input)?.map(Payload::Host))
     }
@@ -144,7 +163,12 @@ impl Engine for CubeEngine {
     }
 
     fn import(&self, placed: OnDevice, spec: &Spec) -> Result<Buffer> {
-        self.gpu.reserve(spec, |_| self.gpu.driver.receive(placed))
+        // A sum is bare memory.
+        let Sent { memory, extremes } =
+            placed.downcast().map_or_else(|memory| Sent { memory, extremes: None }, |sent| *sent);
+        let buffer = self.gpu.reserve(spec, |_| self.gpu.driver.receive(memory))?;
+        buffer.extremes.set(extremes);
+        Ok(buffer)
     }
 
     fn validate(&self, input: &Input<Buffer>, check: ValueCheck) -> Result<Deferred<()>> {
@@ -156,7 +180,11 @@ impl Engine for CubeEngine {
         let inputs = inputs.iter().enumerate().map(|(number, input)| view(input, input.home(op, number, outputs)));
         let inputs: Vec<View> = inputs.collect();
         let outputs: Vec<View> = outputs.iter().map(|output| View::whole(&output.buffer, &output.meta.spec)).collect();
-        run(&self.gpu, op, &inputs, &outputs)
+        let known = |x: &View| (Spec { dtype: x.dtype, shape: x.shape() }, x.buffer.extremes.get());
+        let extremes = op.extremes(&inputs.iter().map(known).collect::<Vec<_>>(), &known(&outputs[0]).0);
+        run(&self.gpu, op, &inputs, &outputs)?;
+        outputs[0].buffer.extremes.set(extremes);
+        Ok(())
     }
 
     fn set_busy(&self, busy: bool) {
@@ -168,6 +196,10 @@ impl Engine for CubeEngine {
 
     fn finish(&self) -> Result<Deferred<()>> {
         self.gpu.driver.finish()
+    }
+
+    fn notify(&self, then: Notice) -> Option<Notice> {
+        self.gpu.driver.notify(then)
     }
 
     /// Without timestamp queries, as on CUDA, work is timed between two waits.
@@ -203,7 +235,7 @@ fn run(gpu: &Gpu, op: &Op, x: &[View], outputs: &[View]) -> Result<()> {
     match op {
         Op::Fill(value, _) => generate::fill(gpu, *value, out),
         Op::Iota(terms, _) => generate::iota(gpu, **terms, out),
-        Op::Random(draw, _) => generate::random(gpu, draw, out),
+        Op::Random(draw, _) => random::random(gpu, draw, out),
         Op::Copy(_) => elementwise::copy(gpu, &x[0], out),
         Op::Unary(op) => elementwise::unary(gpu, *op, &x[0], out),
         Op::Binary(op) => elementwise::binary(gpu, *op, [&x[0], &x[1]], out),
@@ -227,27 +259,36 @@ fn run(gpu: &Gpu, op: &Op, x: &[View], outputs: &[View]) -> Result<()> {
             CustomKernel::Gpu(source, launch) => custom::run(gpu, source, launch, x, outputs),
             CustomKernel::Cpu(_) => unreachable!("a CPU's kernel is queued only on a CPU"),
         },
+        Op::CastAll(_) => elementwise::copy_all(gpu, x.iter().zip(outputs)),
+        Op::Dropout(dropout) => random::dropout(gpu, dropout, &x[0], out),
         Op::PackedMatmul(product) => quant::product(gpu, *product, &x[0], &x[1], out),
         Op::Linear => matmul::linear(gpu, x, Sink::new(out)),
         Op::Softmax { log } => softmax::softmax(gpu, *log, &x[0], out),
         Op::SoftmaxBackward { log } => softmax::softmax_backward(gpu, *log, x, out),
-        Op::Norm(norm) => norm::norm(gpu, *norm, x, out),
+        Op::Norm(norm) => norm::norm(gpu, *norm, x, outputs),
         Op::NormBackward(norm) => norm::norm_backward(gpu, *norm, x, outputs),
         Op::BatchNorm { eps } => norm::batch_norm(gpu, *eps, x, outputs),
         Op::BatchNormBackward { eps } => norm::batch_norm_backward(gpu, *eps, x, outputs),
         Op::CrossEntropy { ignore } => softmax::cross_entropy(gpu, *ignore, &x[0], &x[1], out),
         Op::CrossEntropyBackward { ignore } => softmax::cross_entropy_backward(gpu, *ignore, x, out),
-        Op::Attention(settings) => attention::forward(gpu, *settings, x, out),
-        Op::AttentionBackward { settings, .. } => attention::backward(gpu, *settings, &x[0], &x[1..], outputs),
-        Op::Rope(layout) => attention::rope(gpu, *layout, x, out),
-        Op::Conv(conv) => conv::forward(gpu, conv, x, Sink::new(out)),
-        Op::ConvBackwardInput(conv, _) => conv::backward_input(gpu, conv, &x[0], &x[1], out),
-        Op::ConvBackwardWeight(conv) => conv::backward_weight(gpu, conv, &x[0], &x[1], out),
+        Op::Attention(settings) => match gpu.driver.libraries() {
+            Some(libraries) if libraries.attend(gpu, settings, x, outputs)? => Ok(()),
+            _ => attention::forward(gpu, settings, x, outputs),
+        },
+        Op::AttentionBackward { settings, .. } => match gpu.driver.libraries() {
+            Some(libraries) if libraries.attend_backward(gpu, settings, x, outputs)? => Ok(()),
+            _ => attention::backward(gpu, settings, x, outputs),
+        },
+        Op::Rope(layout) => rope::rope(gpu, *layout, x, out),
+        Op::Conv(conv) => conv::run(gpu, conv, Pass::Forward, [&x[0], &x[1], out], x.get(2)),
+        Op::ConvBackwardInput(conv, _) => conv::run(gpu, conv, Pass::BackwardInput, [out, &x[1], &x[0]], None),
+        Op::ConvBackwardWeight(conv) => conv::run(gpu, conv, Pass::BackwardWeight, [&x[1], out, &x[0]], None),
         Op::MaxPool(window) => pooling::max_pool(gpu, &Regions::Sliding(**window), &x[0], outputs),
         Op::MaxPoolBackward(window, _) => pooling::max_pool_backward(gpu, &Regions::Sliding(**window), x, out),
         Op::AvgPool(regions) => pooling::avg_pool(gpu, regions, &x[0], out),
         Op::AvgPoolBackward(regions, _) => pooling::avg_pool_backward(gpu, regions, &x[0], out),
-        Op::Update(rules) => update::update(gpu, rules, &x[x.len() - rules.len()..], outputs),
+        Op::SumSquares => update::sum_squares(gpu, x, out),
+        Op::Update(rules) => update::update(gpu, rules, x, outputs),
         // Only the CPU engine packs, and what `has_kernel` leaves out is decomposed.
         _ => Err(error!(Engine, "this engine has no kernel for {}", op.name())),
     }

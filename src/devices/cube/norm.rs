@@ -1,66 +1,64 @@
 //! Layer, RMS and batch normalization. Variances take a second pass, so a large mean costs no accuracy.
 
-use super::elementwise::{copy, map};
+use super::elementwise::{copy_all, map};
 use super::generate::fill;
 use super::gpu::Gpu;
-use super::kernel::{Array, Code, Kernel};
+use super::kernel::{Code, Kernel};
 use super::lang::{F32, Operand, Value};
 use super::reduce::{Reduction, Sink};
-use super::softmax::{Row, for_each_row};
+use super::rows::Rows;
 use super::view::View;
 use crate::ops::NormOp;
 use crate::{DType, Result};
-
-/// What to subtract from a row, and what to multiply it by then.
-fn moments(centered: bool, eps: Value, x: Array, Row { team, first, width, .. }: Row) -> [Value; 2] {
-    let mean = if centered { team.sum(width, |i| x.get(first + i)) / width.cast(F32) } else { 0.typed(F32) };
-    let squares = team.sum(width, |i| square(x.get(first + i) - mean));
-    [mean, 1.0 / (squares / width.cast(F32) + eps).sqrt()]
-}
 
 fn square(x: Value) -> Value {
     x * x
 }
 
-pub(super) fn norm(gpu: &Gpu, NormOp { centered, eps }: NormOp, inputs: &[View], out: &View) -> Result<()> {
-    let mut kernel = gpu.kernel("norm").depending_on(centered);
-    let ([x, weight], eps) = ([0, 1].map(|number| kernel.input(&inputs[number])), kernel.float(eps));
-    let (bias, result) = (kernel.optional(inputs.get(2), Kernel::input), kernel.output(out));
-    for_each_row(kernel, out, move |row @ Row { team, first, width, .. }| {
-        let [mean, scale] = moments(centered, eps, x, row);
-        team.for_each(width, |i| {
-            let y = (x.get(first + i) - mean) * scale * weight.get(i);
-            result.set(first + i, bias.map_or(y, |bias| y + bias.get(i)));
+pub(super) fn norm(gpu: &Gpu, NormOp { centered, eps }: NormOp, inputs: &[View], outputs: &[View]) -> Result<()> {
+    let mut rows = Rows::new(gpu.kernel("norm").depending_on(inputs.len()), inputs.iter().chain(&outputs[..1]));
+    let (x, weight, out) = (rows.input(&inputs[0]), rows.per_column(&inputs[1]), rows.output(&outputs[0]));
+    let bias = inputs.get(2).map(|bias| rows.per_column(bias));
+    let means = rows.kernel.optional(centered.then_some(&outputs[1]), Kernel::output);
+    let (scales, eps) = (rows.kernel.output(&outputs[2]), rows.kernel.float(eps));
+    rows.launch(move |row| {
+        let mean = means.map_or(0.typed(F32), |_| row.mean([x], |[x]| x));
+        let scale = 1.0 / (row.mean([x], |[x]| square(x - mean)) + eps).sqrt();
+        match bias {
+            Some(bias) => row.map(out, [x, weight, bias], |_, [x, weight, bias]| (x - mean) * scale * weight + bias),
+            None => row.map(out, [x, weight], |_, [x, weight]| (x - mean) * scale * weight),
+        }
+        row.team.once(|| {
+            means.iter().for_each(|means| means.set(row.number, mean));
+            scales.set(row.number, scale);
         });
     })
 }
 
-pub(super) fn norm_backward(
-    gpu: &Gpu,
-    NormOp { centered, eps }: NormOp,
-    inputs: &[View],
-    outputs: &[View],
-) -> Result<()> {
-    let [rows, _] = outputs[0].rows();
-    let (saved, mut kernel) = (gpu.scratch(DType::F32, &[rows, 2])?, gpu.kernel("norm_grad").depending_on(centered));
-    let ([grad, x, weight], eps) = ([0, 1, 2].map(|number| kernel.input(&inputs[number])), kernel.float(eps));
-    let (result, statistics) = (kernel.output(&outputs[0]), kernel.output(&saved));
-    for_each_row(kernel, &outputs[0], move |row @ Row { team, number, first, width }| {
-        let [mean, scale] = moments(centered, eps, x, row);
-        let (unit, weighted) = (|i| (x.get(first + i) - mean) * scale, |i| grad.get(first + i) * weight.get(i));
-        let along = team.sum(width, |i| weighted(i) * unit(i)) / width.cast(F32);
-        let level = if centered { team.sum(width, weighted) / width.cast(F32) } else { 0.typed(F32) };
-        team.for_each(width, |i| result.set(first + i, (weighted(i) - level - unit(i) * along) * scale));
-        team.once(|| {
-            statistics.set(number * 2, mean);
-            statistics.set(number * 2 + 1, scale);
+pub(super) fn norm_backward(gpu: &Gpu, norm: NormOp, inputs: &[View], outputs: &[View]) -> Result<()> {
+    // What a row's elements had subtracted, and were then multiplied by.
+    let statistics = |kernel: &mut Kernel| {
+        let means = kernel.optional(norm.centered.then_some(&inputs[3]), Kernel::input);
+        let scales = kernel.input(&inputs[4]);
+        move |row: Value| (means.map_or(0.typed(F32), |means| means.get(row)), scales.get(row))
+    };
+    let mut rows = Rows::new(gpu.kernel("norm_grad"), inputs[..3].iter().chain(&outputs[..1]));
+    let ([grad, x], weight) = ([0, 1].map(|number| rows.input(&inputs[number])), rows.per_column(&inputs[2]));
+    let (out, of_row) = (rows.output(&outputs[0]), statistics(&mut rows.kernel));
+    rows.launch(move |row| {
+        let (mean, scale) = of_row(row.number);
+        let along = row.mean([grad, weight, x], |[grad, weight, x]| grad * weight * ((x - mean) * scale));
+        let level = if norm.centered { row.mean([grad, weight], |[grad, weight]| grad * weight) } else { 0.typed(F32) };
+        row.map(out, [grad, weight, x], |_, [grad, weight, x]| {
+            (grad * weight - level - (x - mean) * scale * along) * scale
         });
     })?;
 
     let mut kernel = gpu.kernel("norm_weight_grad");
-    let ([grad, x], statistics) = ([0, 1].map(|number| kernel.grid(&inputs[number])), kernel.input(&saved));
-    Reduction::sum(rows, true).run(kernel, &Sink::new(&outputs[1]), move |column, row| {
-        grad.get([row, column]) * (x.get([row, column]) - statistics.get(row * 2)) * statistics.get(row * 2 + 1)
+    let ([grad, x], of_row) = ([0, 1].map(|number| kernel.grid(&inputs[number])), statistics(&mut kernel));
+    Reduction::sum(inputs[0].shape()[0], true).run(kernel, &Sink::new(&outputs[1]), move |column, row| {
+        let (mean, scale) = of_row(row);
+        grad.get([row, column]) * (x.get([row, column]) - mean) * scale
     })
 }
 
@@ -110,8 +108,7 @@ pub(super) fn batch_norm_backward(gpu: &Gpu, eps: f32, inputs: &[View], outputs:
     channel_sums(kernel, [grad, x, mean, variance], &Sink::new(&along), move |[grad, x, mean, variance]| {
         grad * (x - mean) / (variance + floor).sqrt()
     })?;
-    copy(gpu, &along, &outputs[1])?;
-    copy(gpu, &level, &outputs[2])?;
+    copy_all(gpu, [&along, &level].into_iter().zip(&outputs[1..]))?;
 
     let mut kernel = gpu.kernel("batch_norm_grad");
     let [eps, count] = [eps, (samples * len) as f32].map(|number| kernel.float(number));

@@ -6,7 +6,7 @@
 use super::chain::Epilogue;
 use super::generate::fill;
 use super::gpu::Gpu;
-use super::kernel::{Code, Kernel};
+use super::kernel::{Code, GROUP, Kernel};
 use super::lang::{F32, I32, Operand, Value, fold, given, split};
 use super::math;
 use super::row_threads::team_size;
@@ -32,7 +32,7 @@ pub(super) enum Combine {
 pub(super) struct Sink {
     pub out: View,
     divisor: usize,
-    addend: Option<View>,
+    pub addend: Option<View>,
     /// It stores the results in place of `out`, which is then a dense layout with its dimensions in any order.
     epilogue: Option<Epilogue>,
 }
@@ -64,10 +64,11 @@ impl Sink {
             }
         };
         let axis = kernel.axis(&self.out.layout);
-        let divisor = kernel.float(self.divisor as f32);
+        let divisor = (self.divisor != 1).then(|| kernel.float(self.divisor as f32));
+        kernel.depend_on(divisor.is_some());
         let addend = kernel.optional(self.addend.as_ref(), Kernel::input);
         move |index, value| {
-            let value = if value.ty() == F32 { value / divisor } else { value };
+            let value = divisor.map_or(value, |divisor| value / divisor);
             store(axis.position(index), addend.map_or(value, |addend| value + addend.get(index)));
         }
     }
@@ -89,11 +90,29 @@ impl Reduction {
         Self { combine: Combine::Sum, dtype: DType::F32, len, across }
     }
 
+    /// The size of the team for each of `rows` results, and the most terms that it takes.
+    fn teams(self, rows: usize) -> (usize, usize) {
+        let team = if self.across && rows >= 32 { 1 } else { team_size(rows, self.len) };
+        // A few more turns cost less than one more launch.
+        let is_enough = rows * team >= PLENTY || self.len <= 4 * team * TURNS[0];
+        (team, team * TURNS[usize::from(is_enough)])
+    }
+
+    /// As [`run`](Self::run), for terms that may far outnumber the elements in memory.
+    pub(super) fn run_sliced(
+        self,
+        kernel: Kernel,
+        sink: &Sink,
+        term: impl Fn(Value, Value) -> Value + Code,
+    ) -> Result<()> {
+        let (team, span) = self.teams(sink.out.elements());
+        self.run(kernel.sliced((2 * GROUP / team * span.min(self.len)) as u64), sink, term)
+    }
+
     /// `term` gets the number of the result, and of the term.
     pub(super) fn run(self, kernel: Kernel, sink: &Sink, term: impl Fn(Value, Value) -> Value + Code) -> Result<()> {
-        let (Self { combine, dtype, len, across }, rows, gpu) = (self, sink.out.elements(), kernel.gpu);
-        let team = if across && rows >= 32 { 1 } else { team_size(rows, len) };
-        let span = team * TURNS[usize::from(rows * team >= PLENTY)];
+        let (Self { combine, dtype, len, .. }, rows, gpu) = (self, sink.out.elements(), kernel.gpu);
+        let (team, span) = self.teams(rows);
         let parts = len.div_ceil(span).max(1);
         let partials = (parts > 1).then(|| gpu.scratch(dtype, &[parts, rows])).transpose()?;
 

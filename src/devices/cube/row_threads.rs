@@ -35,7 +35,7 @@ impl Kernel<'_> {
 pub(super) struct Team {
     size: usize,
     thread: Value,
-    member: Value,
+    pub member: Value,
     needed: Value,
 }
 
@@ -64,6 +64,11 @@ impl Team {
         term: impl FnOnce(Value) -> Value,
     ) -> Value {
         let [own] = fold((self.member, end, self.size), [neutral], |i, [total]| [combine(total, term(i))]);
+        self.combine(own, combine)
+    }
+
+    /// Combines a value from each member. Every member gets the result.
+    pub(super) fn combine(self, own: Value, combine: fn(Value, Value) -> Value) -> Value {
         let gather = |values: Value, first: Value, step: usize| {
             (1..FAN).fold(values.at(first), |total, i| combine(total, values.at(first + i * step)))
         };

@@ -141,6 +141,18 @@ impl Cells {
         emit(U32, AtomicOp::Xor(BinaryOperator { lhs: word.0, rhs: difference.0 }));
     }
 
+    /// One element or a vector, whichever the buffer is bound for.
+    pub(super) fn load_run(self, position: Value, run: usize) -> Vec<Value> {
+        if run == 1 { vec![self.load(position)] } else { self.load_vector(position).into() }
+    }
+
+    pub(super) fn store_run(self, position: Value, values: &[Value]) {
+        match values.try_into() {
+            Ok(vector) => self.store_vector(position, vector),
+            Err(_) => self.store(position, values[0]),
+        }
+    }
+
     pub(super) fn load_vector(self, position: Value) -> [Value; LANES] {
         let (vector, format) = (self.array.at(position / LANES), self.format);
         let part = |number: usize| if vector.ty().vector_size() > 1 { vector.at(number) } else { vector };

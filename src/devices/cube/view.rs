@@ -5,14 +5,17 @@ use std::rc::Rc;
 
 use super::driver::Handle;
 use crate::DType;
-use crate::ops::{Dims, Layout, Spec};
+use crate::ops::{Dims, Extremes, Layout, Spec};
 
 pub(crate) struct Memory {
     /// Padded, so that the last vector of any dtype is whole.
     pub(super) handle: Handle,
     pub(super) bytes: usize,
-    /// Those of the host block that it came from, until it is written.
-    pub(super) extremes: Cell<Option<[i64; 3]>>,
+    /// Of all its elements, if they are known. A kernel that writes to it clears them.
+    pub(super) extremes: Cell<Option<Extremes>>,
+    /// It holds the log-sum-exps of an attention whose dropout a library drew, so that library must do the backward pass.
+    #[cfg(feature = "cuda")]
+    pub(super) has_library_dropout: Cell<bool>,
 }
 
 pub(super) type Buffer = Rc<Memory>;
@@ -50,6 +53,10 @@ impl View {
     /// Whether this is all of its buffer, in order.
     pub(super) fn is_whole(&self) -> bool {
         self.layout.covers(self.buffer.bytes / self.dtype.size())
+    }
+
+    pub(super) fn shares_buffer(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.buffer, &other.buffer)
     }
 
     pub(super) fn expand(&self, shape: Dims) -> Self {

@@ -15,7 +15,7 @@ use super::context::Context;
 use super::pool::Pool;
 use super::staging::Staging;
 use super::stream::{Event, Stream};
-use crate::devices::{Block, Deferred, HostBuffer};
+use crate::devices::{Block, Deferred, HostBuffer, Notice};
 use crate::{ErrorKind, Result};
 
 /// The GPU that each device's latest actor opened.
@@ -28,6 +28,8 @@ pub(in crate::devices) struct Gpu {
     downloads: Stream,
     /// For copies to other GPUs.
     pub(super) communication: Stream,
+    /// For callbacks, which would hold up the work behind them in any other stream.
+    notices: Stream,
     pub(super) pool: Pool,
     pub(super) staging: Staging,
     /// The GPUs whose copies into the pool have been tested.
@@ -44,6 +46,7 @@ impl Gpu {
             uploads: Stream::new(&context)?,
             downloads: Stream::new(&context)?,
             communication: Stream::urgent(&context)?,
+            notices: Stream::new(&context)?,
             pool: Pool::new(&context)?,
             staging: Staging::default(),
             senders: Mutex::default(),
@@ -122,6 +125,15 @@ impl Gpu {
         Ok(Deferred::Later(Box::new(move || computed.wait())))
     }
 
+    /// Has `then` called when the kernels that have been launched so far are done, or have failed. Nothing waits.
+    pub(in crate::devices) fn notify(&self, then: Notice) {
+        // A failure loses the device, which its next call reports.
+        let _ = self.compute.mark().and_then(|computed| {
+            self.notices.follow(&computed)?;
+            self.notices.when_done(|_| then())
+        });
+    }
+
     pub(in crate::devices) fn idle_bytes(&self) -> usize {
         self.pool.idle_bytes()
     }
@@ -172,6 +184,10 @@ impl Span {
     pub(in crate::devices) fn new(allocation: Arc<Allocation>, offset: usize, bytes: usize) -> Self {
         assert!(offset + bytes <= allocation.bytes, "a span lies within its allocation");
         Self { address: allocation.address + offset as CUdeviceptr, allocation, bytes }
+    }
+
+    pub(in crate::devices) fn address(&self) -> CUdeviceptr {
+        self.address
     }
 
     pub(super) fn whole(allocation: Allocation) -> Self {

@@ -121,24 +121,6 @@ impl Block {
         CACHE.lock().trim(keep);
     }
 
-    /// The least, next least and greatest element, if they are integers. Labels and token ids nearly always come from
-    /// the host, and an engine that knows this much can validate them without waiting for its device.
-    #[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
-    pub(super) fn extremes(&self, dtype: crate::DType) -> Option<[i64; 3]> {
-        fn of<T: bytemuck::Pod + Ord + Into<i64>>(bytes: &[u8]) -> Option<[i64; 3]> {
-            let values = bytemuck::try_cast_slice::<u8, T>(bytes).ok()?.iter().copied();
-            let (least, greatest) = (values.clone().min()?, values.clone().max()?);
-            let next = values.map(|value| if value == least { greatest } else { value }).min()?;
-            Some([least, next, greatest].map(Into::into))
-        }
-        match dtype {
-            crate::DType::I64 => of::<i64>(self.bytes()),
-            crate::DType::I32 => of::<i32>(self.bytes()),
-            crate::DType::U8 => of::<u8>(self.bytes()),
-            _ => None,
-        }
-    }
-
     #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
         // SAFETY: the owner keeps `len` initialized bytes alive from `start` on.

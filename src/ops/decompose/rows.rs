@@ -18,21 +18,19 @@ pub(in crate::ops) fn softmax_backward<'a>(grad: Term<'a>, y: Term<'a>, log: boo
     if log { grad - y.unary(UnaryOp::Exp) * grad.sum(&row) } else { y * (grad - (grad * y).sum(&row)) }
 }
 
-/// The normalized rows, and what each was multiplied by.
-fn normalize(norm: NormOp, x: Term) -> (Term, Term) {
-    let x = if norm.centered { x - x.mean(&[1]) } else { x };
+pub(in crate::ops) fn norm<'a>(norm: NormOp, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
+    let x = inputs[0];
+    let mean = if norm.centered { x.mean(&[1]) } else { x.full(&[0], 0.0) };
+    let x = if norm.centered { x - mean } else { x };
     let scale = ((x * x).mean(&[1]) + norm.eps).unary(UnaryOp::Rsqrt);
-    (x * scale, scale)
-}
-
-pub(in crate::ops) fn norm<'a>(norm: NormOp, inputs: &[Term<'a>]) -> Term<'a> {
-    let y = normalize(norm, inputs[0]).0 * inputs[1];
-    inputs.get(2).map_or(y, |&bias| y + bias)
+    let y = x * scale * inputs[1];
+    vec![inputs.get(2).map_or(y, |&bias| y + bias), mean, scale]
 }
 
 pub(in crate::ops) fn norm_backward<'a>(norm: NormOp, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
     let grad = inputs[0];
-    let (unit, scale) = normalize(norm, inputs[1]);
+    let [mean, scale] = [3, 4].map(|number| as_column(inputs[number]));
+    let unit = if norm.centered { inputs[1] - mean } else { inputs[1] } * scale;
     let weighted = grad * inputs[2];
     let across = weighted - unit * (weighted * unit).mean(&[1]);
     let across = if norm.centered { across - weighted.mean(&[1]) } else { across };
@@ -41,7 +39,7 @@ pub(in crate::ops) fn norm_backward<'a>(norm: NormOp, inputs: &[Term<'a>]) -> Ve
 
 const BATCH: &[usize] = &[0, 2];
 
-fn per_channel(x: Term) -> Term {
+fn as_column(x: Term) -> Term {
     x.reshape(&[x.shape()[0], 1])
 }
 
@@ -50,12 +48,12 @@ pub(in crate::ops) fn batch_norm<'a>(eps: f32, inputs: &[Term<'a>]) -> Vec<Term<
     let centered = inputs[0] - mean;
     let variance = (centered * centered).mean(BATCH);
     let unit = centered * (variance + eps).unary(UnaryOp::Rsqrt);
-    vec![unit * per_channel(inputs[1]) + per_channel(inputs[2]), mean, variance]
+    vec![unit * as_column(inputs[1]) + as_column(inputs[2]), mean, variance]
 }
 
 pub(in crate::ops) fn batch_norm_backward<'a>(eps: f32, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
     let grad = inputs[0];
-    let [weight, mean, variance] = [2, 3, 4].map(|number| per_channel(inputs[number]));
+    let [weight, mean, variance] = [2, 3, 4].map(|number| as_column(inputs[number]));
     let scale = (variance + eps).unary(UnaryOp::Rsqrt);
     let unit = (inputs[1] - mean) * scale;
     let along = grad * unit;

@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use crate::ops::{
-    BinaryOp, DType, Dims, Instruction, Layout, Op, Operand, Program, ReduceOp, Scalar, Slot, Spec, Target, UnaryOp,
+    BinaryOp, DType, Dims, Dropout, Instruction, Layout, Op, Operand, Program, ReduceOp, Scalar, Slot, Spec, Target,
+    UnaryOp,
 };
 
 pub(super) struct Builder {
@@ -122,7 +123,18 @@ impl Term<'_> {
 
     /// This term, with `value` wherever `condition` holds.
     pub(super) fn replace(self, condition: Self, value: impl Into<Scalar>) -> Self {
-        condition.apply(Op::Select, &[self.full(&[], value).cast(self.dtype), self])
+        self.unless(condition, self.full(&[], value).cast(self.dtype))
+    }
+
+    /// This term, with `other` wherever `condition` holds.
+    pub(super) fn unless(self, condition: Self, other: Self) -> Self {
+        condition.apply(Op::Select, &[other, self])
+    }
+
+    pub(in crate::ops) fn dropout(self, dropout: &Dropout) -> Self {
+        let spec = Spec { dtype: DType::F32, shape: self.shape() };
+        let uniform = self.builder.emit(Op::Random(Box::new(dropout.draw), Box::new(spec)), &[]);
+        self * uniform.scalar(BinaryOp::Ge, dropout.probability).cast(DType::F32) * dropout.scale
     }
 
     pub(super) fn reduce(self, op: ReduceOp, dims: &[usize]) -> Self {

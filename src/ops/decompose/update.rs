@@ -1,13 +1,21 @@
-//! The optimizers' step.
+//! The optimizers' step, and the gradients' norms.
 
 use super::term::Term;
-use crate::ops::{UnaryOp, UpdateRule};
+use crate::ops::{BinaryOp, SHRINK, UnaryOp, UpdateRule};
+
+pub(in crate::ops) fn sum_squares<'a>(inputs: &[Term<'a>]) -> Term<'a> {
+    let sum = |x: Term<'a>| (x * x).reshape(&[1, x.shape().elements()]).sum(&[1]);
+    let columns: Vec<Term> = inputs.iter().map(|&x| Term::concat(&[sum(x), sum(x * SHRINK)], 0)).collect();
+    Term::concat(&columns, 1)
+}
 
 pub(in crate::ops) fn update<'a>(rules: &[UpdateRule], inputs: &[Term<'a>]) -> Vec<Term<'a>> {
-    let (state, grads) = inputs.split_at(inputs.len() - rules.len());
+    let (grads, verdict) = UpdateRule::operands(rules, inputs);
+    let factor = verdict.map(|verdict| verdict.narrow(0, 0, 1).reshape(&[]));
     let mut results = Vec::new();
     for (rule, &grad) in rules.iter().zip(grads) {
-        let old = &state[results.len()..];
+        let old = &inputs[results.len()..];
+        let grad = factor.map_or(grad, |factor| grad * factor);
         match *rule {
             UpdateRule::Sgd(step) => {
                 let grad = if step.weight_decay == 0.0 { grad } else { grad + old[0] * step.weight_decay };
@@ -27,6 +35,9 @@ pub(in crate::ops) fn update<'a>(rules: &[UpdateRule], inputs: &[Term<'a>]) -> V
             }
         }
     }
-    results.push(inputs[0].full(&[0], 0.0));
+    if let Some(skips) = factor.map(|factor| factor.scalar(BinaryOp::Lt, 0.0)) {
+        results.iter_mut().zip(inputs).for_each(|(new, &old)| *new = new.unless(skips, old));
+    }
+    results.push(verdict.copied().unwrap_or_else(|| inputs[0].full(&[0], 0.0)));
     results
 }

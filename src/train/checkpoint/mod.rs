@@ -84,6 +84,7 @@ impl Checkpoints {
         &mut self,
         trainer: &mut DataParallel<M>,
     ) -> Result<Option<P>> {
+        trainer.require_finished()?;
         self.wait()?;
         let (cluster, path) = (trainer.cluster.clone(), self.folder.join(FILE));
         let named = |cause: Error| Error::file(&path, cause);
@@ -127,9 +128,11 @@ impl Checkpoints {
     /// # Errors
     ///
     /// That earlier save's, unless elastic training lost the device that it was reading; this one goes ahead all the
-    /// same. Or if the folder has not been [resumed](Self::resume) from, and so may hold another's work.
+    /// same. Or if the folder has not been [resumed](Self::resume) from, and so may hold another's work;
+    /// or if a deferred step has not been [finished](DataParallel::finish_step).
     pub fn save<M: Module + Clone>(&mut self, trainer: &DataParallel<M>, progress: &impl Serialize) -> Result<()> {
         ensure!(self.resumed, Invalid, "call `resume` before `save`, even if {} is new", self.folder.display());
+        trainer.require_finished()?;
         let earlier = self.wait().or_else(|error| {
             let survivable = trainer.elastic && error.kind() == crate::ErrorKind::DeviceLost;
             tracing::warn!(%error, "a checkpoint was not saved");

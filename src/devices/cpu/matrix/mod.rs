@@ -77,7 +77,10 @@ impl<'a> MatrixMut<'a> {
     }
 
     /// Cuts the matrix into disjoint tiles of at most this size.
-    pub(super) fn tiles(self, [height, width]: [usize; 2]) -> impl DoubleEndedIterator<Item = Tile<'a>> + Send {
+    pub(super) fn tiles(
+        self,
+        [height, width]: [usize; 2],
+    ) -> impl DoubleEndedIterator<Item = Tile<'a>> + ExactSizeIterator + Send {
         let across = self.shape[1].div_ceil(width);
         (0..self.shape[0].div_ceil(height) * across).map(move |number| {
             let (whole, row, column) = (&self, number / across * height, number % across * width);
@@ -103,7 +106,7 @@ impl<'a> MatrixMut<'a> {
         visit(unsafe { std::slice::from_raw_parts_mut(self.start, rows * columns) });
     }
 
-    fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> MatrixMut<'_> {
+    pub(super) fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> MatrixMut<'_> {
         assert!(rows.end <= self.shape[0] && columns.end <= self.shape[1]);
         let start = self.start.wrapping_add(rows.start * self.stride + columns.start);
         MatrixMut { start, shape: [rows.len(), columns.len()], ..*self }

@@ -135,6 +135,9 @@ pub fn adopt_wgpu(
     })))
 }
 
+/// The most bindings that a kernel is given, however many the device allows.
+const MAX_BINDINGS: u32 = 128;
+
 fn check_limits(limits: &wgpu::Limits) -> Result<()> {
     for (name, has, needs) in [
         ("max_compute_invocations_per_workgroup", limits.max_compute_invocations_per_workgroup, GROUP as u32),
@@ -180,6 +183,8 @@ fn connect(index: u32) -> Result<(&'static ComputeClient<WgpuRuntime>, Abilities
         narrow_types: false,
         timestamps: device.features().contains(Features::TIMESTAMP_QUERY),
         buffer_limit: client.properties().memory.max_page_size as usize,
+        // One binding holds the launch's numbers.
+        max_buffers: device.limits().max_storage_buffers_per_shader_stage.min(MAX_BINDINGS) as usize - 1,
     };
     Ok((client, abilities, device, queue))
 }

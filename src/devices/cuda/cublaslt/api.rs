@@ -91,7 +91,6 @@ pub(super) struct Api {
     pub version: [c_int; 3],
     pub file: PathBuf,
     pub create: unsafe extern "C" fn(*mut Raw) -> Status,
-    pub destroy: unsafe extern "C" fn(Raw) -> Status,
     pub get_heuristic: unsafe extern "C" fn(
         handle: Raw,
         operation: Raw,
@@ -166,7 +165,6 @@ impl Api {
                 version,
                 file,
                 create: *library.get("cublasLtCreate")?,
-                destroy: *library.get("cublasLtDestroy")?,
                 get_heuristic: *library.get("cublasLtMatmulAlgoGetHeuristic")?,
                 matmul: *library.get("cublasLtMatmul")?,
                 get_status_name: *library.get("cublasLtGetStatusName")?,

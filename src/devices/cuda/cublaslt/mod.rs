@@ -67,7 +67,8 @@ pub(in crate::devices) struct Gemm {
     pub fastest: bool,
 }
 
-/// The library on one GPU. Dropping it waits for that GPU.
+/// The library on one GPU. Its handle, which is small, is never destroyed: that would wait for the whole GPU, with the
+/// application's own streams and any collective that is stuck.
 pub(in crate::devices) struct CublasLt {
     api: &'static Api,
     gpu: Arc<Gpu>,
@@ -172,17 +173,6 @@ impl CublasLt {
                 self.gpu.compute.mark()?;
                 Err(error!(Engine, "cuBLASLt failed to run a product: {name}; CUBLASLT_LOG_LEVEL=1 makes it say more"))
             }
-        }
-    }
-}
-
-impl Drop for CublasLt {
-    fn drop(&mut self) {
-        // Destroying the handle waits for the whole GPU, and one that is lost may never answer.
-        if self.gpu.healthy().is_ok() {
-            let _gate = self.gpu.context.between_collectives();
-            // SAFETY: the handle is not used again.
-            _ = call(&self.gpu, || unsafe { (self.api.destroy)(self.handle) });
         }
     }
 }

@@ -1,4 +1,11 @@
 //! The engine's driver on CUDA: cubecl prints each kernel's source, and [`devices::cuda`](cuda) does the rest.
+//!
+//! `libraries` decides what goes to cuBLASLt and cuDNN, once it has passed its `checks`. `calls` and `flash` make the calls.
+
+mod calls;
+mod checks;
+mod flash;
+mod libraries;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -13,13 +20,16 @@ use cubecl_cpp::cuda::mma::CudaWmmaCompiler;
 use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
 use parking_lot::Mutex;
 
+use self::libraries::NvidiaLibraries;
+pub(in crate::devices) use self::libraries::report;
 use super::CubeEngine;
 use super::driver::{Driver, Handle, Lap, Launch};
 use super::gpu::{Abilities, Gpu};
 use super::kernel::{GROUP, Program};
+use super::libraries::Libraries;
 use super::view::{Buffer, Memory, View};
 use crate::devices::cuda::{self, Allocation, Compiler, Function, Grid, Part, Span};
-use crate::devices::{Deferred, EngineOwner, HostBuffer, OnDevice};
+use crate::devices::{Deferred, EngineOwner, GpuSettings, HostBuffer, Notice, OnDevice};
 use crate::error::{ensure, error};
 use crate::ops::custom::{self, GpuSource};
 use crate::{Device, Result};
@@ -28,9 +38,18 @@ pub(in crate::devices) fn open(index: u32, owner: impl EngineOwner) -> Result<()
     let compiler = Compiler::for_gpu(index).map_err(|problem| error!(Device, "{problem}"))?;
     let memory_bytes = cuda::survey().ok().and_then(|gpus| gpus[index as usize].memory_bytes);
     let buffer_limit = memory_bytes.map_or(usize::MAX, |bytes| bytes as usize);
-    let abilities = Abilities { f16: true, i64: true, narrow_types: true, timestamps: false, buffer_limit };
+    let abilities = Abilities {
+        f16: true,
+        i64: true,
+        narrow_types: true,
+        timestamps: false,
+        buffer_limit,
+        max_buffers: usize::MAX,
+    };
+    let settings = GpuSettings::get()?;
     let gpu = cuda::Gpu::open(index)?;
     let driver = CudaDriver {
+        libraries: settings.libraries.then(|| NvidiaLibraries::new(&gpu, settings)),
         gpu,
         compiler,
         kernels: RefCell::default(),
@@ -63,17 +82,19 @@ impl Source {
         Ok(Self { name, text: kernel.to_string(), shared_bytes: kernel.shared_memory_size() as u32 })
     }
 
-    /// cubecl declares types in no fixed order, so the lines are sorted. Their own order is in the program's digest.
+    /// cubecl declares types in no fixed order, so the lines are sorted. Their own order is in the program's digest. It
+    /// places shared arrays in no fixed order either, and any will do.
     fn identity(&self, program: &Program) -> u128 {
-        let mut lines: Vec<&str> = self.text.lines().collect();
+        let mut lines: Vec<&str> = self.text.lines().filter(|line| !line.contains("&dynamic_shared_mem[")).collect();
         lines.sort_unstable();
-        StableHasher::hash_one(&(program.digest, lines))
+        StableHasher::hash_one(&(program.digest, self.shared_bytes, lines))
     }
 }
 
 struct CudaDriver {
     gpu: Arc<cuda::Gpu>,
     compiler: Compiler,
+    libraries: Option<NvidiaLibraries>,
     /// Each one with its bytes of shared memory, by its program's digest.
     kernels: RefCell<HashMap<u128, (Function, u32)>>,
     custom_kernels: RefCell<HashMap<GpuSource, Function>>,
@@ -145,6 +166,15 @@ impl Driver for CudaDriver {
 
     fn finish(&self) -> Result<Deferred<()>> {
         self.gpu.finish()
+    }
+
+    fn notify(&self, then: Notice) -> Option<Notice> {
+        self.gpu.notify(then);
+        None
+    }
+
+    fn libraries(&self) -> Option<&dyn Libraries> {
+        Some(self.libraries.as_ref()?)
     }
 
     fn reaches(&self, device: Device) -> bool {

@@ -1,0 +1,168 @@
+//! Which of cuBLASLt and cuDNN a GPU may use for what. Each is opened, and each path checked, at its first use.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::super::conv::Pass;
+use super::super::gpu::Gpu;
+use super::super::libraries::{Libraries, Product};
+use super::super::view::View;
+use super::{calls, checks, flash};
+use crate::devices::cuda::{self, CublasLt, Cudnn};
+use crate::devices::{FALLBACK, GpuSettings, LibraryReport};
+use crate::ops::{AttentionOp, Conv};
+use crate::{DType, ErrorKind, Result};
+
+const CUBLASLT: &str = "cuBLASLt";
+const CUDNN: &str = "cuDNN";
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Family {
+    Products,
+    Convolution,
+    Attention,
+}
+
+/// Why a family's library has been passed over, on any GPU.
+static PROBLEMS: Mutex<BTreeMap<Family, String>> = Mutex::new(BTreeMap::new());
+
+impl Family {
+    fn name(self) -> &'static str {
+        ["products", "convolution", "attention"][self as usize]
+    }
+
+    fn library(self) -> &'static str {
+        if self == Self::Products { CUBLASLT } else { CUDNN }
+    }
+
+    /// Notes why the family takes a slower path. There is one warning for each library.
+    fn fall_back(self, cause: String) {
+        let mut problems = PROBLEMS.lock();
+        let is_news = !problems.keys().any(|other| other.library() == self.library());
+        problems.entry(self).or_insert_with(|| cause.clone());
+        drop(problems);
+        if is_news {
+            tracing::warn!(target: FALLBACK, "{cause}. Slower kernels run in place of {}'s", self.library());
+        }
+    }
+}
+
+pub(super) struct NvidiaLibraries {
+    gpu: Arc<cuda::Gpu>,
+    settings: GpuSettings,
+    cublaslt: OnceCell<Result<CublasLt, String>>,
+    cudnn: OnceCell<Result<Cudnn, String>>,
+    /// Whether each path may be used. An answer never changes, so neither do an operation's bits.
+    passed: RefCell<HashMap<(Family, DType), bool>>,
+}
+
+impl NvidiaLibraries {
+    pub(super) fn new(gpu: &Arc<cuda::Gpu>, settings: GpuSettings) -> Self {
+        Self {
+            gpu: gpu.clone(),
+            settings,
+            cublaslt: OnceCell::new(),
+            cudnn: OnceCell::new(),
+            passed: RefCell::default(),
+        }
+    }
+
+    /// The library, if it is there and has passed `check` for this family and dtype.
+    fn checked<'a, L>(
+        &self,
+        library: &'a Result<L, String>,
+        (family, dtype): (Family, DType),
+        check: impl FnOnce(&L) -> Result<checks::Finding>,
+    ) -> Result<Option<&'a L>> {
+        let known = self.passed.borrow().get(&(family, dtype)).copied();
+        let has_passed = match known {
+            Some(has_passed) => has_passed,
+            None => {
+                let failure =
+                    |cause| format!("{} fails its check of {} in {dtype}: {cause}", family.library(), family.name());
+                let finding = match library.as_ref().map(check) {
+                    Err(problem) => Err(problem.clone()),
+                    Ok(Ok(finding)) => finding.map_err(failure),
+                    Ok(Err(error)) if error.kind() == ErrorKind::Engine => Err(failure(error.to_string())),
+                    // A lack of memory, or of the device, says nothing of the library.
+                    Ok(Err(error)) => return Err(error),
+                };
+                let has_passed = finding.map_err(|cause| family.fall_back(cause)).is_ok();
+                *self.passed.borrow_mut().entry((family, dtype)).or_insert(has_passed)
+            }
+        };
+        Ok(library.as_ref().ok().filter(|_| has_passed))
+    }
+
+    fn cublaslt(&self) -> &Result<CublasLt, String> {
+        self.cublaslt.get_or_init(|| CublasLt::open(&self.gpu))
+    }
+
+    fn cudnn(&self) -> &Result<Cudnn, String> {
+        self.cudnn.get_or_init(|| Cudnn::open(&self.gpu))
+    }
+
+    /// cuDNN, if it is to be asked for this attention.
+    fn for_attention(&self, gpu: &Gpu, settings: &AttentionOp, inputs: &[View]) -> Result<Option<flash::Flash<'_>>> {
+        if !flash::suits(self.settings, settings, inputs) {
+            return Ok(None);
+        }
+        let (dtype, fastest) = (inputs[0].dtype, !self.settings.deterministic);
+        let check = |cudnn: &Cudnn| checks::attention(gpu, flash::Flash { cudnn, fastest }, dtype);
+        Ok(self.checked(self.cudnn(), (Family::Attention, dtype), check)?.map(|cudnn| flash::Flash { cudnn, fastest }))
+    }
+}
+
+impl Libraries for NvidiaLibraries {
+    fn multiplies(&self, gpu: &Gpu, dtype: DType) -> Result<bool> {
+        let check = |library: &CublasLt| checks::products(gpu, library, self.settings, dtype);
+        Ok(self.checked(self.cublaslt(), (Family::Products, dtype), check)?.is_some())
+    }
+
+    fn multiply(&self, product: &Product) -> Result<bool> {
+        let Ok(library) = self.cublaslt() else { return Ok(false) };
+        calls::multiply(library, self.settings, product).map(calls::is_queued)
+    }
+
+    fn convolve(&self, gpu: &Gpu, conv: &Conv, pass: Pass, operands: [&View; 3]) -> Result<bool> {
+        let dtype = operands[0].dtype;
+        let check = |cudnn: &Cudnn| checks::convolution(gpu, cudnn, self.settings, dtype);
+        let Some(cudnn) = self.checked(self.cudnn(), (Family::Convolution, dtype), check)? else { return Ok(false) };
+        calls::convolve(gpu, cudnn, self.settings, conv, pass, operands).map(calls::is_queued)
+    }
+
+    fn attend(&self, gpu: &Gpu, settings: &AttentionOp, inputs: &[View], outputs: &[View]) -> Result<bool> {
+        let Some(flash) = self.for_attention(gpu, settings, inputs)? else { return Ok(false) };
+        flash.forward(gpu, settings, inputs, outputs).map(calls::is_queued)
+    }
+
+    fn attend_backward(&self, gpu: &Gpu, settings: &AttentionOp, inputs: &[View], outputs: &[View]) -> Result<bool> {
+        let Some(flash) = self.for_attention(gpu, settings, &inputs[3..])? else { return Ok(false) };
+        flash.backward(gpu, settings, inputs, outputs).map(calls::is_queued)
+    }
+}
+
+/// What has been found, and what checks have failed so far. This opens no GPU.
+pub(in crate::devices) fn report() -> Result<LibraryReport> {
+    let mut report = LibraryReport::default();
+    let is_on = GpuSettings::get()?.libraries;
+    for (name, describe) in [(CUBLASLT, CublasLt::describe as fn() -> _), (CUDNN, cuda::describe_cudnn)] {
+        match if is_on { describe() } else { Err("the libraries are turned off".into()) } {
+            Ok(found) => report.found.insert(name, found),
+            Err(problem) => report.problems.insert(name, problem),
+        };
+    }
+    let problems = PROBLEMS.lock();
+    let works = |family: Family| report.found.contains_key(family.library()) && !problems.contains_key(&family);
+    for family in [Family::Products, Family::Convolution, Family::Attention] {
+        let library = [family, Family::Products].into_iter().find(|&family| works(family));
+        report.paths.insert(family.name(), library.map_or("Consort", Family::library));
+    }
+    for (family, problem) in problems.iter() {
+        report.problems.entry(family.library()).or_insert_with(|| problem.clone());
+    }
+    Ok(report)
+}

@@ -1,0 +1,299 @@
+//! The order of a data-parallel step: queue its passes, queue its update, and learn how it went.
+//!
+//! At most one update is unconfirmed at a time. A deferred step queues its passes behind that update, and confirms it
+//! before queueing its own. So a failure never has a later update on top of it, and the devices always have work.
+
+use std::fmt;
+use std::time::Instant;
+
+use tracing::{Instrument, Span};
+
+use super::cluster::Failure;
+use super::gradients::Gradients;
+use super::optimizer::Queued;
+use super::recovery::{Setback, Spare, Undo};
+use super::replica::set_buffers;
+use super::tally::{Tally, Totals};
+use super::timing::{self, Stamps};
+use super::{Batch, DataParallel, IntoLoss, Shard, Step};
+use crate::Result;
+use crate::actors::context;
+use crate::error::{Site, ensure};
+use crate::nn::Module;
+
+/// A step that has not been returned to the caller.
+pub(super) enum Deferred<M> {
+    Running(Box<Running<M>>),
+    Finished(Step),
+}
+
+/// A step whose passes have been queued. They change nothing.
+struct Passes<M> {
+    gradients: Gradients,
+    undo: Undo<M>,
+    started: Instant,
+    site: Site,
+}
+
+/// A step whose update has been queued too.
+pub(super) struct Running<M> {
+    updates: Vec<Queued>,
+    tally: Tally,
+    stamps: Vec<Stamps>,
+    learning_rate: f64,
+    undo: Undo<M>,
+    started: Instant,
+    site: Site,
+}
+
+/// A step that has been taken.
+struct Taken {
+    step: Step,
+    /// A replica missed the update and has copied it, so passes that were queued meanwhile used its old weights.
+    had_to_catch_up: bool,
+}
+
+impl<M: Module + Clone> DataParallel<M> {
+    pub(super) fn take_step<B: Batch, L: IntoLoss>(
+        &mut self,
+        batches: &[B],
+        mut loss: impl FnMut(&M, &Shard<B>) -> L,
+        site: Site,
+    ) -> Result<Step> {
+        self.finish_deferred()?;
+        let _span = self.span().entered();
+        let mut retries = Retries::new(self.elastic, batches);
+        loop {
+            let outcome = self.start(batches, &mut retries, &mut loss, site).and_then(|()| self.conclude());
+            if let Some(taken) = retries.judge(outcome)? {
+                return self.unless_hopeless(taken.step);
+            }
+        }
+    }
+
+    pub(super) async fn take_step_async<B: Batch, L: IntoLoss>(
+        &mut self,
+        batches: &[B],
+        mut loss: impl FnMut(&M, &Shard<B>) -> L,
+        site: Site,
+    ) -> Result<Step> {
+        self.await_receipts().await;
+        self.finish_deferred()?;
+        let span = self.span();
+        let attempts = async {
+            let mut retries = Retries::new(self.elastic, batches);
+            loop {
+                let started = self.start(batches, &mut retries, &mut loss, site);
+                self.await_receipts().await;
+                if let Some(taken) = retries.judge(started.and_then(|()| self.conclude()))? {
+                    return self.unless_hopeless(taken.step);
+                }
+            }
+        };
+        attempts.instrument(span).await
+    }
+
+    pub(super) fn defer_step<B: Batch, L: IntoLoss>(
+        &mut self,
+        batches: &[B],
+        mut loss: impl FnMut(&M, &Shard<B>) -> L,
+        site: Site,
+    ) -> Result<Option<Step>> {
+        if self.elastic || self.cluster.size() > 1 {
+            let previous = self.finish_deferred()?;
+            let outcome = self.take_step(batches, loss, site);
+            self.deferred = outcome.as_ref().ok().or(previous.as_ref()).cloned().map(Deferred::Finished);
+            return outcome.map(|_| previous);
+        }
+        let _span = self.span().entered();
+        loop {
+            let passes = self.queue_passes(batches, &mut loss, site).map_err(|setback| setback.error)?;
+            if self.is_running() {
+                let taken = self.conclude().map_err(|setback| setback.error).and_then(|taken| {
+                    self.deferred = Some(Deferred::Finished(self.unless_hopeless(taken.step)?));
+                    Ok(taken.had_to_catch_up)
+                });
+                if !matches!(taken, Ok(false)) {
+                    self.quieten(&passes.undo.calls);
+                    taken?;
+                    continue;
+                }
+            }
+            let previous = self.finish_deferred()?;
+            self.queue_update(passes);
+            return Ok(previous);
+        }
+    }
+
+    pub(super) fn finish_deferred(&mut self) -> Result<Option<Step>> {
+        if self.is_running() {
+            let taken = self.conclude().map_err(|setback| setback.error)?;
+            return self.unless_hopeless(taken.step).map(Some);
+        }
+        Ok(if let Some(Deferred::Finished(step)) = self.deferred.take() { Some(step) } else { None })
+    }
+
+    pub(super) fn require_finished(&self) -> Result<()> {
+        ensure!(!self.is_running(), Invalid, "a deferred step is under way; call `finish_step` first");
+        Ok(())
+    }
+
+    fn is_running(&self) -> bool {
+        matches!(self.deferred, Some(Deferred::Running(_)))
+    }
+
+    /// How many steps come before the next one.
+    pub(super) fn steps_queued(&self) -> u64 {
+        self.steps + u64::from(self.is_running())
+    }
+
+    fn span(&self) -> Span {
+        tracing::debug_span!("step", number = self.steps_queued() + 1)
+    }
+
+    async fn await_receipts(&mut self) {
+        if let Some(Deferred::Running(running)) = &mut self.deferred {
+            for update in &running.updates {
+                let _ = update.receipt.get().await;
+            }
+        }
+    }
+
+    /// Queues a whole step.
+    fn start<B: Batch, L: IntoLoss>(
+        &mut self,
+        batches: &[B],
+        retries: &mut Retries,
+        loss: &mut impl FnMut(&M, &Shard<B>) -> L,
+        site: Site,
+    ) -> Result<(), Setback> {
+        let spare = retries.spare.as_mut().filter(|_| retries.has_failed);
+        let rescued = spare.map(|spare| spare.rebuild(batches, self.replicas[0].device())).transpose();
+        let rescued = rescued.map_err(|error| self.recover(error.into(), self.undo_point(), false))?;
+        let passes = self.queue_passes(rescued.as_deref().unwrap_or(batches), loss, site)?;
+        self.queue_update(passes);
+        Ok(())
+    }
+
+    fn queue_passes<B: Batch, L: IntoLoss>(
+        &mut self,
+        batches: &[B],
+        loss: &mut impl FnMut(&M, &Shard<B>) -> L,
+        site: Site,
+    ) -> Result<Passes<M>, Setback> {
+        let (started, first_call) = (Instant::now(), context::caller());
+        let caught_up = self.catch_up();
+        let mut undo = self.undo_point();
+        let gradients =
+            caught_up.map_err(Failure::from).and_then(|()| self.gradients(batches, loss, &undo.buffers, site));
+        undo.calls.push(first_call..context::caller());
+        match gradients {
+            Ok(gradients) => {
+                self.restore_buffers(&undo.buffers);
+                Ok(Passes { gradients, undo, started, site })
+            }
+            Err(failure) => Err(self.recover(failure, undo, false)),
+        }
+    }
+
+    fn queue_update(&mut self, Passes { gradients, mut undo, started, site }: Passes<M>) {
+        let _span = tracing::debug_span!("update").entered();
+        let Gradients { tally, replicas, stamps } = gradients;
+        let (first_call, learning_rate) = (context::caller(), self.replicas[0].optimizer.learning_rate());
+        let mut updates = Vec::new();
+        for (replica, own) in self.replicas.iter_mut().zip(replicas) {
+            set_buffers(&replica.model, &own.buffers);
+            updates.push(replica.optimizer.queue(&mut replica.model, own.sums, Some(own.verdict), site));
+        }
+        undo.calls.push(first_call..context::caller());
+        let running = Running { updates, tally, stamps, learning_rate, undo, started, site };
+        self.deferred = Some(Deferred::Running(Box::new(running)));
+    }
+
+    /// Waits for the step that is running, and counts it if any replica has taken it.
+    fn conclude(&mut self) -> Result<Taken, Setback> {
+        let Some(Deferred::Running(running)) = self.deferred.take() else { unreachable!("a step is running") };
+        let Running { updates, tally, stamps, learning_rate, mut undo, started, site } = *running;
+        let replicas = self.replicas.iter_mut().zip(&updates);
+        let verdicts: Vec<_> = replicas.map(|(replica, update)| replica.optimizer.confirm(update)).collect();
+        let began = started.max(self.idle_since);
+        self.idle_since = updates.iter().map(|update| update.receipt.time()).fold(began, Instant::max);
+
+        // Elastic training needs every replica's update, and other training any.
+        let verdict = verdicts.iter().find(|verdict| verdict.is_err() == undo.covers_update()).unwrap_or(&verdicts[0]);
+        let totals = verdict.clone().and_then(|verdict| tally.totals(&verdict[1..]));
+        let Totals { loss, weight, grad_norm, skipped } = match totals {
+            Ok(totals) => totals,
+            Err(error) => return Err(self.recover(error.into(), undo, false)),
+        };
+        for (replica, verdict) in self.replicas.iter_mut().zip(&verdicts) {
+            if let Err(error) = verdict {
+                tracing::warn!(device = %replica.device(), %error, "a replica missed its update; copying it from another");
+                replica.behind = true;
+            }
+        }
+        let had_to_catch_up = verdicts.iter().any(Result::is_err);
+        if had_to_catch_up {
+            self.quieten(&undo.calls);
+        }
+        let first_call = context::caller();
+        let ending =
+            self.catch_up().map_err(Failure::from).and_then(|()| self.cluster.exchange("the end of a step", ()));
+        if ending.is_ok() || !undo.covers_update() {
+            self.steps += 1;
+            self.skipped = if skipped.is_some() { self.skipped + 1 } else { 0 };
+        }
+        if let Err(failure) = ending {
+            undo.calls.push(first_call..context::caller());
+            return Err(self.recover(failure, undo, true));
+        }
+
+        let times = timing::read(stamps, [began, self.idle_since], self.steps, site);
+        let slowest = (0..times.passes.len()).max_by_key(|&rank| times.passes[rank].1).unwrap_or(0);
+        if self.measured {
+            self.replicas
+                .iter_mut()
+                .zip(times.passes)
+                .for_each(|(replica, (rows, time))| replica.share.learn(rows, time));
+        }
+        let step = Step {
+            number: self.steps,
+            loss,
+            weight,
+            grad_norm,
+            learning_rate,
+            skipped,
+            samples_per_second: tally.rows as f64 / (self.idle_since - began).as_secs_f64(),
+            communication: times.communication,
+            slowest: self.replicas[slowest].device(),
+        };
+        Ok(Taken { step, had_to_catch_up })
+    }
+}
+
+/// What an elastic step keeps from one attempt to the next.
+struct Retries {
+    spare: Option<Spare>,
+    has_failed: bool,
+}
+
+impl Retries {
+    fn new(elastic: bool, batches: &[impl Batch]) -> Self {
+        Self { spare: elastic.then(|| Spare::of(batches)), has_failed: false }
+    }
+
+    /// An attempt's result, or `None` if there is to be another.
+    fn judge(&mut self, outcome: Result<Taken, Setback>) -> Result<Option<Taken>> {
+        self.has_failed = outcome.is_err();
+        outcome.map(Some).or_else(|setback| if setback.is_worth_retrying { Ok(None) } else { Err(setback.error) })
+    }
+}
+
+impl<M> fmt::Debug for Deferred<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Running(_) => f.write_str("Running"),
+            Self::Finished(step) => step.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The few numbers that decide a data-parallel step. They are summed over the replicas like one more bucket.
+//!
+//! A replica's tally depends on its losses, its merged buffers and its copy of every bucket. So if any of those has
+//! failed anywhere, the sum fails everywhere, and no replica updates.
+
+use super::verdict::{self, nothing_of};
+use crate::error::ensure;
+use crate::{DType, Device, Result, Tensor};
+
+/// A tally has the loss, the weight that was counted on the device, and the sum of the counts that are no weights. Then
+/// come the gradients' [sums of squares](Tensor::sum_squares).
+const SCALARS: usize = 3;
+
+/// What the host knows of a step before the device has answered.
+#[derive(Debug)]
+pub(super) struct Tally {
+    pub rows: usize,
+    /// The weights that were given as numbers, added up.
+    pub known_weight: f64,
+    /// Of the parameters that have gradients, in the order of their sums of squares.
+    pub names: Vec<String>,
+    pub clip_norm: Option<f64>,
+}
+
+/// What a tally says.
+pub(super) struct Totals {
+    pub loss: f32,
+    pub weight: f64,
+    pub grad_norm: Option<f64>,
+    pub skipped: Option<String>,
+}
+
+/// One replica's part of the loss and of the counted weight.
+pub(super) struct Losses {
+    /// Vectors of one element, or of none.
+    shares: Vec<Tensor>,
+    counts: Vec<Tensor>,
+    device: Device,
+}
+
+impl Losses {
+    pub(super) fn new(device: Device) -> Self {
+        Self { shares: Vec::new(), counts: Vec::new(), device }
+    }
+
+    pub(super) fn add(&mut self, share: &Tensor, count: Option<Tensor>) {
+        self.shares.push(share.detach().reshape(1).to(self.device));
+        self.counts.extend(count.map(|count| count.reshape(1).to(self.device)));
+    }
+
+    /// Makes the tally fail if this tensor has.
+    pub(super) fn depend_on(&mut self, tensor: &Tensor) {
+        self.shares.push(nothing_of(tensor).to(self.device));
+    }
+
+    pub(super) fn last(&self) -> Option<&Tensor> {
+        self.shares.last()
+    }
+
+    /// The replica's tally, with the sums of squares of these gradients.
+    pub(super) fn tally(&self, grads: &[Tensor]) -> Tensor {
+        let zeros = |count: usize| Tensor::zeros([count], DType::F32, self.device);
+        let loss = match &self.shares[..] {
+            [] => zeros(1),
+            [only] if only.numel() == 1 => only.clone(),
+            shares => Tensor::cat(shares, 0).sum_keepdim(0),
+        };
+        let mut parts = vec![loss];
+        if self.counts.is_empty() {
+            parts.push(zeros(2));
+        } else {
+            let counts = Tensor::cat(&self.counts, 0);
+            let is_weight = counts.ge(0).logical_and(counts.lt(f32::INFINITY));
+            parts.extend([counts.sum_keepdim(0), counts.masked_fill(&is_weight, 0).sum_keepdim(0)]);
+        }
+        if !grads.is_empty() {
+            parts.push(Tensor::sum_squares(grads).reshape(2 * grads.len()));
+        }
+        Tensor::cat(&parts, 0)
+    }
+}
+
+impl Tally {
+    fn squares(&self, sum: &Tensor) -> Tensor {
+        sum.narrow(0, SCALARS, 2 * self.names.len()).reshape([2, self.names.len()])
+    }
+
+    /// Whether the gradients are finite, and the factor of the update, from a replica's copy of the summed tallies.
+    pub(super) fn decide(&self, sum: &Tensor) -> (Tensor, Tensor) {
+        let squares = self.squares(sum);
+        let weight = sum.narrow(0, 1, 1) + self.known_weight;
+        let counts = weight.gt(0);
+        let are_finite = verdict::are_finite(&squares);
+        let applies = are_finite.logical_and(&counts).logical_and(sum.narrow(0, 2, 1).eq(0));
+        // Each loss was scaled by the rows, because the sum of the weights was not known yet.
+        let correction = self.rows as f32 / counts.where_cond(weight, 1.0);
+        (are_finite, verdict::factor(&squares, correction, self.clip_norm, &applies))
+    }
+
+    /// Reads the summed tallies on the host.
+    pub(super) fn totals(&self, sum: &[f32]) -> Result<Totals> {
+        let ([loss, counted, invalid], squares) = sum.split_first_chunk().expect("a tally has its scalars");
+        ensure!(*invalid == 0.0, Invalid, "a loss's weight must be finite and not negative, not {invalid}");
+        let weight = self.known_weight + f64::from(*counted);
+        let correction = self.rows as f64 / weight;
+        let norm = verdict::norm(squares, &self.names);
+        let scale = if weight > 0.0 { correction } else { 1.0 };
+        Ok(Totals {
+            loss: (f64::from(*loss) * correction) as f32,
+            weight,
+            grad_norm: self.clip_norm.and(norm.as_ref().ok()).map(|norm| norm * scale),
+            skipped: norm.err(),
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! One replica's forward and backward passes in a step, and the gradients that they give.
+
+use std::borrow::Cow;
+use std::time::Instant;
+
+use super::Loss;
+use super::buckets::Bucket;
+use super::loss::Weight;
+use super::params::Trainable;
+use super::replica::Replica;
+use super::tally::Losses;
+use crate::nn::Module;
+use crate::tensor::Pass;
+use crate::{DType, Result, Tensor};
+
+pub(super) struct Worker<'a, M: Clone> {
+    pub replica: &'a Replica<M>,
+    pub model: Cow<'a, M>,
+    params: Vec<Trainable>,
+    /// The backward pass of the latest batch.
+    pass: Option<Pass>,
+    /// Whether that batch counts for anything, if only the device knows.
+    counts: Option<Tensor>,
+    /// The gradients from earlier batches, for each parameter.
+    totals: Vec<Option<Tensor>>,
+    pub losses: Losses,
+    pub rows: usize,
+    /// The weights that were given as numbers, added up.
+    pub known_weight: f64,
+    pub started: Option<Instant>,
+}
+
+impl<'a, M: Module + Clone> Worker<'a, M> {
+    pub(super) fn new(replica: &'a Replica<M>, dtype: Option<DType>) -> Result<Self> {
+        let model = dtype.map_or(Cow::Borrowed(&replica.model), |dtype| Cow::Owned(replica.rounded(dtype)));
+        let params = Trainable::all(&*model)?;
+        Ok(Self {
+            replica,
+            model,
+            totals: vec![None; params.len()],
+            params,
+            pass: None,
+            counts: None,
+            losses: Losses::new(replica.device()),
+            rows: 0,
+            known_weight: 0.0,
+            started: None,
+        })
+    }
+
+    /// The sum of the weights is not known yet, so a loss is scaled by `all_rows` for now. The mean of nothing is NaN,
+    /// and must stay out of the loss and the gradients; a failure must not.
+    pub(super) fn begin_backward(&mut self, loss: Loss, rows: usize, all_rows: usize) -> Result<()> {
+        let weight = loss.weight(rows)?;
+        let mean = loss.value.cast(DType::F32);
+        self.rows += rows;
+        let share = match weight {
+            Weight::Known(0.0) => {
+                self.losses.depend_on(&mean);
+                return Ok(());
+            }
+            Weight::Known(weight) => {
+                self.known_weight += weight;
+                let share = mean * (weight / all_rows as f64);
+                self.losses.add(&share, None);
+                share
+            }
+            Weight::Counted(count) => {
+                let count = count.reshape(mean.shape()).to(mean.device());
+                let counts = count.gt(0);
+                let share = mean * (&count / all_rows as f64);
+                self.losses.add(&counts.where_cond(share.detach(), 0.0), Some(count));
+                self.counts = Some(counts.reshape(1).to(self.replica.device()));
+                share
+            }
+        };
+        self.pass = share.is_tracked().then(|| share.backward_lazily()).transpose()?;
+        Ok(())
+    }
+
+    pub(super) fn uses(&self, number: usize) -> bool {
+        let reached = |pass: &Pass| self.params[number].leaves.iter().any(|&leaf| pass.reaches(leaf));
+        self.totals[number].is_some() || self.pass.as_ref().is_some_and(reached)
+    }
+
+    /// Queues the latest backward pass as far as a parameter's gradient, which has the dtype of the computation.
+    fn latest(&mut self, number: usize) -> Result<Option<Tensor>> {
+        let Some(pass) = &mut self.pass else { return Ok(None) };
+        let parts = self.params[number].leaves.iter().map(|&leaf| pass.take(leaf)).collect::<Result<Vec<_>>>()?;
+        Ok(parts.into_iter().flatten().reduce(|total, part| total.cast(DType::F32) + part))
+    }
+
+    /// Adds a vector of the latest gradients to the earlier ones, in `f32`.
+    fn add(&self, earlier: Option<Tensor>, latest: Option<Tensor>) -> Option<Tensor> {
+        let latest = latest.map(|grad| grad.cast(DType::F32));
+        let latest = latest.map(|grad| self.counts.iter().fold(grad, |grad, counts| counts.where_cond(grad, 0.0)));
+        earlier.into_iter().chain(latest).reduce(|total, grad| total + grad)
+    }
+
+    pub(super) fn accumulate(&mut self, number: usize) -> Result<()> {
+        let latest = self.latest(number)?.map(|grad| grad.reshape(grad.numel()));
+        let earlier = self.totals[number].take();
+        self.totals[number] = self.add(earlier, latest);
+        Ok(())
+    }
+
+    /// Lets go of the latest backward pass, before the next batch.
+    pub(super) fn end_pass(&mut self) {
+        (self.pass, self.counts) = (None, None);
+    }
+
+    /// This replica's part of a bucket, if it has a gradient for any member.
+    pub(super) fn fill(&mut self, bucket: &Bucket) -> Result<Option<Tensor>> {
+        let earlier = bucket.0.iter().map(|&number| self.totals[number].take()).collect();
+        let latest = bucket.0.iter().map(|&number| self.latest(number)).collect::<Result<_>>()?;
+        let pack = |grads: Vec<Option<Tensor>>| {
+            grads.iter().any(Option::is_some).then(|| bucket.pack(&self.params, grads, self.replica.device()))
+        };
+        Ok(self.add(pack(earlier), pack(latest)))
+    }
+}
