@@ -18,7 +18,7 @@ use clap::Parser;
 use clap::builder::RangedU64ValueParser as Whole;
 use consort::profile::Recording;
 use consort::train::{
-    AdamW, Checkpoints, Cluster, DataLoader, DataParallel, Interrupt, Optimizer, ParamGroup, Position, Schedule,
+    AdamW, Checkpoints, Cluster, DataLoader, DataParallel, Interrupt, Optimizer, ParamGroup, Position, Schedule, Step,
 };
 use consort::{DType, Device, Tensor};
 use corpus::Corpus;
@@ -136,32 +136,39 @@ fn run(options: &Options, cluster: &Cluster) -> Outcome<ExitCode> {
     }
     let bar = if leads && !options.json { ProgressBar::new(steps) } else { ProgressBar::hidden() };
     let bar = bar.with_style(ProgressStyle::with_template("{bar:32} step {pos}/{len}  {msg}  {eta} left")?);
-    let (bar, mut stopped) = (bar.with_position(trainer.steps()), false);
-
-    while trainer.steps() < steps && !stopped {
-        let Some(batch) = loader.next().transpose()? else { break };
-        let step =
-            trainer.step_accumulating(&batch.chunk(options.accumulate, 0), |model, shard| model.loss(&shard.batch))?;
-        let mut reported = Ok(());
-        if leads && options.json {
-            let line = serde_json::json!({"step": step.number, "loss": step.loss, "skipped": step.skipped});
-            reported = writeln!(stdout(), "{line}");
-        } else if let Some(cause) = &step.skipped {
-            bar.println(format!("step {} is skipped: {cause}", step.number));
-        }
+    let bar = bar.with_position(trainer.steps());
+    let report = |step: Step| {
         bar.set_message(format!(
             "loss {:.3}  {:.0} tokens/s",
             step.loss,
             step.samples_per_second * options.context as f64
         ));
         bar.inc(1);
+        if leads && options.json {
+            let line = serde_json::json!({"step": step.number, "loss": step.loss, "skipped": step.skipped});
+            return writeln!(stdout(), "{line}");
+        }
+        step.skipped.iter().for_each(|cause| bar.println(format!("step {} is skipped: {cause}", step.number)));
+        Ok(())
+    };
+
+    // Each step is queued while the one before it still runs.
+    let (mut queued, mut stopped) = (trainer.steps(), false);
+    while queued < steps && !stopped {
+        let Some(batch) = loader.next().transpose()? else { break };
+        let parts = batch.chunk(options.accumulate, 0);
+        let previous = trainer.step_accumulating_deferred(&parts, |model, shard| model.loss(&shard.batch))?;
+        let mut reported = previous.map_or(Ok(()), report);
+        queued += 1;
         stopped = cluster.any(interrupt.exit_code().is_some())?;
         // Ctrl-C also ends whatever reads our output, and that must not cost the save.
-        if stopped || reported.is_err() || step.number == steps || step.number % options.checkpoint_every == 0 {
+        if stopped || reported.is_err() || queued == steps || queued % options.checkpoint_every == 0 {
+            reported = reported.and(trainer.finish_step()?.map_or(Ok(()), report));
             checkpoints.save(&trainer, &(&text, loader.position()))?;
         }
         reported?;
     }
+    trainer.finish_step()?.map_or(Ok(()), report)?;
     bar.finish_and_clear();
     checkpoints.wait()?;
     recording.map(Recording::finish).transpose()?;

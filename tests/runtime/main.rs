@@ -7,6 +7,7 @@ mod asynchrony;
 mod chains;
 mod checkpoints;
 mod collectives;
+mod deferred;
 mod devices;
 mod elastic;
 mod engines;

@@ -54,28 +54,30 @@ pub(super) fn fit<M: Classifier>(
     let mut report = Report::new(options, cluster, trainer, data, planned)?;
 
     let (start, mut samples, mut saved, mut stop) = (Instant::now(), 0, trainer.steps(), None);
-    // Ctrl-C also ends whatever reads our output, and that must not cost the save.
-    let mut reported = Ok(());
-    while trainer.steps() < options.steps.unwrap_or(u64::MAX) && stop.is_none() && reported.is_ok() {
+    // Each step is queued while the one before it still runs.
+    let mut queued = trainer.steps();
+    while queued < options.steps.unwrap_or(u64::MAX) && stop.is_none() && report.written.is_ok() {
         let epoch = loader.position().epoch + 1;
         let Some(batch) = loader.next().transpose()? else { break };
-        let step =
-            trainer.step(&batch, |model, shard| logits(model, &shard.batch.0, data).cross_entropy(&shard.batch.1));
-        let step = step.map_err(|error| match error.kind() {
-            ErrorKind::NonFinite => format!("{error}; {}", remedy(report.updates)).into(),
-            _ => Box::<dyn std::error::Error>::from(error),
-        })?;
+        let previous = trainer
+            .step_deferred(&batch, |model, shard| logits(model, &shard.batch.0, data).cross_entropy(&shard.batch.1));
+        report.outcome(previous, trainer.devices())?;
+        (queued, report.epoch) = (queued + 1, epoch);
         samples += batch.1.numel();
-        reported = report.step(&step, epoch, trainer.devices());
+        let is_due = checkpoints.is_some() && queued % options.checkpoint_every == 0;
+        if is_due || trainer.steps() == queued {
+            report.outcome(trainer.finish_step(), trainer.devices())?;
+        }
         if let Some((checkpoints, interrupt)) = checkpoints.as_mut().zip(interrupt.as_ref()) {
-            if step.number % options.checkpoint_every == 0 {
+            if is_due {
                 require_finite(trainer, report.updates)?;
                 checkpoints.save(trainer, &(&images, loader.position()))?;
-                saved = step.number;
+                saved = queued;
             }
             stop = cluster.any(interrupt.exit_code().is_some())?.then(|| interrupt.exit_code().unwrap_or(1));
         }
     }
+    report.outcome(trainer.finish_step(), trainer.devices())?;
     let seconds = start.elapsed().as_secs_f64();
     report.bar.finish_and_clear();
     require_finite(trainer, report.updates)?;
@@ -85,7 +87,7 @@ pub(super) fn fit<M: Classifier>(
         }
         checkpoints.wait()?;
     }
-    let Some(code) = stop else { return reported.map(|()| (samples, seconds)) };
+    let Some(code) = stop else { return report.written.map(|()| (samples, seconds)) };
     report.note(&format!("interrupted; step {} is saved, and the same command goes on from it", trainer.steps()))?;
     Err(Interrupted(code).into())
 }
@@ -142,6 +144,10 @@ struct Report {
     devices: Vec<Device>,
     /// The steps that were not skipped.
     updates: u64,
+    /// That of the step that is to be reported next.
+    epoch: u64,
+    /// Ctrl-C also ends whatever reads our output, and that must not cost the save.
+    written: Outcome,
 }
 
 impl Report {
@@ -157,7 +163,8 @@ impl Report {
         let bar = bar
             .with_style(ProgressStyle::with_template("{bar:32} step {pos}/{len}  {msg}  {eta} left")?)
             .with_position(done);
-        let report = Self { speaks, json, bar, devices: trainer.devices().to_vec(), updates: done };
+        let devices = trainer.devices().to_vec();
+        let report = Self { speaks, json, bar, devices, updates: done, epoch: 0, written: Ok(()) };
         if !json {
             let ([height, width], count) = (data.image, data.train.len());
             let devices = report.devices.iter().map(Device::to_string).collect::<Vec<_>>().join(", ");
@@ -175,7 +182,19 @@ impl Report {
         if self.speaks { Ok(self.bar.suspend(|| writeln!(stderr(), "{text}"))?) } else { Ok(()) }
     }
 
-    fn step(&mut self, step: &Step, epoch: u64, devices: &[Device]) -> Outcome {
+    /// Reports a step that has finished, or returns its error.
+    fn outcome(&mut self, outcome: consort::Result<Option<Step>>, devices: &[Device]) -> Outcome {
+        match outcome {
+            Ok(Some(step)) if self.written.is_ok() => self.written = self.step(&step, devices),
+            Ok(_) => {}
+            Err(error) if error.kind() == ErrorKind::NonFinite => Err(format!("{error}; {}", remedy(self.updates)))?,
+            Err(error) => Err(error)?,
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, step: &Step, devices: &[Device]) -> Outcome {
+        let epoch = self.epoch;
         for lost in self.devices.extract_if(.., |device| !devices.contains(device)).collect::<Vec<_>>() {
             self.bar.suspend(|| writeln!(stderr(), "{lost} was lost at step {}; going on without it", step.number))?;
         }
