@@ -25,3 +25,17 @@ fn each_device_is_tried_and_each_absent_one_explained() {
     assert!(list[0]["memory_bytes"].as_u64().unwrap() > 1 << 20);
     assert_eq!(table.contains("`cuda`"), !cfg!(feature = "cuda"), "{table}");
 }
+
+#[test]
+fn a_check_has_known_answers_and_timings_and_needs_its_devices() {
+    for (_, device) in listed::listed("cpu") {
+        let output = consort(Path::new("."), &format!("devices --json --check {device}"));
+        let [entry] = &serde_json::from_slice::<Vec<Value>>(&output.stdout).unwrap()[..] else { panic!("{output:?}") };
+        let [answers, timings] = ["answers", "timings"].map(|part| entry["check"][part].as_array().unwrap());
+        assert!(output.status.success() && answers.len() >= 9, "{entry}");
+        assert!(answers.iter().all(|answer| answer["fault"].is_null()), "{entry}");
+        assert!(timings.len() >= 3 && timings.iter().all(|timing| timing["rate"].as_f64() > Some(0.0)), "{entry}");
+    }
+    let absent = consort(Path::new("."), "devices --check cuda:77");
+    assert!(!absent.status.success() && String::from_utf8_lossy(&absent.stderr).contains("cuda:77"), "{absent:?}");
+}
