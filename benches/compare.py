@@ -21,7 +21,7 @@ from pathlib import Path
 
 SMALL = ["dispatch", "roundtrip", "chain", "matmul", "mlp", "cnn"]
 TOKENS = ["prefill", "decode"]
-WORKLOADS = [*SMALL, "tracked", "mlp-dp2", "cnn-dp2", "gpt2", *TOKENS]
+WORKLOADS = [*SMALL, "tracked", "mlp-dp2", "cnn-dp2", "gpt2", "gpt2-bf16", *TOKENS]
 
 
 def build(folder: Path, *target: str) -> str:

@@ -3,7 +3,9 @@
 //!     cargo bench --bench workloads -- [NAME...]
 //!
 //! `CONSORT_BENCH_DEVICES` lists the devices, with commas between; the default is `cpu`. `prefill` and `decode` run
-//! the model in `CONSORT_BENCH_GGUF`.
+//! the model in `CONSORT_BENCH_GGUF`. `gpt2-1024` and `resnet50` are for GPUs, and run only if they are named.
+//!
+//! `CONSORT_BENCH_SMALL=1` shrinks the large models and repeats little, to try a setup out. Those times mean nothing.
 
 #[allow(dead_code, reason = "only the command checks image sizes")]
 #[path = "../src/bin/consort/models.rs"]
@@ -19,6 +21,9 @@ mod config;
 #[path = "../examples/generate/llama.rs"]
 mod llama;
 
+#[path = "support/resnet.rs"]
+mod resnet;
+
 use std::time::Instant;
 
 use consort::library::FileLibrary;
@@ -29,23 +34,39 @@ use models::{Classifier, Cnn, Mlp};
 
 type Workload = fn(Device) -> Result<f64>;
 
-const WORKLOADS: [(&str, Workload); 12] = [
+const WORKLOADS: [(&str, Workload); 15] = [
     ("dispatch", dispatch),
     ("tracked", tracked),
     ("roundtrip", roundtrip),
     ("chain", chain),
     ("matmul", matmul),
     ("mlp", |device| step::<Mlp>(device, 100)),
-    ("cnn", |device| step::<Cnn>(device, 20)),
+    ("cnn", |device| step::<Cnn>(device, if is_small() { 1 } else { 20 })),
     ("mlp-dp2", |_| parallel_step::<Mlp>(100)),
     ("cnn-dp2", |_| parallel_step::<Cnn>(20)),
     ("gpt2", gpt2_step),
+    ("gpt2-bf16", |device| gpt2_in_bf16(device, gpt2_config().without_dropout(), [4, 64])),
+    ("gpt2-1024", |device| gpt2_in_bf16(device, gpt2_config(), if is_small() { [2, 128] } else { [8, 1024] })),
+    ("resnet50", resnet50),
     ("prefill", |device| token(device, 128, 128)),
     ("decode", |device| token(device, 64, 1)),
 ];
 
+/// These take minutes on a CPU.
+const FOR_GPUS: [&str; 2] = ["gpt2-1024", "resnet50"];
+
+fn is_small() -> bool {
+    std::env::var_os("CONSORT_BENCH_SMALL").is_some_and(|value| value == "1")
+}
+
+/// How often a step of a large model is timed.
+fn large_repeats(device: Device) -> usize {
+    if matches!(device, Device::Cpu(_) | Device::TchCpu) { 3 } else { 15 }
+}
+
 /// The median time of `run`, after two to warm up. What it returns is kept until it has been timed.
 fn median_seconds<T>(repeats: usize, mut run: impl FnMut() -> Result<T>) -> Result<f64> {
+    let repeats = if is_small() { 1 } else { repeats };
     let mut times = Vec::new();
     for _ in 0..repeats + 2 {
         let start = Instant::now();
@@ -128,14 +149,37 @@ fn parallel_step<M: Classifier>(steps: usize) -> Result<f64> {
     Ok(median_seconds(9, || (0..steps).try_for_each(|_| step().map(drop)))? / steps as f64)
 }
 
+fn gpt2_config() -> gpt2::Config {
+    let small = serde_json::json!({"vocab_size": 501, "n_embd": 64, "n_head": 2, "n_layer": 2});
+    if is_small() { serde_json::from_value(small).expect("those are its fields") } else { gpt2::Config::default() }
+}
+
 fn gpt2_step(device: Device) -> Result<f64> {
-    let config = gpt2::Config::default().without_dropout();
+    let config = gpt2_config().without_dropout();
     let tokens = Tensor::randint(0..config.vocab_size as i64, [4, 64], device);
     let (mut model, mut optimizer) = (gpt2::Gpt2::new(&config, device), Optimizer::new(AdamW::new(1e-4)));
-    median_seconds(3, || {
+    median_seconds(large_repeats(device), || {
         let grads = model.loss(&tokens).backward()?;
         optimizer.step(&mut model, &grads)
     })
+}
+
+/// A trainer that computes in `bf16`, and keeps its weights in `f32`.
+fn in_bf16<M: Module + Clone>(model: M, device: Device) -> Result<DataParallel<M>> {
+    DataParallel::new(model, AdamW::new(1e-4), &[device])?.compute_dtype(DType::BF16)
+}
+
+fn gpt2_in_bf16(device: Device, config: gpt2::Config, shape: [usize; 2]) -> Result<f64> {
+    let tokens = Tensor::randint(0..config.vocab_size as i64, shape, device);
+    let mut trainer = in_bf16(gpt2::Gpt2::new(&config, device), device)?;
+    median_seconds(large_repeats(device), || trainer.step(&tokens, |model, shard| model.loss(&shard.batch)))
+}
+
+fn resnet50(device: Device) -> Result<f64> {
+    let (blocks, width, samples, side) = if is_small() { ([1; 4], 8, 4, 64) } else { ([3, 4, 6, 3], 64, 128, 224) };
+    let batch = (Tensor::randn([samples, 3, side, side], device), Tensor::randint(0..1000, [samples], device));
+    let mut trainer = in_bf16(resnet::ResNet::new(blocks, width, 1000, device), device)?;
+    median_seconds(large_repeats(device), || trainer.step(&batch, |model, shard| model.loss(&shard.batch, DType::BF16)))
 }
 
 /// The time for one of `count` tokens, which are read `batch` at a time, with the logits after each batch.
@@ -160,9 +204,9 @@ fn main() -> Result<()> {
     }
     for device in std::env::var("CONSORT_BENCH_DEVICES").unwrap_or("cpu".into()).split(',') {
         let device: Device = device.parse()?;
-        for (name, workload) in
-            WORKLOADS.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|asked| asked == name))
-        {
+        let is_wanted =
+            |name: &str| asked.iter().any(|asked| asked == name) || asked.is_empty() && !FOR_GPUS.contains(&name);
+        for (name, workload) in WORKLOADS.iter().filter(|(name, _)| is_wanted(name)) {
             if asked.is_empty()
                 && ["prefill", "decode"].contains(name)
                 && std::env::var_os("CONSORT_BENCH_GGUF").is_none()

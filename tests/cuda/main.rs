@@ -4,6 +4,7 @@
 
 #![cfg(target_os = "linux")]
 
+mod budgets;
 mod collectives;
 mod emulation;
 mod emulator;
@@ -12,7 +13,9 @@ mod faults;
 #[path = "../runtime/harness.rs"]
 mod harness;
 mod installation;
+mod libraries;
 #[path = "../support/devices.rs"]
 mod listed;
+mod machine_code;
 mod memory;
 mod training;
