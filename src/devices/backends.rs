@@ -50,9 +50,9 @@ pub(super) fn survey(device: Device) -> Survey {
 /// Whether a transfer is a copy by way of host memory. CPU actors share a buffer, and NVIDIA's GPUs copy directly.
 pub(crate) fn crosses_host(from: Device, to: Device) -> bool {
     match (from, to) {
-        (Device::Cpu(_), Device::Cpu(_)) | (Device::TchCuda(_), Device::TchCuda(_)) => false,
-        #[cfg(feature = "cuda")]
-        (Device::Cuda(from), Device::Cuda(to)) => !super::cuda::is_direct(from, to),
+        (Device::Cpu(_), Device::Cpu(_)) => false,
+        #[cfg(any(feature = "cuda", feature = "tch"))]
+        _ if are_nvidia_gpus(&[from, to]) => !super::cuda::is_direct(from, to),
         _ => true,
     }
 }
@@ -68,14 +68,20 @@ pub(crate) fn are_linked_gpus(devices: &[Device]) -> bool {
     if super::simulated::are_gpus(devices) {
         return true;
     }
+    are_nvidia_gpus(devices)
+}
+
+/// Whether these are all `cuda` devices, or all `tch-cuda` ones.
+fn are_nvidia_gpus(devices: &[Device]) -> bool {
     devices.iter().all(|device| matches!(device, Device::Cuda(_)))
+        || devices.iter().all(|device| matches!(device, Device::TchCuda(_)))
 }
 
 /// A communicator over linked GPUs that are open, in ascending order; or why there is none. It may take seconds.
 pub(crate) fn communicator(devices: &[Device]) -> Result<Box<dyn Communicator>, String> {
     match devices[0] {
-        #[cfg(feature = "cuda")]
-        Device::Cuda(_) => super::cuda::communicator(&devices.iter().map(|gpu| gpu.id().index).collect::<Vec<_>>()),
+        #[cfg(any(feature = "cuda", feature = "tch"))]
+        Device::Cuda(_) | Device::TchCuda(_) => super::cuda::communicator(devices),
         #[cfg(feature = "fault-injection")]
         Device::Cpu(_) => super::simulated::communicator(devices),
         other => Err(format!("{other} has no library for all-reduces")),

@@ -128,7 +128,7 @@ pub(crate) enum Deferred<T> {
     Now(T),
     /// Blocks until the answer is there. It is called on another thread, while the engine goes on.
     #[cfg_attr(
-        not(any(feature = "wgpu", feature = "cuda", feature = "fault-injection")),
+        not(any(feature = "wgpu", feature = "cuda", feature = "tch", feature = "fault-injection")),
         allow(dead_code, reason = "only GPU engines answer later")
     )]
     Later(Box<dyn FnOnce() -> Result<T> + Send>),
@@ -142,7 +142,7 @@ impl<T: 'static> Deferred<T> {
         }
     }
 
-    #[cfg(any(feature = "wgpu", feature = "cuda"))]
+    #[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
     pub(super) fn and_then<U>(self, next: impl FnOnce(T) -> Result<U> + Send + 'static) -> Result<Deferred<U>> {
         match self {
             Self::Now(answer) => next(answer).map(Deferred::Now),
@@ -150,7 +150,7 @@ impl<T: 'static> Deferred<T> {
         }
     }
 
-    #[cfg(any(feature = "wgpu", feature = "cuda"))]
+    #[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
     pub(super) fn wait(self) -> Result<T> {
         match self {
             Self::Now(answer) => Ok(answer),

@@ -7,7 +7,8 @@ mod communicator;
 mod cpu;
 #[cfg(any(feature = "wgpu", feature = "cuda"))]
 mod cube;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "tch"))]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports, reason = "libtorch's engine uses only a part"))]
 mod cuda;
 mod device;
 mod discovery;

@@ -70,17 +70,21 @@ impl Group {
         group
     }
 
-    /// Insists on NCCL, which a group of two or more `cuda` devices otherwise uses only if it is there and works.
+    /// Insists on NCCL, which a group of two or more `cuda` or `tch-cuda` devices otherwise uses only if it is there
+    /// and works.
     ///
     /// # Errors
     ///
-    /// If a device is not a `cuda` one, or the library is missing or fails its test.
+    /// Unless the devices are all `cuda` or all `tch-cuda`, or if the library is missing or fails its test.
     pub fn nccl(self) -> Result<Self> {
         for device in &self.devices {
             ensure!(
-                matches!(device, Device::Cuda(_)),
+                matches!(
+                    (device, self.devices[0]),
+                    (Device::Cuda(_), Device::Cuda(_)) | (Device::TchCuda(_), Device::TchCuda(_))
+                ),
                 Device,
-                "NCCL needs every device to be `cuda`, and {device} is not"
+                "NCCL needs every device to be `cuda`, or every one `tch-cuda`, and {device} is not"
             );
         }
         Ok(Self { reducer: Some(self.find_reducer(Reducer::insist)?), ..self })

@@ -72,10 +72,10 @@ struct NcclCommunicator {
 }
 
 /// A communicator over open GPUs, in ascending order, that has summed known numbers rightly; or why there is none.
-pub(in crate::devices) fn communicator(indices: &[u32]) -> Result<Box<dyn Communicator>, String> {
+pub(in crate::devices) fn communicator(devices: &[Device]) -> Result<Box<dyn Communicator>, String> {
     let nccl = Nccl::get()?;
-    let find = |&index| Gpu::find(index).ok_or_else(|| format!("cuda:{index} is lost"));
-    let gpus = indices.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+    let find = |&device| Gpu::find(device).ok_or_else(|| format!("{device} is lost, or has no memory pools"));
+    let gpus = devices.iter().map(find).collect::<Result<Vec<_>, _>>()?;
     wait_for_aborts(&gpus)?;
     // Within one process, NCCL's kernels read and write their peers' buffers themselves.
     for gpu in &gpus {
@@ -108,7 +108,7 @@ fn wait_for_aborts(gpus: &[Arc<Gpu>]) -> Result<(), String> {
     let start = Instant::now();
     while let Some(gpu) = gpus.iter().find(|gpu| gpu.aborts.load(Ordering::Acquire) > 0) {
         if start.elapsed() > ABORT_PATIENCE {
-            return Err(format!("NCCL has not finished aborting its work on cuda:{}", gpu.index()));
+            return Err(format!("NCCL has not finished aborting its work on {}", gpu.device()));
         }
         std::thread::sleep(TICK);
     }
@@ -227,7 +227,7 @@ impl NcclCommunicator {
         let sums = Arc::new(std::mem::take(&mut self.sums));
         for member in self.members.drain(..) {
             let held = sums.clone();
-            let name = format!("abort<cuda:{}>", member.gpu.index());
+            let name = format!("abort<{}>", member.gpu.device());
             member.gpu.aborts.fetch_add(1, Ordering::Relaxed);
             let abort = move || {
                 let Member { gpu, stream, comm } = member;
@@ -249,9 +249,9 @@ impl NcclCommunicator {
         self.abort();
         let loss = |gpu: &Arc<Gpu>| {
             let _ = Event::new(&gpu.context);
-            Some(Breakdown { device: Device::Cuda(gpu.index()), error: gpu.healthy().err()? })
+            Some(Breakdown { device: gpu.device(), error: gpu.healthy().err()? })
         };
-        gpus.iter().find_map(loss).unwrap_or(Breakdown { device: Device::Cuda(gpus[0].index()), error })
+        gpus.iter().find_map(loss).unwrap_or(Breakdown { device: gpus[0].device(), error })
     }
 }
 

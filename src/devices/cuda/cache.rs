@@ -6,7 +6,7 @@ use std::hash::Hash;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use cubecl::hash::StableHasher;
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
 /// A kernel's file, if the machine has a place for one.
 pub(super) struct Entry(Option<PathBuf>);
@@ -16,7 +16,9 @@ impl Entry {
     pub(super) fn new(name: &str, key: &impl Hash) -> Self {
         let chosen = std::env::var_os("CONSORT_KERNEL_CACHE").filter(|folder| !folder.is_empty());
         let folder = chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("consort").join("cuda")));
-        Self(folder.map(|folder| folder.join(format!("{name}-{:032x}", StableHasher::hash_one(key)))))
+        let mut hasher = Xxh3Default::new();
+        key.hash(&mut hasher);
+        Self(folder.map(|folder| folder.join(format!("{name}-{:032x}", hasher.digest128()))))
     }
 
     /// The driver takes code with no length, and would read past the end of some that has been cut short.
@@ -36,7 +38,7 @@ impl Entry {
 }
 
 fn checksum(code: &[u8]) -> [u8; 16] {
-    StableHasher::hash_one(&code).to_le_bytes()
+    xxh3_128(code).to_le_bytes()
 }
 
 /// In one step, since other actors and processes may be reading or writing the same file.

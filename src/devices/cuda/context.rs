@@ -10,13 +10,15 @@ use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdevice_attribute, CUresul
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::error;
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 /// The results after which, as `cuda.h` says, only a new process can use the GPU; and those of failing hardware.
 /// They are numbers because older bindings lack some of the names.
 const STICKY: [u32; 16] = [214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911, 999];
 
 pub(super) struct Context {
+    /// Whose it is: `cuda:N` or `tch-cuda:N`.
+    pub device: Device,
     pub index: u32,
     raw: CUcontext,
     lost: OnceLock<String>,
@@ -31,11 +33,14 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    pub(super) fn retain(index: u32) -> Result<Arc<Self>> {
+    pub(super) fn retain(device: Device) -> Result<Arc<Self>> {
+        let index = device.id().index;
         let mut raw = null_mut();
         // SAFETY: the call checks the device, and writes one handle.
         match unsafe { sys::cuDevicePrimaryCtxRetain(&raw mut raw, index as CUdevice) } {
-            CUresult::CUDA_SUCCESS => Ok(Arc::new(Self { index, raw, lost: OnceLock::new(), gate: Mutex::new(()) })),
+            CUresult::CUDA_SUCCESS => {
+                Ok(Arc::new(Self { device, index, raw, lost: OnceLock::new(), gate: Mutex::new(()) }))
+            }
             result => Err(error!(Device, "cannot open its context: {}", describe(result))),
         }
     }
@@ -87,7 +92,7 @@ impl Context {
     }
 
     fn loss(&self, cause: &str) -> Error {
-        error!(DeviceLost, "cuda:{} is lost: {cause}", self.index)
+        error!(DeviceLost, "{} is lost: {cause}", self.device)
     }
 }
 

@@ -3,6 +3,8 @@
 //! Kernels run on the compute stream, and memory is freed there. Work on any other stream starts behind an event of
 //! the compute stream's, and holds the memory that it uses until the host has seen it end. So the compute stream waits
 //! for nothing but uploads, and never for another GPU.
+//!
+//! On `tch-cuda` the compute stream is the one that libtorch launches on, and spans may be of libtorch's memory.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
@@ -16,10 +18,10 @@ use super::pool::Pool;
 use super::staging::Staging;
 use super::stream::{Event, Stream};
 use crate::devices::{Block, Deferred, HostBuffer, Notice};
-use crate::{ErrorKind, Result};
+use crate::{Device, ErrorKind, Result};
 
 /// The GPU that each device's latest actor opened.
-static OPEN: Mutex<BTreeMap<u32, Weak<Gpu>>> = Mutex::new(BTreeMap::new());
+static OPEN: Mutex<BTreeMap<Device, Weak<Gpu>>> = Mutex::new(BTreeMap::new());
 
 pub(in crate::devices) struct Gpu {
     pub(super) context: Arc<Context>,
@@ -40,9 +42,19 @@ pub(in crate::devices) struct Gpu {
 
 impl Gpu {
     pub(in crate::devices) fn open(index: u32) -> Result<Arc<Self>> {
-        let context = Context::retain(index)?;
+        Self::with_compute_stream(Stream::new(&Context::retain(Device::Cuda(index))?)?)
+    }
+
+    /// The GPU of `tch-cuda`. A thread that has chosen no other stream runs libtorch's kernels on the default one.
+    #[cfg(feature = "tch")]
+    pub(in crate::devices) fn beside_libtorch(index: u32) -> Result<Arc<Self>> {
+        Self::with_compute_stream(Stream::default_of(&Context::retain(Device::TchCuda(index))?))
+    }
+
+    fn with_compute_stream(compute: Stream) -> Result<Arc<Self>> {
+        let context = compute.context.clone();
         let gpu = Arc::new(Self {
-            compute: Stream::new(&context)?,
+            compute,
             uploads: Stream::new(&context)?,
             downloads: Stream::new(&context)?,
             communication: Stream::urgent(&context)?,
@@ -53,14 +65,18 @@ impl Gpu {
             aborts: AtomicUsize::new(0),
             context,
         });
-        OPEN.lock().insert(index, Arc::downgrade(&gpu));
+        OPEN.lock().insert(gpu.device(), Arc::downgrade(&gpu));
         Ok(gpu)
     }
 
     /// Another actor's GPU, if it is open and works. This opens nothing.
-    pub(super) fn find(index: u32) -> Option<Arc<Self>> {
-        let gpu = OPEN.lock().get(&index)?.upgrade()?;
+    pub(super) fn find(device: Device) -> Option<Arc<Self>> {
+        let gpu = OPEN.lock().get(&device)?.upgrade()?;
         gpu.healthy().is_ok().then_some(gpu)
+    }
+
+    pub(super) fn device(&self) -> Device {
+        self.context.device
     }
 
     pub(super) fn index(&self) -> u32 {
@@ -69,6 +85,17 @@ impl Gpu {
 
     pub(in crate::devices) fn healthy(&self) -> Result<()> {
         self.context.healthy()
+    }
+
+    /// Runs calls of a library that may wait for the whole GPU, as one does to allocate or to load a kernel. `work` must
+    /// not use this `Gpu`, except to launch.
+    #[cfg(feature = "tch")]
+    pub(in crate::devices) fn between_collectives<T>(&self, work: impl FnOnce() -> T) -> T {
+        let gate = self.context.between_collectives();
+        let outcome = work();
+        // A busy actor would otherwise take the gate again before a waiting collective could.
+        parking_lot::MutexGuard::unlock_fair(gate);
+        outcome
     }
 
     /// Memory for the kernels that are launched from now on.
@@ -152,13 +179,15 @@ impl Gpu {
 /// Device memory. Drop it only when no stream but the compute stream can still use it.
 pub(in crate::devices) struct Allocation {
     pub(super) gpu: Arc<Gpu>,
-    pub(super) address: CUdeviceptr,
+    pub(in crate::devices) address: CUdeviceptr,
     pub(super) bytes: usize,
+    /// What keeps it alive, if it is not from the pool.
+    lender: Option<Box<dyn Send + Sync>>,
 }
 
 impl Allocation {
     pub(super) fn new(gpu: &Arc<Gpu>, bytes: usize, stream: &Stream) -> Result<Self, CUresult> {
-        Ok(Self { address: gpu.pool.allocate(bytes, stream)?, gpu: gpu.clone(), bytes })
+        Ok(Self { address: gpu.pool.allocate(bytes, stream)?, gpu: gpu.clone(), bytes, lender: None })
     }
 
     pub(in crate::devices) fn is_on(&self, gpu: &Arc<Gpu>) -> bool {
@@ -168,8 +197,10 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: the address is not used again, and the kernels that use it are ahead of the free in its stream.
-        self.gpu.context.attempt(|| unsafe { sys::cuMemFreeAsync(self.address, self.gpu.compute.raw()) });
+        if self.lender.is_none() {
+            // SAFETY: the address is not used again, and the kernels that use it are ahead of the free in its stream.
+            self.gpu.context.attempt(|| unsafe { sys::cuMemFreeAsync(self.address, self.gpu.compute.raw()) });
+        }
     }
 }
 
@@ -193,6 +224,21 @@ impl Span {
     pub(super) fn whole(allocation: Allocation) -> Self {
         let bytes = allocation.bytes;
         Self::new(Arc::new(allocation), 0, bytes)
+    }
+
+    /// Memory that is another allocator's. `lender` is dropped, on any thread, once no stream reads the bytes any more.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are on this GPU, and stay allocated and unchanged for as long as `lender` lives.
+    #[cfg(feature = "tch")]
+    pub(in crate::devices) unsafe fn borrowed(
+        gpu: &Arc<Gpu>,
+        address: CUdeviceptr,
+        bytes: usize,
+        lender: impl Send + Sync + 'static,
+    ) -> Self {
+        Self::whole(Allocation { gpu: gpu.clone(), address, bytes, lender: Some(Box::new(lender)) })
     }
 
     /// Reads bytes that are known to be there, on a stream that has nothing else to wait for.

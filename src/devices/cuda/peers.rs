@@ -11,8 +11,8 @@ use cudarc::driver::sys::{self, CUresult};
 use super::context::{describe, is_sticky};
 use super::gpu::{Allocation, Gpu, Span};
 use super::stream::Event;
-use crate::Result;
 use crate::devices::{Deferred, FALLBACK};
+use crate::{Device, Result};
 
 /// How many words the test of a link sends.
 const TEST_WORDS: u32 = 64;
@@ -21,9 +21,9 @@ const TEST_WORDS: u32 = 64;
 static BROKEN: AtomicBool = AtomicBool::new(false);
 
 /// Whether a copy stays off the host. Between GPUs that cannot reach each other, the driver stages it there.
-pub(in crate::devices) fn is_direct(from: u32, to: u32) -> bool {
+pub(in crate::devices) fn is_direct(from: Device, to: Device) -> bool {
     // Until a GPU is open, there may be no driver to ask.
-    !BROKEN.load(Ordering::Relaxed) && Gpu::find(from).is_some() && can_reach(from, to)
+    !BROKEN.load(Ordering::Relaxed) && Gpu::find(from).is_some() && can_reach(from.id().index, to.id().index)
 }
 
 fn can_reach(from: u32, to: u32) -> bool {
@@ -35,14 +35,15 @@ fn can_reach(from: u32, to: u32) -> bool {
 
 impl Gpu {
     /// Copies bytes, as they are after the kernels that have been launched so far, to the start of `capacity` new ones
-    /// on another GPU. Gives `None` if they must go by way of the host: the receiver then meets its own problem, if it
-    /// has one.
+    /// on another GPU of the same engine. Gives `None` if they must go by way of the host: the receiver then meets its
+    /// own problem, if it has one.
     pub(in crate::devices) fn send(
         self: &Arc<Self>,
         source: Span,
         to: u32,
         capacity: usize,
     ) -> Result<Option<Deferred<Allocation>>> {
+        let to = if matches!(self.device(), Device::Cuda(_)) { Device::Cuda(to) } else { Device::TchCuda(to) };
         let Some(receiver) = Gpu::find(to) else { return Ok(None) };
         if !self.has_link_to(&receiver)? {
             return Ok(None);
@@ -75,10 +76,10 @@ impl Gpu {
         if !BROKEN.swap(true, Ordering::Relaxed) {
             tracing::warn!(
                 target: FALLBACK,
-                "a direct copy from cuda:{} to cuda:{} {cause}, so copies between GPUs go through the host, which is \
+                "a direct copy from {} to {} {cause}, so copies between GPUs go through the host, which is \
                  slow; check the driver's version, and the IOMMU and PCIe ACS settings",
-                self.index(),
-                receiver.index()
+                self.device(),
+                receiver.device()
             );
         }
         Ok(false)

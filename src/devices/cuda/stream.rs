@@ -12,7 +12,7 @@ use crate::Result;
 /// The driver takes any number that is past its range for its most urgent priority.
 const MOST_URGENT: i32 = -100;
 
-/// A queue of work. It does not take turns with the application's default stream.
+/// A queue of work. A new one does not take turns with the application's default stream.
 pub(super) struct Stream {
     pub context: Arc<Context>,
     raw: CUstream,
@@ -31,6 +31,12 @@ impl Stream {
     /// Its kernels get the processors that come free before those of other streams do.
     pub(super) fn urgent(context: &Arc<Context>) -> Result<Self> {
         Self::with_priority(context, MOST_URGENT)
+    }
+
+    /// The legacy default stream, which the context owns.
+    #[cfg(feature = "tch")]
+    pub(super) fn default_of(context: &Arc<Context>) -> Self {
+        Self { context: context.clone(), raw: null_mut() }
     }
 
     fn with_priority(context: &Arc<Context>, priority: i32) -> Result<Self> {
@@ -81,8 +87,10 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: the handle is not used again. The driver lets its work finish.
-        self.context.attempt(|| unsafe { sys::cuStreamDestroy_v2(self.raw) });
+        if !self.raw.is_null() {
+            // SAFETY: the handle is not used again. The driver lets its work finish.
+            self.context.attempt(|| unsafe { sys::cuStreamDestroy_v2(self.raw) });
+        }
     }
 }
 
