@@ -11,7 +11,7 @@ fn libtorch() {
     use std::env::var;
     use std::path::PathBuf;
 
-    const BINDINGS: &str = "src/devices/torch/bindings.cpp";
+    const BINDINGS: &str = "src/devices/torch/bindings";
     println!("cargo::rerun-if-env-changed=CONSORT_CHECK_ONLY");
     // With the feature `tch/doc-only` too, the code can be checked on a machine that has no libtorch.
     if var("CONSORT_CHECK_ONLY").is_ok() {
@@ -25,7 +25,9 @@ fn libtorch() {
     let include = var("LIBTORCH_INCLUDE")
         .map_or_else(|_| lib.with_file_name("include"), |root| PathBuf::from(root).join("include"));
     let abi = var("LIBTORCH_CXX11_ABI").unwrap_or_else(|_| "1".into());
-    println!("cargo::rerun-if-changed={BINDINGS}");
+    for file in ["attention.cpp", "caught.h", "kernels.cpp", "runtime.cpp"] {
+        println!("cargo::rerun-if-changed={BINDINGS}/{file}");
+    }
     cc::Build::new()
         .cpp(true)
         .std("c++17")
@@ -33,7 +35,7 @@ fn libtorch() {
         .debug(false)
         .include(include)
         .define("_GLIBCXX_USE_CXX11_ABI", &*abi)
-        .file(BINDINGS)
+        .files(["attention", "kernels", "runtime"].map(|name| format!("{BINDINGS}/{name}.cpp")))
         .compile("consort_libtorch");
 
     let has_cuda = ["libtorch_cuda.so", "torch_cuda.dll"].iter().any(|name| lib.join(name).exists());

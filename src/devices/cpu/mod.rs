@@ -154,6 +154,12 @@ pub(super) fn generate(op: &Op, spec: &Spec) -> Result<Block> {
     run(op, &[], &mut [Out { bytes: block.bytes_mut(), dtype: spec.dtype, shape: &spec.shape }]).map(|()| block)
 }
 
+/// What dropout multiplies each element by, from the one with the index `first` on.
+#[cfg(feature = "tch")]
+pub(super) fn dropout_factors(dropout: &crate::ops::Dropout, first: usize, out: &mut [f32]) {
+    generate::dropout_factors(dropout, first, out);
+}
+
 fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
     let out = &mut outputs[0];
     match op {

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::Outcome;
-use super::convert::{beside, copied, kind, longs, widened};
+use super::convert::{beside, copied, distinct, kind, longs, widened};
 use super::elementwise::numeric;
 use crate::ops::{ReduceOp, Spec, ValueCheck, Window};
 
@@ -46,14 +46,31 @@ pub(super) fn matmul(a: &Tensor, b: &Tensor, out: &Spec) -> Outcome {
 }
 
 /// As `i64`, with what repeats still repeating.
-pub(super) fn indices(x: &Tensor) -> Outcome {
-    let distinct: Vec<i64> =
-        x.size().iter().zip(x.stride()).map(|(&size, step)| if step == 0 { size.min(1) } else { size }).collect();
-    x.f_as_strided(distinct, x.stride(), None)?.f_to_kind(Kind::Int64)?.f_expand(x.size(), false)
+fn indices(x: &Tensor) -> Outcome {
+    distinct(x)?.f_to_kind(Kind::Int64)?.f_expand(x.size(), false)
+}
+
+/// The indices as a list, if they vary only along `dim`, as an embedding's do. libtorch then moves whole slices, and
+/// its deterministic sum sorts one index for each slice, not one for each element.
+fn as_list(dim: i64, x: &Tensor) -> Outcome<Option<Tensor>> {
+    let (values, length) = (distinct(x)?, x.size()[dim as usize]);
+    let is_list = values.numel() as i64 == length && values.size()[dim as usize] == length;
+    is_list.then(|| values.f_reshape([length])?.f_to_kind(Kind::Int64)).transpose()
+}
+
+pub(super) fn gather(dim: i64, source: &Tensor, picks: &Tensor) -> Outcome {
+    // `index_select` would first copy all of a source that is not contiguous.
+    match as_list(dim, picks)?.filter(|_| source.is_contiguous()) {
+        Some(list) => source.f_index_select(dim, &list),
+        None => source.f_gather(dim, &indices(picks)?, false),
+    }
 }
 
 pub(super) fn scatter_add(dim: i64, base: &Tensor, places: &Tensor, source: &Tensor) -> Outcome {
-    widened(base)?.f_scatter_add_(dim, &indices(places)?, &widened(source)?)
+    match as_list(dim, places)? {
+        Some(list) => widened(base)?.f_index_add_(dim, &list, &widened(source)?),
+        None => widened(base)?.f_scatter_add_(dim, &indices(places)?, &widened(source)?),
+    }
 }
 
 /// A view of the padded image, since libtorch's own `im2col` takes only floats.
@@ -74,9 +91,9 @@ pub(super) fn fold(window: &Window, patches: &Tensor, out: &Spec) -> Outcome {
     widened(patches)?.f_flatten(1, 2)?.f_col2im(longs(&out.shape[2..]), kernel, dilation, padding, stride)
 }
 
-/// The first value that the check does not allow. It waits for the device.
-pub(super) fn offender(x: &Tensor, check: ValueCheck) -> Outcome<Option<i64>> {
-    let x = widened(x)?;
+/// Two `i64`: whether there is a value that the check does not allow, and the first such. Nothing waits for the device.
+pub(super) fn offender(x: &Tensor, check: ValueCheck) -> Outcome {
+    let x = widened(x)?.f_reshape([-1])?;
     let outside =
         |bound: usize| x.f_lt_tensor(&beside(&x, 0)?)?.f_logical_or(&x.f_ge_tensor(&beside(&x, bound as i64)?)?);
     let bad = match check {
@@ -86,6 +103,6 @@ pub(super) fn offender(x: &Tensor, check: ValueCheck) -> Outcome<Option<i64>> {
         }
         ValueCheck::Divisor | ValueCheck::Condition(_) => x.f_logical_not()?,
     };
-    let offenders = x.f_masked_select(&bad)?;
-    (offenders.numel() > 0).then(|| offenders.f_int64_value(&[0])).transpose()
+    let (found, first) = numeric(&bad)?.f_max_dim(0, true)?;
+    Tensor::f_cat(&[widened(&found)?, x.f_gather(0, &first, false)?], 0)
 }

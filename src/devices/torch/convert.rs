@@ -4,8 +4,9 @@ use half::{bf16, f16};
 use tch::{Kind, TchError, Tensor};
 
 use super::Outcome;
+use crate::devices::Block;
 use crate::error::error;
-use crate::ops::Layout;
+use crate::ops::{Layout, Spec};
 use crate::{DType, Device, Error, Result, Scalar};
 
 impl From<tch::Device> for Device {
@@ -35,8 +36,18 @@ impl TryFrom<Device> for tch::Device {
     }
 }
 
+/// One of our errors, to be passed on among libtorch's until [`explain`] takes it out again.
+pub(super) fn wrapped(error: Error) -> TchError {
+    TchError::Io(std::io::Error::other(error))
+}
+
 /// libtorch's errors are only text, with its backtrace and advice after the first line.
 pub(super) fn explain(error: TchError) -> Error {
+    if let TchError::Io(wrapper) = &error
+        && let Some(ours) = wrapper.get_ref().and_then(|cause| cause.downcast_ref::<Error>())
+    {
+        return ours.clone();
+    }
     let text = if let TchError::Torch(text) = error { text } else { error.to_string() };
     match text.lines().next().unwrap_or_default() {
         line if ["out of memory", "can't allocate memory", "ALLOC_FAILED"].iter().any(|sign| line.contains(sign)) => {
@@ -102,13 +113,38 @@ pub(super) fn strided(whole: &Tensor, layout: &Layout) -> Outcome {
     whole.f_as_strided(longs(&layout.shape), longs(&layout.strides), offset)
 }
 
+/// The view with a size of 1 along each dimension in which it repeats.
+pub(super) fn distinct(x: &Tensor) -> Outcome {
+    let steps = x.stride();
+    let sizes = x.size().into_iter().zip(&steps).map(|(size, &step)| if step == 0 { size.min(1) } else { size });
+    x.f_as_strided(sizes.collect::<Vec<_>>(), &steps, None)
+}
+
 /// The tensor as `f32` if it is a half type, and as `i64` if it is a narrower integer.
 pub(super) fn widened(x: &Tensor) -> Outcome {
     x.f_to_kind(if x.is_floating_point() { Kind::Float } else { Kind::Int64 })
+}
+
+/// The inputs, with the floats all `f32` if their dtypes differ. On the CPU they always are, because many of
+/// libtorch's kernels there add up half types in their own precision.
+pub(super) fn alike(inputs: &[Tensor]) -> Outcome<Vec<Tensor>> {
+    let differs = |x: &Tensor| x.is_floating_point() && x.kind() != inputs[0].kind();
+    let widen = inputs[0].device() == tch::Device::Cpu || inputs.iter().any(differs);
+    inputs.iter().map(|x| if widen && x.is_floating_point() { widened(x) } else { Ok(x.shallow_clone()) }).collect()
 }
 
 /// A dense copy.
 pub(super) fn copied(x: &Tensor, kind: Kind, device: tch::Device) -> Outcome {
     let mut copy = Tensor::f_empty(x.size(), (kind, device))?;
     copy.f_copy_(x).map(|()| copy)
+}
+
+/// A copy of a block that has elements. On a GPU it waits for all earlier work.
+pub(super) fn received(data: &Block, spec: &Spec, device: tch::Device) -> Outcome {
+    let (layout, kind) = (Layout::dense(spec.shape), kind(spec.dtype));
+    let (shape, strides) = (longs(&layout.shape), longs(&layout.strides));
+    assert_eq!(data.bytes().len(), spec.bytes());
+    // SAFETY: the block holds the whole tensor, which is only read, and is gone before the block is.
+    let borrowed = unsafe { Tensor::f_from_blob(data.bytes().as_ptr(), &shape, &strides, kind, tch::Device::Cpu)? };
+    copied(&borrowed, kind, device)
 }

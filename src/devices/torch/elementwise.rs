@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::Outcome;
 use super::convert::{beside, copied, full, scalar, widened};
-use crate::ops::{BinaryOp, UnaryOp};
+use crate::ops::{BinaryOp, Op, UnaryOp};
 use crate::{DType, Scalar};
 
 /// libtorch has few kernels for booleans.
@@ -71,6 +71,20 @@ pub(super) fn binary(op: BinaryOp, a: &Tensor, b: &Tensor) -> Outcome {
         GeluBackward => b.f_gelu_backward(a, "none"),
         GeluTanhBackward => b.f_gelu_backward(a, "tanh"),
     }
+}
+
+/// Runs one of the commonest operations on floats into `dead`, which is one of its inputs. That memory is in the
+/// processor's cache already. Gives `None` for any other operation.
+pub(super) fn in_place(op: &Op, x: &[Tensor], dead: &Tensor) -> Option<Outcome> {
+    Some(match op {
+        Op::Unary(UnaryOp::Relu) => dead.shallow_clone().f_relu_(),
+        Op::Binary(BinaryOp::Add) => x[0].f_add_out(dead, &x[1]),
+        Op::Binary(BinaryOp::Mul) => x[0].f_mul_out(dead, &x[1]),
+        Op::Binary(BinaryOp::ReluBackward) => x[1].f_threshold_backward_grad_input(dead, &x[0], 0),
+        Op::Binary(BinaryOp::GeluBackward) => x[1].f_gelu_backward_grad_input(dead, &x[0], "none"),
+        Op::Binary(BinaryOp::GeluTanhBackward) => x[1].f_gelu_backward_grad_input(dead, &x[0], "tanh"),
+        _ => return None,
+    })
 }
 
 pub(super) fn with_scalar(op: BinaryOp, x: &Tensor, number: Scalar, reversed: bool) -> Outcome {

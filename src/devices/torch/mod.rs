@@ -1,77 +1,153 @@
-//! The libtorch engine, through tch.
+//! The libtorch engine, through tch and our own `bindings`.
 //!
 //! libtorch allocates its own results, so a new buffer is empty until an operation puts one in its place. Its autograd
-//! is off, except within a few gradient kernels, and its random generator is never used.
+//! is off. On CUDA, whatever enters or leaves the GPU goes over the `bridge`, so that the actor never waits for it.
+//!
+//! Only `tch-cpu` has run. Nothing here has met a GPU.
 
+mod allocator;
+mod attention;
 mod basic;
 mod bindings;
+mod bridge;
+mod buffer;
 mod convert;
 mod discovery;
 mod elementwise;
 mod fused;
+mod lists;
+mod norm;
+mod philox;
 mod quant;
+mod random;
+#[cfg(test)]
+mod tests;
 mod update;
 
-use std::cell::Cell;
-use std::mem::discriminant;
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
 use tch::{Kind, NoGradGuard, TchError, Tensor};
 
-use self::convert::{copied, explain, full, kind, longs, scalar, strided, widened};
+use self::bindings::runtime;
+use self::buffer::{Buffer, Loan, Memory};
+use self::convert::{copied, explain, full, kind, longs, received, scalar, strided, widened};
 pub(super) use self::discovery::survey;
-use super::{Block, Capabilities, Clock, Deferred, Engine, HostBuffer, Input, OnDevice, Output, Payload, Timing, cpu};
+use self::random::{Places, Random};
+use super::cuda::{Allocation, Gpu, Part};
+use super::{
+    Block, Capabilities, Clock, Deferred, Engine, GpuSettings, HostBuffer, Input, Notice, OnDevice, Output, Payload,
+    Timing,
+};
 use crate::error::error;
-use crate::ops::{Layout, Op, Spec, ValueCheck};
-use crate::{DType, Device, Error, ErrorKind, Result};
+use crate::ops::{Extremes, Layout, Op, Regions, Spec, UpdateRule, ValueCheck};
+use crate::{DType, Device, Result};
 
 type Outcome<T = Tensor> = Result<T, TchError>;
 
-pub(crate) struct Memory {
-    /// Dense, from the start of a storage that nothing else uses.
-    tensor: Tensor,
-    /// Those of the host block that it came from, until it is written.
-    extremes: Cell<Option<[i64; 3]>>,
-}
-
-type Buffer = Rc<Memory>;
-
-fn buffer(tensor: Tensor) -> Buffer {
-    Rc::new(Memory { tensor, extremes: Cell::new(None) })
-}
+/// What another `tch-cuda` device has copied to this one.
+struct Sent(Allocation, Option<Extremes>);
 
 pub(super) struct TorchEngine {
     device: tch::Device,
+    /// Those in force, on CUDA.
+    settings: Option<GpuSettings>,
+    /// Our side of the bridge.
+    gpu: Option<Arc<Gpu>>,
+    random: Random,
     _no_grad: NoGradGuard,
 }
 
 impl TorchEngine {
     pub(super) fn open(device: Device) -> Result<Self> {
         LazyLock::force(&discovery::CUDA);
-        let engine = Self { device: device.try_into()?, _no_grad: tch::no_grad_guard() };
-        if engine.device.is_cuda() {
-            bindings::forbid_tf32().map_err(explain)?;
+        allocator::install()?;
+        let index = device.id().index;
+        let device = tch::Device::try_from(device)?;
+        let settings = device.is_cuda().then(GpuSettings::get).transpose()?;
+        settings.map(runtime::configure_cuda).transpose().map_err(explain)?;
+        // libtorch opens a device when it first uses it.
+        wait_by_reading(device)?;
+        let gpu = settings.and_then(|_| bridge::open(index));
+        Ok(Self { device, settings, random: Random::new(device, gpu.as_ref()), gpu, _no_grad: tch::no_grad_guard() })
+    }
+
+    /// Makes calls to libtorch. Any of them may allocate or load a kernel, and so wait for the whole GPU.
+    fn calling<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        match &self.gpu {
+            Some(gpu) => gpu.healthy().and_then(|()| gpu.between_collectives(work)),
+            None => work(),
         }
-        engine.finish()?;
-        Ok(engine)
     }
 
-    fn received(&self, data: &Block, spec: &Spec) -> Outcome {
-        let (layout, kind) = (Layout::dense(spec.shape), kind(spec.dtype));
-        let (shape, strides) = (longs(&layout.shape), longs(&layout.strides));
-        assert_eq!(data.bytes().len(), spec.bytes());
-        // SAFETY: the block holds the whole tensor, which is only read, and is gone before the block is.
-        let borrowed = unsafe { Tensor::f_from_blob(data.bytes().as_ptr(), &shape, &strides, kind, tch::Device::Cpu)? };
-        copied(&borrowed, kind, self.device)
+    /// The elements of a view that has some.
+    fn read(&self, x: &Tensor, loan: Option<Loan>) -> Result<Deferred<HostBuffer>> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.download(bridge::lend(gpu, x, loan)?);
+        }
+        let mut block = Block::new(x.numel() * x.kind().elt_size_in_bytes())?;
+        x.f_copy_data_u8(block.bytes_mut(), x.numel()).map_err(explain)?;
+        Ok(Deferred::Now(Arc::new(block)))
     }
 
-    fn run(&self, op: &Op, x: &[Tensor], outputs: &[Output<Buffer>]) -> Outcome<Vec<Tensor>> {
+    fn execute_unguarded(&self, op: &Op, inputs: &[Input<Buffer>], outputs: &mut [Output<Buffer>]) -> Result<()> {
+        let homes = || inputs.iter().enumerate().map(|(number, input)| (input, input.home(op, number, outputs)));
+        let x = homes().map(|(input, home)| strided(&home.tensor, input.layout()));
+        let x = x.collect::<Outcome<Vec<_>>>().map_err(explain)?;
         let out = &outputs[0].meta.spec;
-        let edited = &outputs[0].buffer.tensor;
+        let known = || homes().map(|(input, home)| (input.spec(), home.extremes)).collect::<Vec<_>>();
+        let mut extremes = out.dtype.is_integer().then(|| op.extremes(&known(), out)).flatten();
+        let mut saved = None;
+        let results = match op {
+            Op::Update(rules) => return self.update(rules, &x, outputs),
+            Op::Attention(settings) => {
+                let may_draw = self.settings.is_some_and(|settings| !settings.deterministic);
+                attention::forward(settings, &x, &self.random, may_draw).map(|(results, left)| {
+                    saved = left;
+                    results
+                })
+            }
+            Op::AttentionBackward { settings, gives_scores } => {
+                attention::backward(settings, &x, memory(&inputs[2]).saved.as_ref(), &self.random, *gives_scores)
+            }
+            _ => {
+                let is_dead = |input: &Input<Buffer>| input.buffer.is_none() && input.spec() == *out;
+                let dead = inputs.iter().position(is_dead).filter(|_| out.dtype.is_float());
+                match dead.and_then(|dead| elementwise::in_place(op, &x, &x[dead])) {
+                    Some(result) => result.map(|result| vec![result]),
+                    None => self.run(op, &x, &outputs[0]),
+                }
+            }
+        };
+        for (number, (result, output)) in results.map_err(explain)?.into_iter().zip(outputs).enumerate() {
+            let kind = kind(output.meta.spec.dtype);
+            let ready = result.kind() == kind && result.is_contiguous();
+            let tensor = if ready { result } else { copied(&result, kind, self.device).map_err(explain)? };
+            // The extremes are of the first output. What attention has saved goes with its second.
+            output.buffer = Memory::new(tensor, extremes.take(), saved.take_if(|_| number == 1));
+        }
+        Ok(())
+    }
+
+    fn update(&self, rules: &[UpdateRule], x: &[Tensor], outputs: &mut [Output<Buffer>]) -> Result<()> {
+        let (receipt, state) = outputs.split_last_mut().expect("a step has a receipt");
+        let operands @ (_, verdict) = UpdateRule::operands(rules, x);
+        if let Some(verdict) = verdict {
+            receipt.buffer = Memory::new(copied(verdict, Kind::Float, self.device).map_err(explain)?, None, None);
+        }
+        let whole = |output: &Output<Buffer>| strided(&output.buffer.tensor, &Layout::dense(output.meta.spec.shape));
+        let state = state.iter().map(whole).collect::<Outcome<Vec<_>>>().map_err(explain)?;
+        // Only CUDA's kernels can skip a step without the host.
+        update::update(rules, operands, &state, self.device.is_cuda())
+    }
+
+    fn run(&self, op: &Op, x: &[Tensor], first: &Output<Buffer>) -> Outcome<Vec<Tensor>> {
+        let out = &first.meta.spec;
+        let edited = &first.buffer.tensor;
         let (shape, options) = (longs(&out.shape), (kind(out.dtype), self.device));
         let result = match op {
             Op::Fill(value, _) => full(&shape, scalar(*value, out.dtype), options),
+            Op::Iota(..) | Op::Random(..) => self.random.generate(op, out),
             Op::Copy(_) => copied(&x[0], options.0, self.device),
             Op::Unary(op) => elementwise::unary(*op, &x[0]),
             Op::Binary(op) => elementwise::binary(*op, &x[0], &x[1]),
@@ -81,7 +157,7 @@ impl TorchEngine {
             Op::Cumsum { dim } => widened(&x[0])?.f_cumsum(*dim as i64, None),
             Op::Sort { dim, descending, keep } => return basic::sort(*dim as i64, *descending, *keep as i64, &x[0]),
             Op::Matmul => basic::matmul(&x[0], &x[1], out),
-            Op::Gather { dim } => x[0].f_gather(*dim as i64, &basic::indices(&x[1])?, false),
+            Op::Gather { dim } => basic::gather(*dim as i64, &x[0], &x[1]),
             Op::ScatterAdd { dim } => basic::scatter_add(*dim as i64, &edited.f_view(&*shape)?, &x[1], &x[2]),
             Op::Assign(part) => strided(edited, part)?.f_copy_(&x[1]).map(|()| edited.shallow_clone()),
             Op::Concat { dim } => Tensor::f_cat(x, *dim as i64),
@@ -90,14 +166,33 @@ impl TorchEngine {
             Op::Unfold(window) => basic::unfold(window, &x[0]),
             Op::Fold(window, _) => basic::fold(window, &x[0], out),
             Op::Dequantize { scheme, .. } => quant::dequantize(*scheme, &x[0], out),
-            _ => return fused::run(op, x, &outputs.iter().map(|output| &output.meta.spec).collect::<Vec<_>>()),
+            Op::Dropout(dropout) => {
+                self.random.drop_out(dropout, &x[0].f_reshape([1, 1, -1])?, Places::default(), options.0)
+            }
+            Op::CastAll(_) => return lists::cast_all(x, options.0, false),
+            Op::SumSquares => lists::sum_squares(x),
+            Op::Norm(settings) => return norm::norm(*settings, x),
+            Op::NormBackward(settings) => return norm::norm_backward(*settings, x),
+            Op::BatchNorm { eps } => return norm::batch_norm(*eps, x),
+            Op::BatchNormBackward { eps } => return norm::batch_norm_backward(*eps, x),
+            _ => return fused::run(op, x, out),
         };
         Ok(vec![result?])
     }
 }
 
-fn view(input: &Input<Buffer>) -> Outcome {
-    strided(&input.buffer.as_ref().expect("only an operation's input can be in its output").tensor, input.layout())
+fn memory(input: &Input<Buffer>) -> &Memory {
+    input.buffer.as_ref().expect("only an input that is overwritten lies in an output")
+}
+
+fn view(input: &Input<Buffer>) -> Result<Tensor> {
+    strided(&memory(input).tensor, input.layout()).map_err(explain)
+}
+
+/// Each of libtorch's devices works through one stream, so reading a new number waits for all that came before.
+fn wait_by_reading(device: tch::Device) -> Result<()> {
+    let read = Tensor::f_ones([1], (Kind::Float, device)).and_then(|one| one.f_to_device(tch::Device::Cpu));
+    read.map(drop).map_err(explain)
 }
 
 impl Engine for TorchEngine {
@@ -106,16 +201,25 @@ impl Engine for TorchEngine {
     const CAPABILITIES: Capabilities =
         Capabilities { needs_exit_hook: true, is_asynchronous: true, ..Capabilities::NONE };
 
+    /// It runs two kernels. The actor asks once for each dtype, when it opens.
     fn supports_dtype(&self, dtype: DType) -> bool {
         Tensor::f_ones([1], (kind(dtype), self.device)).and_then(|one| one.f_mul(&one)).is_ok()
     }
 
-    fn has_kernel(&self, op: &Op, inputs: &[Input<Buffer>], _: &Spec) -> bool {
+    fn has_kernel(&self, op: &Op, inputs: &[Input<Buffer>], output: &Spec) -> bool {
+        let is_cpu_or_cuda = matches!(self.device, tch::Device::Cpu | tch::Device::Cuda(_));
         match op {
-            Op::Update(_) => self.device != tch::Device::Vulkan,
+            Op::Update(_) | Op::CastAll(_) => self.device != tch::Device::Vulkan,
+            Op::SumSquares => is_cpu_or_cuda,
+            // RMS norm's means are empty, and only CUDA has a kernel for its gradient.
+            Op::NormBackward(norm) => output.shape.elements() > 0 && (norm.centered || self.device.is_cuda()),
             // Many of libtorch's kernels refuse empty tensors, and only the CPU's pool integers.
             _ if !inputs[0].dtype().is_float() || inputs.iter().any(|input| input.layout().elements() == 0) => false,
-            Op::Linear | Op::Softmax { .. } | Op::SoftmaxBackward { .. } | Op::Norm(_) | Op::NormBackward(_) => true,
+            Op::Norm(norm) => norm.centered || is_cpu_or_cuda,
+            Op::AvgPoolBackward(regions, image) if self.settings.is_some_and(|settings| settings.deterministic) => {
+                !matches!(**regions, Regions::Adaptive(cells) if fused::even_cells(cells, image).is_none())
+            }
+            Op::Dropout(_) | Op::Linear | Op::Softmax { .. } | Op::SoftmaxBackward { .. } => true,
             Op::BatchNorm { .. } | Op::BatchNormBackward { .. } => true,
             Op::CrossEntropy { .. } | Op::CrossEntropyBackward { .. } => true,
             Op::Attention(_) | Op::AttentionBackward { .. } => true,
@@ -126,135 +230,122 @@ impl Engine for TorchEngine {
     }
 
     fn allocate(&self, spec: &Spec) -> Result<Buffer> {
-        match spec.bytes() {
-            0 => Tensor::f_empty([0], (kind(spec.dtype), self.device)).map(buffer).map_err(explain),
-            _ => Ok(buffer(Tensor::new())),
-        }
+        let tensor = match spec.bytes() {
+            0 => Tensor::f_empty([0], (kind(spec.dtype), self.device)).map_err(explain)?,
+            _ => Tensor::new(),
+        };
+        Ok(Memory::new(tensor, None, None))
     }
 
     fn is_exclusive(&self, buffer: &Buffer) -> bool {
-        Rc::strong_count(buffer) == 1
+        Rc::strong_count(buffer) == 1 && !buffer.is_lent()
     }
 
     fn upload(&self, data: HostBuffer, spec: &Spec) -> Result<Buffer> {
-        if spec.bytes() == 0 {
-            return self.allocate(spec);
-        }
-        let tensor = self.received(&data, spec).map_err(explain)?;
-        Ok(Rc::new(Memory { tensor, extremes: Cell::new(data.extremes(spec.dtype)) }))
+        let tensor = match &self.gpu {
+            _ if spec.bytes() == 0 => return self.allocate(spec),
+            Some(gpu) => bridge::adopt(gpu, self.device, gpu.upload(data.bytes(), spec.bytes())?, spec)?,
+            None => received(&data, spec, self.device).map_err(explain)?,
+        };
+        Ok(Memory::new(tensor, Extremes::of(data.bytes(), spec.dtype), None))
     }
 
     fn download(&self, input: &Input<Buffer>) -> Result<Deferred<HostBuffer>> {
-        let mut block = Block::new(input.spec().bytes())?;
         match input.layout().elements() {
-            0 => self.finish().map(drop)?,
-            count => view(input).and_then(|x| x.f_copy_data_u8(block.bytes_mut(), count)).map_err(explain)?,
+            0 => self.finish()?.and_then(|()| Block::new(0).map(Arc::new)),
+            _ => self.read(&view(input)?, self.gpu.as_ref().map(|_| memory(input).lend())),
         }
-        Ok(Deferred::Now(Arc::new(block)))
     }
 
-    /// libtorch copies between GPUs directly where they can reach each other, and orders both their streams.
     fn export(&self, input: &Input<Buffer>, to: Device) -> Result<Deferred<Payload>> {
-        let Some(to) = tch::Device::try_from(to).ok().filter(|to| discriminant(to) == discriminant(&self.device))
-        else {
-            return Ok(self.download(input)?.map(Payload::Host));
-        };
-        let placed = view(input).and_then(|x| copied(&x, x.kind(), to)).map_err(explain);
-        // If a device is lost, it may be the other one. Each finds that out in its own work.
-        let uncertain = |cause: Error| {
-            if cause.kind() == ErrorKind::DeviceLost {
-                error!(Device, "a copy between GPUs failed: {cause}")
-            } else {
-                cause
-            }
-        };
-        Ok(Deferred::Now(Payload::OnDevice(Box::new(placed.map_err(uncertain)?))))
+        let bytes = input.spec().bytes();
+        if let (Some(gpu), Device::TchCuda(to), 1..) = (&self.gpu, to, bytes)
+            && let Some(copy) = gpu.send(bridge::lend(gpu, &view(input)?, Some(memory(input).lend()))?, to, bytes)?
+        {
+            let extremes = memory(input).extremes;
+            return copy.and_then(move |copy| Ok(Payload::OnDevice(Box::new(Sent(copy, extremes)))));
+        }
+        Ok(self.download(input)?.map(Payload::Host))
     }
 
-    fn import(&self, placed: OnDevice, _: &Spec) -> Result<Buffer> {
-        placed
-            .downcast()
-            .map(|tensor| buffer(*tensor))
-            .map_err(|_| error!(Engine, "libtorch takes only its own tensors"))
+    fn contribute(&self, input: &Input<Buffer>) -> Result<OnDevice> {
+        let gpu = self.gpu.as_ref().ok_or_else(|| error!(Engine, "this device has no library for all-reduces"))?;
+        let addend = bridge::lend(gpu, &view(input)?, Some(memory(input).lend()))?;
+        Ok(Box::new(Part::new(addend, input.spec().bytes())?))
+    }
+
+    fn import(&self, placed: OnDevice, spec: &Spec) -> Result<Buffer> {
+        let gpu = self.gpu.as_ref().ok_or_else(|| error!(Engine, "this device takes values only from the host"))?;
+        let Sent(memory, extremes) = match placed.downcast::<Allocation>() {
+            Ok(sum) => Sent(*sum, None),
+            Err(placed) => *placed.downcast().expect("only NCCL and its peers place values on a `tch-cuda` device"),
+        };
+        Ok(Memory::new(bridge::adopt(gpu, self.device, memory, spec)?, extremes, None))
     }
 
     fn validate(&self, input: &Input<Buffer>, check: ValueCheck) -> Result<Deferred<()>> {
-        if check.allows_all(input.buffer.as_ref().and_then(|buffer| buffer.extremes.get())) {
+        if check.allows_all(memory(input).extremes) {
             return Ok(Deferred::Now(()));
         }
-        let offender = view(input).and_then(|x| basic::offender(&x, check)).map_err(explain)?;
-        offender.map_or(Ok(Deferred::Now(())), |value| Err(check.refusal(value)))
+        let report = self.calling(|| basic::offender(&view(input)?, check).map_err(explain))?;
+        self.read(&report, None)?.and_then(move |report| {
+            match bytemuck::pod_read_unaligned::<[i64; 2]>(report.bytes()) {
+                [0, _] => Ok(()),
+                [_, value] => Err(check.refusal(value)),
+            }
+        })
     }
 
     fn execute(&self, op: &Op, inputs: &[Input<Buffer>], outputs: &mut [Output<Buffer>]) -> Result<()> {
-        let located =
-            |(number, input): (usize, &Input<Buffer>)| strided(&input.home(op, number, outputs).tensor, input.layout());
-        let x = inputs.iter().enumerate().map(located).collect::<Outcome<Vec<_>>>().map_err(explain)?;
-        let out = &outputs[0].meta.spec;
-        let results = match op {
-            Op::Update(rules) => {
-                let whole =
-                    |output: &Output<Buffer>| strided(&output.buffer.tensor, &Layout::dense(output.meta.spec.shape));
-                let state = outputs.iter().map(whole).collect::<Outcome<Vec<_>>>().map_err(explain)?;
-                return update::update(rules, &x[x.len() - rules.len()..], &state);
-            }
-            // Our own kernels make these, so that a seed means the same on every engine, and no `f64` is needed.
-            Op::Random(..) | Op::Iota(..) => self.received(&cpu::generate(op, out)?, out).map(|result| vec![result]),
-            _ => self.run(op, &x, outputs),
-        };
-        for (result, output) in results.map_err(explain)?.into_iter().zip(outputs) {
-            let kind = kind(output.meta.spec.dtype);
-            let ready = result.kind() == kind && result.is_contiguous();
-            output.buffer = buffer(if ready { result } else { copied(&result, kind, self.device).map_err(explain)? });
-        }
-        Ok(())
+        self.calling(|| self.execute_unguarded(op, inputs, outputs))
     }
 
     fn set_busy(&self, _: bool) {}
 
-    /// Each of libtorch's devices works through one stream, so reading a new number waits for all that came before.
     fn finish(&self) -> Result<Deferred<()>> {
-        let read = Tensor::f_ones([1], (Kind::Float, self.device)).and_then(|one| one.f_to_device(tch::Device::Cpu));
-        read.map(|_| Deferred::Now(())).map_err(explain)
+        match &self.gpu {
+            Some(gpu) => gpu.finish(),
+            None if self.device == tch::Device::Cpu => Ok(Deferred::Now(())),
+            None => wait_by_reading(self.device).map(Deferred::Now),
+        }
     }
 
-    /// tch has no events, so a GPU is timed between two waits.
+    fn notify(&self, then: Notice) -> Option<Notice> {
+        let Some(gpu) = &self.gpu else { return Some(then) };
+        gpu.notify(then);
+        None
+    }
+
+    /// A GPU is timed between two waits.
     fn start_timing(&self) -> Result<()> {
-        if self.device == tch::Device::Cpu { Ok(()) } else { self.finish().map(drop) }
+        self.finish()?.wait()
     }
 
     fn stop_timing(&self) -> Result<Deferred<Timing>> {
         let clock = if self.device == tch::Device::Cpu { Clock::Host } else { Clock::Synchronized };
-        self.start_timing().map(|()| Timing::by(clock).into())
+        self.finish()?.wait().map(|()| Timing::by(clock).into())
     }
 
-    /// tch does not tell what libtorch's allocator keeps.
     fn cached_bytes(&self) -> usize {
-        0
+        match self.device {
+            tch::Device::Cpu => Block::cached_bytes(),
+            tch::Device::Cuda(index) => {
+                runtime::idle_cuda_bytes(index).unwrap_or(0) + self.gpu.as_ref().map_or(0, |gpu| gpu.idle_bytes())
+            }
+            _ => 0,
+        }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::ops::{BufferMeta, Dims};
-
-    /// There is one `tch-cpu`, so no transfer takes this path without two GPUs.
-    #[test]
-    fn a_view_goes_straight_to_another_engine_of_its_kind() -> Result<()> {
-        let (from, to) = (TorchEngine::open(Device::TchCpu)?, TorchEngine::open(Device::TchCpu)?);
-        let spec = Spec { dtype: DType::U8, shape: Dims::of(&[2, 2]) };
-        let (source, dense) =
-            (from.upload(Arc::new(Block::from_vec(vec![1u8, 2, 3, 4])), &spec)?, Layout::dense(spec.shape));
-        let turned =
-            Input { buffer: Some(source), meta: BufferMeta::of(&spec), view: Some(dense.transpose(0, 1).into()) };
-        assert!(matches!(from.export(&turned, Device::Cpu(0))?, Deferred::Now(Payload::Host(_))));
-        let Deferred::Now(Payload::OnDevice(placed)) = from.export(&turned, Device::TchCpu)? else {
-            panic!("it went by the host")
-        };
-        let copy = to.import(placed, &spec)?;
-        let read = to.download(&Input { buffer: Some(copy), meta: BufferMeta::of(&spec), view: None })?;
-        assert!(matches!(read, Deferred::Now(data) if data.bytes() == [1, 3, 2, 4]));
-        Ok(())
+    /// On CUDA a trim waits for the GPU, and libtorch gives back all or nothing. So it is done only when all is asked for.
+    fn trim(&self, keep: usize) {
+        match self.device {
+            tch::Device::Cpu => Block::trim_cache(keep),
+            tch::Device::Cuda(_) if keep == 0 => {
+                // If this loses the device, the next call says so.
+                let _ = self.calling(|| runtime::empty_cuda_cache().map_err(explain));
+                self.gpu.iter().for_each(|gpu| gpu.trim(0));
+            }
+            _ => {}
+        }
     }
 }
