@@ -35,7 +35,7 @@ pub(super) fn run(op: &Op, inputs: &[Tensor], out: &Spec) -> Outcome<Vec<Tensor>
         Op::ConvBackwardWeight(conv) => kernels::conv_backward(conv, [&x[0], &x[1], &shaped()?], true),
         Op::MaxPool(window) => {
             let [kernel, stride, padding, dilation] = pairs(window);
-            let (maxima, winners) = x[0].f_max_pool2d_with_indices(kernel, stride, padding, dilation, false)?;
+            let (maxima, winners) = for_max_pool(&x[0])?.f_max_pool2d_with_indices(kernel, stride, padding, dilation, false)?;
             return Ok(vec![maxima, winners]);
         }
         Op::MaxPoolBackward(window, _) => {
@@ -76,6 +76,15 @@ fn pairs(window: &Window) -> [Vec<i64>; 4] {
     [window.kernel, window.stride, window.padding, window.dilation].map(|pair| longs(&pair))
 }
 
+/// The CPU's max pooling is vectorized only across channels that lie side by side. From one vector of them on, that
+/// saves more than the copies to and from that order cost.
+fn for_max_pool(image: &Tensor) -> Outcome {
+    if image.device() != tch::Device::Cpu || image.size()[1] < 8 {
+        return Ok(image.shallow_clone());
+    }
+    image.f_permute([0, 2, 3, 1])?.f_contiguous()?.f_permute([0, 3, 1, 2])
+}
+
 /// The cells' height and width, if they divide the image evenly. Otherwise they overlap, and libtorch's gradient on a
 /// GPU adds them up in no fixed order.
 pub(super) fn even_cells(cells: [usize; 2], image: &[usize]) -> Option<[usize; 2]> {
@@ -86,8 +95,8 @@ fn cross_entropy_backward(ignore: i64, x: &[Tensor]) -> Outcome {
     let labels = widened(&x[2])?;
     let ignored = labels.f_eq_tensor(&beside(&labels, ignore)?)?;
     let labels = beside(&labels, 0)?.f_where_self(&ignored, &labels)?.f_unsqueeze(1)?;
-    let mut grad = x[1].f_softmax(-1, Kind::Float)?;
-    let mut grad = grad.f_scatter_add_(1, &labels, &beside(&grad, -1)?.f_expand_as(&labels)?)?;
+    // Each row is added to once. For a tensor of addends, a GPU's deterministic kernel would still sort the labels.
+    let mut grad = x[1].f_softmax(-1, Kind::Float)?.f_scatter_value_reduce_(1, &labels, -1, "add")?;
     let mut grad = grad.f_mul_(&x[0].f_unsqueeze(1)?)?;
     // An ignored row has no gradient, whatever its logits are. Listing those rows would wait for a GPU.
     match grad.device() {
