@@ -87,8 +87,8 @@ impl Gpu {
         self.context.healthy()
     }
 
-    /// Runs calls of a library that may wait for the whole GPU, as one does to allocate or to load a kernel. `work` must
-    /// not use this `Gpu`, except to launch.
+    /// Runs calls of a library that may wait for the whole GPU, as one does to allocate or to load a kernel. `work`
+    /// must not use this `Gpu`, except to launch.
     #[cfg(feature = "tch")]
     pub(in crate::devices) fn between_collectives<T>(&self, work: impl FnOnce() -> T) -> T {
         let gate = self.context.between_collectives();

@@ -35,7 +35,8 @@ pub(super) fn run(op: &Op, inputs: &[Tensor], out: &Spec) -> Outcome<Vec<Tensor>
         Op::ConvBackwardWeight(conv) => kernels::conv_backward(conv, [&x[0], &x[1], &shaped()?], true),
         Op::MaxPool(window) => {
             let [kernel, stride, padding, dilation] = pairs(window);
-            let (maxima, winners) = for_max_pool(&x[0])?.f_max_pool2d_with_indices(kernel, stride, padding, dilation, false)?;
+            let (maxima, winners) =
+                for_max_pool(&x[0])?.f_max_pool2d_with_indices(kernel, stride, padding, dilation, false)?;
             return Ok(vec![maxima, winners]);
         }
         Op::MaxPoolBackward(window, _) => {

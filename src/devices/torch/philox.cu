@@ -34,7 +34,8 @@ static __device__ float unit(unsigned word) { return float(word >> 8) * 0x1p-24f
 static __device__ float sine_of_turns(unsigned word) {
     unsigned quarters = (word + (1u << 29)) >> 30;
     float x = float(int(word - (quarters << 30)) >> 8) * (0x1p-24f * 6.2831853f), square = x * x;
-    float sine = x * (1 + square * (-0.16666667f + square * (8.3333333e-3f + square * (-1.9841270e-4f + square * 2.7557319e-6f))));
+    float tail = 8.3333333e-3f + square * (-1.9841270e-4f + square * 2.7557319e-6f);
+    float sine = x * (1 + square * (-0.16666667f + square * tail));
     float cosine = 1 + square * (-0.5f + square * (4.1666667e-2f + square * (-1.3888889e-3f + square * 2.4801587e-5f)));
     float value = quarters & 1 ? cosine : sine;
     return quarters & 2 ? -value : value;
@@ -96,7 +97,7 @@ static __device__ void store(void* out, u64 index, u64 format, float value) {
 }
 
 // `x` and `out` are dense groups of `rows` by `columns`, with `all_rows` in all. Each row has `blocks` threads. In the
-// draw, it starts at `offset`, plus `group_step` for each earlier group, plus `row_step` for each earlier row of its own.
+// draw, it starts at `offset`, plus `group_step` for each earlier group, plus `row_step` for each row above it.
 extern "C" __global__ void consort_drop_out(const void* x, void* out, u64 x_format, u64 out_format, u64 all_rows,
                                             u64 rows, u64 columns, u64 blocks, u64 key, u64 draw, u64 offset,
                                             u64 group_step, u64 row_step, float probability, float scale) {

@@ -131,7 +131,7 @@ pub(super) fn forward(attention: &Attention, random: &Random) -> Outcome<Vec<Ten
     Ok(vec![output, log_sums])
 }
 
-/// The weights are computed from the scores alone. A log-sum-exp would lose them where a mask adds a huge number to all.
+/// The weights are computed from the scores alone. A log-sum-exp would lose a row's under a huge mask.
 pub(super) fn backward(
     attention: &Attention,
     grad: &Tensor,

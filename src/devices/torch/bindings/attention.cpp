@@ -46,8 +46,9 @@ struct Saved {
 Kernel choose(const Call &call) {
   // libtorch asks whether a kernel has a gradient for these sizes only if one is wanted.
   at::AutoGradMode tracking(true);
-  auto choice = at::_fused_sdp_choice(call.query->detach().requires_grad_(), *call.key, *call.value, call.optional_bias(),
-                                      call.dropout, call.causal, call.scale, call.query->size(1) != call.key->size(1));
+  at::Tensor tracked = call.query->detach().requires_grad_();
+  auto choice = at::_fused_sdp_choice(tracked, *call.key, *call.value, call.optional_bias(), call.dropout, call.causal,
+                                      call.scale, tracked.size(1) != call.key->size(1));
   switch (static_cast<at::SDPBackend>(choice)) {
   case at::SDPBackend::flash_attention:
     if (call.query->is_cpu()) {
@@ -96,8 +97,8 @@ void forward(const Call &call, Saved &s) {
   auto all = std::tie(s.output, s.log_sums, s.query_starts, s.key_starts, s.queries, s.keys, s.seed, s.offset,
                       std::ignore);
   if (s.kernel == Kernel::cpu) {
-    std::tie(s.output, s.log_sums) =
-        at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout, causal, call.optional_bias(), scale);
+    std::tie(s.output, s.log_sums) = at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout, causal,
+                                                                                     call.optional_bias(), scale);
   } else if (s.kernel == Kernel::flash) {
     all = at::_scaled_dot_product_flash_attention(query, key, value, dropout, causal, false, scale);
   } else if (s.kernel == Kernel::efficient) {

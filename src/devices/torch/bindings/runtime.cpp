@@ -72,8 +72,9 @@ const char *consort_adopt(at::Tensor *const *result, void *start, int64_t bytes,
                           void (*release)(void *)) {
   return caught([&] {
     auto device = index < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, index);
+    auto deleter = [=](void *) { release(owner); };
     // With the device named, libtorch does not ask the driver about the address.
-    *result[0] = at::from_blob(start, {bytes}, [=](void *) { release(owner); }, at::device(device).dtype(at::kByte), device);
+    *result[0] = at::from_blob(start, {bytes}, deleter, at::device(device).dtype(at::kByte), device);
   });
 }
 }
