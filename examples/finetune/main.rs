@@ -162,7 +162,7 @@ fn run(options: &Options, cluster: &Cluster) -> Outcome<ExitCode> {
         queued += 1;
         stopped = cluster.any(interrupt.exit_code().is_some())?;
         // Ctrl-C also ends whatever reads our output, and that must not cost the save.
-        if stopped || reported.is_err() || queued == steps || queued % options.checkpoint_every == 0 {
+        if stopped || reported.is_err() || queued == steps || queued.is_multiple_of(options.checkpoint_every) {
             reported = reported.and(trainer.finish_step()?.map_or(Ok(()), report));
             checkpoints.save(&trainer, &(&text, loader.position()))?;
         }

@@ -64,7 +64,7 @@ pub(super) fn fit<M: Classifier>(
         report.outcome(previous, trainer.devices())?;
         (queued, report.epoch) = (queued + 1, epoch);
         samples += batch.1.numel();
-        let is_due = checkpoints.is_some() && queued % options.checkpoint_every == 0;
+        let is_due = checkpoints.is_some() && queued.is_multiple_of(options.checkpoint_every);
         if is_due || trainer.steps() == queued {
             report.outcome(trainer.finish_step(), trainer.devices())?;
         }
