@@ -31,12 +31,16 @@ impl Change<'_> {
         let condition = condition.reshape([0usize; 0]);
         for number in self.changed() {
             let (old, new) = (&self.before[number], &self.after[number]);
-            // A buffer whose form the step has changed cannot be chosen on the device.
-            if old.spec() == new.spec() && old.device() == new.device() {
-                self.after[number] = condition.where_cond(new, old);
+            if are_alike(new, old) {
+                self.after[number] = condition.to(new.device()).where_cond(new, old);
             }
         }
     }
+}
+
+/// Whether a device can choose between two values of a buffer.
+pub(super) fn are_alike(a: &Tensor, b: &Tensor) -> bool {
+    a.spec() == b.spec() && a.device() == b.device()
 }
 
 /// Gives every `after` the same value of each buffer that any replica has changed: for floats, the mean by rows over

@@ -333,9 +333,11 @@ impl<M: Module + Clone> DataParallel<M> {
         self.finish_deferred()
     }
 
-    /// As [`step`](Self::step), on any executor. It blocks its thread only to recover from a failure, and to exchange
-    /// data with other machines. If the future is dropped once the step has been queued, that is a
+    /// As [`step`](Self::step), on any executor. If the future is dropped once the step has been queued, that is a
     /// [deferred](Self::step_deferred) step.
+    ///
+    /// It awaits the step's end. It still blocks its thread to recover from a failure, to exchange data with other
+    /// machines and, outside an async [`Job`](crate::Job), to wait for room in a full mailbox.
     #[track_caller]
     pub fn step_async<B: Batch, L: IntoLoss>(
         &mut self,

@@ -2,7 +2,7 @@
 //!
 //! Queueing is cheap, so one thread takes the replicas in turn, a bucket at a time. A bucket leaves as soon as its
 //! gradients are queued, and travels while the actors go on with the rest of the backward pass. Within one
-//! process, nothing here waits for a device.
+//! process, an ordinary step waits for nothing here.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Instant;
@@ -18,7 +18,7 @@ use super::replica::buffers;
 use super::tally::Tally;
 use super::timing::Stamps;
 use super::verdict::nothing_of;
-use super::worker::Worker;
+use super::worker::{Worker, used_params};
 use super::{Batch, DataParallel, IntoLoss, Shard, batch, sharding};
 use crate::error::{Site, error};
 use crate::nn::Module;
@@ -71,8 +71,7 @@ impl<M: Module + Clone> DataParallel<M> {
         let sizes = batches.iter().map(batch::rows).collect::<Result<Vec<_>>>()?;
         let mut workers = self.forward(batches, &sizes, params.len(), loss)?;
 
-        let used: Vec<bool> =
-            (0..params.len()).map(|number| workers.iter().any(|worker| worker.uses(number))).collect();
+        let used = used_params(&workers, cluster.size() > 1)?;
         let known_weight = workers.iter().map(|worker| worker.known_weight).sum();
         let own = Usage { used, known_weight, has_linked_gpus: group.is_of_linked_gpus() };
         let ranks = cluster.exchange("the parameters in use", own)?;

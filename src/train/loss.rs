@@ -23,7 +23,8 @@ impl Loss {
         Self { value: mean, weight: Some(Weight::Known(weight)) }
     }
 
-    /// A mean over a number of things that is counted on the device, such as `labels.ne(-100).sum_all()`.
+    /// A mean over a number of things that is counted on the device, such as `labels.ne(-100).sum_all()`. The count
+    /// stays there, unless the losses of a step depend on different parameters, or there are several machines.
     pub fn counted(mean: Tensor, count: &Tensor) -> Self {
         Self { value: mean, weight: Some(Weight::Counted(count.detach().cast(DType::F32))) }
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::buffers::are_alike;
 use super::cluster::Failure;
 use super::replica::{Replica, buffers, set_buffers};
 use super::{Batch, DataParallel, Group, Step};
@@ -93,6 +94,16 @@ impl<M: Module + Clone> DataParallel<M> {
 
     pub(super) fn restore_buffers(&self, values: &[Vec<Tensor>]) {
         self.replicas.iter().zip(values).for_each(|(replica, values)| set_buffers(&replica.model, values));
+    }
+
+    /// After a skipped step, puts back the buffers if the devices could not. Returns whether it had to.
+    pub(super) fn restore_reshaped_buffers(&self, before: &[Vec<Tensor>]) -> bool {
+        let now = self.replicas.iter().flat_map(|replica| buffers(&replica.model));
+        let has_to = now.zip(before.iter().flatten()).any(|(new, old)| !are_alike(&new, old));
+        if has_to {
+            self.restore_buffers(before);
+        }
+        has_to
     }
 
     /// One error speaks for a step, so the same failure on other replicas must not surface in a later `sync`.

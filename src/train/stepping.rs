@@ -49,8 +49,8 @@ pub(super) struct Running<M> {
 /// A step that has been taken.
 struct Taken {
     step: Step,
-    /// A replica missed the update and has copied it, so passes that were queued meanwhile used its old weights.
-    had_to_catch_up: bool,
+    /// The host had to put some replica's weights or buffers right, so passes that were queued meanwhile are stale.
+    was_amended: bool,
 }
 
 impl<M: Module + Clone> DataParallel<M> {
@@ -107,18 +107,20 @@ impl<M: Module + Clone> DataParallel<M> {
         }
         let _span = self.span().entered();
         loop {
-            let passes = self.queue_passes(batches, &mut loss, site).map_err(|setback| setback.error)?;
+            // If the passes fail, the step before may be the cause, through its buffers.
+            let passes = self.queue_passes(batches, &mut loss, site).map_err(|setback| setback.error);
             if self.is_running() {
-                let taken = self.conclude().map_err(|setback| setback.error).and_then(|taken| {
+                let is_stale = self.conclude().map_err(|setback| setback.error).and_then(|taken| {
                     self.deferred = Some(Deferred::Finished(self.unless_hopeless(taken.step)?));
-                    Ok(taken.had_to_catch_up)
+                    Ok(taken.was_amended)
                 });
-                if !matches!(taken, Ok(false)) {
-                    self.quieten(&passes.undo.calls);
-                    taken?;
+                if !matches!(is_stale, Ok(false)) {
+                    passes.iter().for_each(|passes| self.quieten(&passes.undo.calls));
+                    is_stale?;
                     continue;
                 }
             }
+            let passes = passes?;
             let previous = self.finish_deferred()?;
             self.queue_update(passes);
             return Ok(previous);
@@ -236,6 +238,7 @@ impl<M: Module + Clone> DataParallel<M> {
         if had_to_catch_up {
             self.quieten(&undo.calls);
         }
+        let had_to_restore = skipped.is_some() && self.restore_reshaped_buffers(&undo.buffers);
         let first_call = context::caller();
         let ending =
             self.catch_up().map_err(Failure::from).and_then(|()| self.cluster.exchange("the end of a step", ()));
@@ -267,7 +270,7 @@ impl<M: Module + Clone> DataParallel<M> {
             communication: times.communication,
             slowest: self.replicas[slowest].device(),
         };
-        Ok(Taken { step, had_to_catch_up })
+        Ok(Taken { step, was_amended: had_to_catch_up || had_to_restore })
     }
 }
 

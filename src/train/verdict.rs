@@ -3,8 +3,8 @@
 //! The device decides that, so its update waits for no host. It works from [`Tensor::sum_squares`], and the host later
 //! reads the same sums, to report what happened.
 
-use crate::Tensor;
 use crate::ops::SHRINK;
+use crate::{DType, Tensor};
 
 /// Whether all the gradients are finite, as one boolean.
 pub(super) fn are_finite(squares: &Tensor) -> Tensor {
@@ -36,6 +36,6 @@ pub(super) fn norm(squares: &[f32], names: &[String]) -> Result<f64, String> {
 
 /// None of a tensor's elements, as `f32`. Whatever joins it in fails if the tensor has, and that takes no kernel.
 pub(super) fn nothing_of(tensor: &Tensor) -> Tensor {
-    let lifted = tensor.detach().unsqueeze(0).narrow(0, 0, 0);
-    lifted.reshape(0).cast(crate::DType::F32)
+    let lifted = if tensor.rank() == 0 { tensor.detach().unsqueeze(0) } else { tensor.detach() };
+    lifted.narrow(0, 0, 0).reshape(0).cast(DType::F32)
 }

@@ -23,11 +23,33 @@ pub(super) struct Worker<'a, M: Clone> {
     counts: Option<Tensor>,
     /// The gradients from earlier batches, for each parameter.
     totals: Vec<Option<Tensor>>,
+    /// One for each batch that may count.
+    reaches: Vec<Reach>,
     pub losses: Losses,
     pub rows: usize,
     /// The weights that were given as numbers, added up.
     pub known_weight: f64,
     pub started: Option<Instant>,
+}
+
+/// Which parameters one batch's loss depends on, and whether it counts, if only the device knows.
+struct Reach {
+    params: Vec<bool>,
+    counts: Option<Tensor>,
+}
+
+/// Whether each parameter has a gradient from a loss that counts. Counts are read only if the answer depends on them:
+/// if the losses reach different parameters, or if other processes have losses too.
+pub(super) fn used_params<M: Clone>(workers: &[Worker<M>], has_other_ranks: bool) -> Result<Vec<bool>> {
+    let reaches: Vec<&Reach> = workers.iter().flat_map(|worker| &worker.reaches).collect();
+    let counts_matter = has_other_ranks || reaches.iter().any(|reach| reach.params != reaches[0].params);
+    let mut used = vec![false; workers[0].params.len()];
+    for Reach { params, counts } in reaches {
+        if counts.as_ref().filter(|_| counts_matter).map_or(Ok(true), |counts| counts.item())? {
+            used.iter_mut().zip(params).for_each(|(used, is_reached)| *used |= is_reached);
+        }
+    }
+    Ok(used)
 }
 
 impl<'a, M: Module + Clone> Worker<'a, M> {
@@ -41,6 +63,7 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
             params,
             pass: None,
             counts: None,
+            reaches: Vec::new(),
             losses: Losses::new(replica.device()),
             rows: 0,
             known_weight: 0.0,
@@ -75,12 +98,10 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
             }
         };
         self.pass = share.is_tracked().then(|| share.backward_lazily()).transpose()?;
+        let is_reached =
+            |param: &Trainable| self.pass.iter().any(|pass| param.leaves.iter().any(|&leaf| pass.reaches(leaf)));
+        self.reaches.push(Reach { params: self.params.iter().map(is_reached).collect(), counts: self.counts.clone() });
         Ok(())
-    }
-
-    pub(super) fn uses(&self, number: usize) -> bool {
-        let reached = |pass: &Pass| self.params[number].leaves.iter().any(|&leaf| pass.reaches(leaf));
-        self.totals[number].is_some() || self.pass.as_ref().is_some_and(reached)
     }
 
     /// Queues the latest backward pass as far as a parameter's gradient, which has the dtype of the computation.

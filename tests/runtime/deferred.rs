@@ -1,9 +1,9 @@
 //! Steps that are queued while the one before still runs, and steps on an executor.
 
 use consort::faults::Fault;
-use consort::nn::{BatchNorm2d, Linear, Module};
+use consort::nn::{BatchNorm2d, Buffer, Linear, Module, Param};
 use consort::train::{AdamW, Checkpoints, DataParallel, Loss, Optimizer, Schedule, Sgd, Shard, Step};
-use consort::{Device, ErrorKind, Tensor, get_client};
+use consort::{DType, Device, ErrorKind, Tensor, get_client};
 
 use crate::harness::*;
 use crate::training::{Rows, agreed, assert_close, classifier, loss, rows, state, step, trainer};
@@ -87,7 +87,7 @@ fn a_deferred_step_that_fails_changes_nothing_and_neither_does_the_call_that_rep
         assert_mentions(get_client(devices[0]).unwrap().sync().unwrap_err(), &["index 77"]);
         get_client(devices[1]).unwrap().sync().unwrap();
 
-        // A step that cannot be queued leaves the one before it under way.
+        // A step that cannot be queued leaves the one before it to be collected.
         defer(&mut troubled, &batch).unwrap();
         assert!(troubled.step_deferred(&batch, |model, shard| loss(model, shard).reshape([2])).is_err());
         assert_eq!(troubled.finish_step().unwrap().unwrap().loss, step(&mut calm, &batch).unwrap());
@@ -183,4 +183,64 @@ fn an_optimizers_deferred_steps_report_one_call_late_even_over_two_devices() {
     assert_eq!(ahead_optimizer.learning_rate(), plain_optimizer.learning_rate());
     ahead_optimizer.finish_step().unwrap();
     assert_eq!(state(&ahead), state(&plain));
+}
+
+/// It scales by a statistic that each pass updates, and that starts out empty.
+#[derive(Clone)]
+struct Scaled {
+    weight: Param,
+    size: Buffer,
+}
+
+consort::module!(Scaled { weight, size });
+
+impl Scaled {
+    fn trainer(devices: &[Device]) -> DataParallel<Self> {
+        let weight = Param::new(Tensor::ones([1; 8], DType::F32, devices[0]));
+        let model = Self { weight, size: Buffer::new(Tensor::zeros([0], DType::F32, devices[0])) };
+        DataParallel::new(model, AdamW::new(0.1), devices).unwrap()
+    }
+
+    fn loss(&self, shard: &Shard<Tensor>) -> Tensor {
+        let size = self.size.get().sum_keepdim(0) + shard.batch.tanh().mean_all();
+        self.size.set(&size);
+        // As a closure that logs would.
+        drop(size.wait());
+        (&*self.weight * size).sum_all()
+    }
+}
+
+#[test]
+fn buffers_that_the_next_pass_reads_survive_a_failed_or_skipped_step() {
+    watched(|| {
+        let devices = fresh::<2>();
+        let (mut troubled, mut calm) = (Scaled::trainer(&devices), Scaled::trainer(&fresh::<2>()));
+        let [good, spoilt] = [1.0, f32::NAN].map(|value| vector(&[value, 2.0], devices[0]));
+        troubled.step_deferred(&spoilt, Scaled::loss).unwrap();
+        assert!(troubled.step_deferred(&good, Scaled::loss).unwrap().unwrap().skipped.is_some());
+        troubled.finish_step().unwrap();
+
+        let fault = Fault::fail("no norms").on("gradient norms").times(1).inject(devices[0]);
+        troubled.step_deferred(&good, Scaled::loss).unwrap();
+        assert_mentions(troubled.step_deferred(&good, Scaled::loss).unwrap_err(), &["no norms"]);
+        drop(fault);
+        assert_eq!(troubled.step_deferred(&good, Scaled::loss).unwrap(), None);
+        let want = [(); 2].map(|()| calm.step(&good, Scaled::loss).unwrap().loss);
+        assert_eq!((troubled.finish_step().unwrap().unwrap().loss, agreed(&troubled)), (want[1], agreed(&calm)));
+    });
+}
+
+#[test]
+fn a_head_whose_labels_are_all_ignored_is_left_alone() {
+    let [device] = fresh();
+    let heads = vec![Linear::new(5, 3, device), Linear::new(5, 3, device)];
+    let mut trainer = DataParallel::new(heads.clone(), AdamW::new(0.1), &[device]).unwrap();
+    let (x, labels) = rows(4, device);
+    let batches = [(x.clone(), labels.zeros_like() - 100), (x, labels)];
+    let loss = |heads: &Vec<Linear>, shard: &Shard<Rows>| {
+        let (x, labels) = &shard.batch;
+        Loss::counted(heads[shard.first_row / 4].forward(x).cross_entropy(labels), &labels.ne(-100).sum_all())
+    };
+    trainer.step_accumulating(&batches, loss).unwrap();
+    assert_eq!([0, 1].map(|head| state(&trainer.model()[head]) == state(&heads[head])), [true, false]);
 }

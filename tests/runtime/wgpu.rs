@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use consort::nn::{Module, Param};
+use consort::train::{AdamW, Optimizer};
 use consort::{DType, Device, ErrorKind, Tensor, adopt_wgpu, get_client, wgpu};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
@@ -37,6 +39,17 @@ fn an_applications_device_computes_with_what_it_was_given() {
             floats(y.matmul(&x.transpose(0, 1)).tanh().mean(1).sum_all().backward().unwrap().get(&x).unwrap())
         };
         assert!(compute(device).iter().zip(compute(Device::Cpu(0))).all(|(a, b)| (a - b).abs() < 1e-4));
+
+        // So does a clipped update, of a single element too.
+        let train = |device| {
+            let mut model = crate::training::classifier(Device::Cpu(0)).to_device(device);
+            model[0].bias = Some(Param::new(vector(&[0.5], device)));
+            let x = consort::Generator::new(1).randn([4, 5], device);
+            let grads = model[1].forward(&model[0].forward(&x)).tanh().sum_all().backward().unwrap();
+            Optimizer::new(AdamW::new(0.1)).clip_norm(1.0).step(&mut model, &grads).unwrap();
+            crate::training::state(&model)
+        };
+        crate::training::assert_close(&train(device), &train(Device::Cpu(0)));
 
         let refusal = own_device(wgpu::Limits::downlevel_defaults()).1.unwrap_err();
         assert_mentions(refusal, &["max_storage_buffers_per_shader_stage is 4", "need 8"]);
@@ -80,7 +93,9 @@ fn new_sizes_and_numbers_compile_no_new_kernels() {
             x.matmul(&x.transpose(0, 1)).softmax(1).sum(1).cumsum(0).wait().unwrap();
             COMPILED.load(SeqCst)
         };
-        let first = compiled_after(65);
+        // Rows that are whole vectors have kernels of their own.
+        compiled_after(65);
+        let first = compiled_after(68);
         assert!(first > 0 && (66..120).all(|size| compiled_after(size) == first));
     });
 }

@@ -81,7 +81,7 @@ fn for_each_row(
     let (rows, row_vectors) = (batch * heads * block.queries, block.keys.div_ceil(LANES));
     let [queries, all_queries, first_query, pitch, vectors] =
         kernel.sizes([block.queries, all_queries, block.start, dots.layout.strides[2], row_vectors]);
-    kernel.in_teams(rows, team_size(rows, row_vectors), move |number, team| {
+    kernel.in_teams(rows, team_size(rows, block.keys), move |number, team| {
         let (head, own) = (number / queries, number % queries);
         let seen = (softmax.first_sees + own).cast(I32).max(0).cast(U32).min(softmax.keys);
         let query = head * all_queries + first_query + own;

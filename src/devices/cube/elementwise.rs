@@ -80,7 +80,8 @@ pub(super) fn bind_map(kernel: &mut Kernel, inputs: &[View], outputs: &[View]) -
     // The last vector of a whole buffer may reach into its padding.
     let takes_vectors =
         |out: &View| out.is_whole() || count.is_multiple_of(LANES) && Spacing::of(&out.layout) == Spacing::Vector;
-    let vectors = outputs.iter().all(takes_vectors);
+    // A single element is read as a scalar, and one that is updated in place must be bound only once.
+    let vectors = count > 1 && outputs.iter().all(takes_vectors);
     kernel.depend_on(vectors);
     if !vectors {
         let inputs = inputs.iter().map(|input| kernel.input(input)).collect();

@@ -59,7 +59,7 @@ impl<'a> Rows<'a> {
 
     pub(super) fn launch(mut self, code: impl Fn(Row) + Code) -> Result<()> {
         let (width, run) = (self.kernel.size(self.width), self.run);
-        let team = team_size(self.rows, self.width / run);
+        let team = team_size(self.rows, self.width);
         self.kernel.in_teams(self.rows, team, move |number, team| code(Row { team, number, width, run }))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::super::attention;
 use super::super::conv::{self, Pass};
-use super::super::elementwise::copy_all;
+use super::super::elementwise::{copy_all, with_scalar};
 use super::super::gpu::Gpu;
 use super::super::libraries::{Addend, Product};
 use super::super::matmul::own_product;
@@ -10,9 +10,10 @@ use super::super::random::random;
 use super::super::view::View;
 use super::calls;
 use super::flash::Flash;
+use super::libraries::Path;
 use crate::devices::GpuSettings;
 use crate::devices::cuda::{CublasLt, Cudnn, Outcome};
-use crate::ops::{AttentionOp, Conv, Distribution, Draw, Window};
+use crate::ops::{AttentionOp, BinaryOp, Conv, Distribution, Draw, Window};
 use crate::{DType, Result};
 
 /// How far a library's results may be from ours, as a share of the largest: in true `f32`, and with 8 or 11 bits.
@@ -116,22 +117,29 @@ pub(super) fn convolution(gpu: &Gpu, cudnn: &Cudnn, settings: GpuSettings, dtype
     case.conclude(settings)
 }
 
-/// Both passes, under a causal mask. Each backward pass gets the results of its own forward pass.
-pub(super) fn attention(gpu: &Gpu, flash: Flash, dtype: DType) -> Result<Finding> {
-    let mut case = Comparison::new(gpu, dtype);
+/// Under a causal mask. A backward pass gets the results of its own forward pass.
+pub(super) fn attention(gpu: &Gpu, flash: Flash, path: Path) -> Result<Finding> {
+    let mut case = Comparison::new(gpu, path.dtype);
     let settings = AttentionOp { causal: true, scale: 0.125, dropout: None };
-    let (by_head, by_token) = ([2, 2, 64, 64], [2, 64, 2, 64]);
-    let inputs = [case.input(&by_head)?, case.input(&by_head)?, case.input(&by_head)?];
-    let grad = [case.input(&by_token)?];
-    for (dtype, shape) in
-        [(dtype, &by_token[..]), (DType::F32, &by_head[..3])].into_iter().chain([(dtype, &by_token[..]); 3])
-    {
-        case.outputs(dtype, shape)?;
+    let (by_head, by_token) = ([2, 2, 128, 64], [2, 128, 2, 64]);
+    let mut inputs = vec![case.input(&by_head)?, case.input(&by_head)?, case.input(&by_head)?];
+    if path.is_masked {
+        // It hides about half of each sample's keys.
+        let mask = gpu.scratch(DType::Bool, &[2, 1, 1, 128])?;
+        with_scalar(gpu, BinaryOp::Gt, &case.input(&mask.shape())?, 0.into(), false, &mask)?;
+        inputs.push(mask);
     }
-    let (ours, theirs) = (case.ours.clone(), case.theirs.clone());
-    attention::forward(gpu, &settings, &inputs, &ours[..2])?;
-    attention::backward(gpu, &settings, &[&grad, &ours[..2], &inputs].concat(), &ours[2..])?;
-    case.note(flash.forward(gpu, &settings, &inputs, &theirs[..2])?);
-    case.note(flash.backward(gpu, &settings, &[&grad, &theirs[..2], &inputs].concat(), &theirs[2..])?);
+    case.outputs(path.dtype, &by_token)?;
+    case.outputs(DType::F32, &by_head[..3])?;
+    attention::forward(gpu, &settings, &inputs, &case.ours)?;
+    case.note(flash.forward(gpu, &settings, &inputs, &case.theirs)?);
+
+    if path.is_backward && case.refusal.is_none() {
+        let grad = [case.input(&by_token)?];
+        (0..3).try_for_each(|_| case.outputs(path.dtype, &by_token).map(drop))?;
+        let [ours, theirs] = [&case.ours, &case.theirs].map(|results| [&grad, &results[..2], &inputs].concat());
+        attention::backward(gpu, &settings, &ours, &case.ours[2..])?;
+        case.note(flash.backward(gpu, &settings, &theirs, &case.theirs[2..])?);
+    }
     case.conclude(GpuSettings::default())
 }

@@ -10,7 +10,8 @@ use super::super::conv::Pass;
 use super::super::gpu::Gpu;
 use super::super::libraries::{Libraries, Product};
 use super::super::view::View;
-use super::{calls, checks, flash};
+use super::flash::{self, Flash};
+use super::{calls, checks};
 use crate::devices::cuda::{self, CublasLt, Cudnn};
 use crate::devices::{FALLBACK, GpuSettings, LibraryReport};
 use crate::ops::{AttentionOp, Conv};
@@ -26,12 +27,25 @@ enum Family {
     Attention,
 }
 
+/// What is checked as one. Only attention has paths for its gradient and for masks, since those are other kernels.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Path {
+    family: Family,
+    pub dtype: DType,
+    pub is_backward: bool,
+    pub is_masked: bool,
+}
+
 /// Why a family's library has been passed over, on any GPU.
 static PROBLEMS: Mutex<BTreeMap<Family, String>> = Mutex::new(BTreeMap::new());
 
 impl Family {
     fn name(self) -> &'static str {
         ["products", "convolution", "attention"][self as usize]
+    }
+
+    fn of(self, dtype: DType) -> Path {
+        Path { family: self, dtype, is_backward: false, is_masked: false }
     }
 
     fn library(self) -> &'static str {
@@ -56,7 +70,7 @@ pub(super) struct NvidiaLibraries {
     cublaslt: OnceCell<Result<CublasLt, String>>,
     cudnn: OnceCell<Result<Cudnn, String>>,
     /// Whether each path may be used. An answer never changes, so neither do an operation's bits.
-    passed: RefCell<HashMap<(Family, DType), bool>>,
+    passed: RefCell<HashMap<Path, bool>>,
 }
 
 impl NvidiaLibraries {
@@ -70,14 +84,14 @@ impl NvidiaLibraries {
         }
     }
 
-    /// The library, if it is there and has passed `check` for this family and dtype.
+    /// The library, if it is there and has passed `check` for this path.
     fn checked<'a, L>(
         &self,
         library: &'a Result<L, String>,
-        (family, dtype): (Family, DType),
+        path @ Path { family, dtype, .. }: Path,
         check: impl FnOnce(&L) -> Result<checks::Finding>,
     ) -> Result<Option<&'a L>> {
-        let known = self.passed.borrow().get(&(family, dtype)).copied();
+        let known = self.passed.borrow().get(&path).copied();
         let has_passed = match known {
             Some(has_passed) => has_passed,
             None => {
@@ -91,7 +105,7 @@ impl NvidiaLibraries {
                     Ok(Err(error)) => return Err(error),
                 };
                 let has_passed = finding.map_err(|cause| family.fall_back(cause)).is_ok();
-                *self.passed.borrow_mut().entry((family, dtype)).or_insert(has_passed)
+                *self.passed.borrow_mut().entry(path).or_insert(has_passed)
             }
         };
         Ok(library.as_ref().ok().filter(|_| has_passed))
@@ -106,20 +120,29 @@ impl NvidiaLibraries {
     }
 
     /// cuDNN, if it is to be asked for this attention.
-    fn for_attention(&self, gpu: &Gpu, settings: &AttentionOp, inputs: &[View]) -> Result<Option<flash::Flash<'_>>> {
+    fn for_attention(
+        &self,
+        gpu: &Gpu,
+        settings: &AttentionOp,
+        inputs: &[View],
+        is_backward: bool,
+    ) -> Result<Option<Flash<'_>>> {
         if !flash::suits(self.settings, settings, inputs) {
             return Ok(None);
         }
-        let (dtype, fastest) = (inputs[0].dtype, !self.settings.deterministic);
-        let check = |cudnn: &Cudnn| checks::attention(gpu, flash::Flash { cudnn, fastest }, dtype);
-        Ok(self.checked(self.cudnn(), (Family::Attention, dtype), check)?.map(|cudnn| flash::Flash { cudnn, fastest }))
+        // A forward pass that draws dropout needs the backward pass too.
+        let is_backward = is_backward || settings.dropout.is_some();
+        let path = Path { is_backward, is_masked: inputs.len() > 3, ..Family::Attention.of(inputs[0].dtype) };
+        let fastest = !self.settings.deterministic;
+        let check = |cudnn: &Cudnn| checks::attention(gpu, Flash { cudnn, fastest }, path);
+        Ok(self.checked(self.cudnn(), path, check)?.map(|cudnn| Flash { cudnn, fastest }))
     }
 }
 
 impl Libraries for NvidiaLibraries {
     fn multiplies(&self, gpu: &Gpu, dtype: DType) -> Result<bool> {
         let check = |library: &CublasLt| checks::products(gpu, library, self.settings, dtype);
-        Ok(self.checked(self.cublaslt(), (Family::Products, dtype), check)?.is_some())
+        Ok(self.checked(self.cublaslt(), Family::Products.of(dtype), check)?.is_some())
     }
 
     fn multiply(&self, product: &Product) -> Result<bool> {
@@ -130,17 +153,17 @@ impl Libraries for NvidiaLibraries {
     fn convolve(&self, gpu: &Gpu, conv: &Conv, pass: Pass, operands: [&View; 3]) -> Result<bool> {
         let dtype = operands[0].dtype;
         let check = |cudnn: &Cudnn| checks::convolution(gpu, cudnn, self.settings, dtype);
-        let Some(cudnn) = self.checked(self.cudnn(), (Family::Convolution, dtype), check)? else { return Ok(false) };
+        let Some(cudnn) = self.checked(self.cudnn(), Family::Convolution.of(dtype), check)? else { return Ok(false) };
         calls::convolve(gpu, cudnn, self.settings, conv, pass, operands).map(calls::is_queued)
     }
 
     fn attend(&self, gpu: &Gpu, settings: &AttentionOp, inputs: &[View], outputs: &[View]) -> Result<bool> {
-        let Some(flash) = self.for_attention(gpu, settings, inputs)? else { return Ok(false) };
+        let Some(flash) = self.for_attention(gpu, settings, inputs, false)? else { return Ok(false) };
         flash.forward(gpu, settings, inputs, outputs).map(calls::is_queued)
     }
 
     fn attend_backward(&self, gpu: &Gpu, settings: &AttentionOp, inputs: &[View], outputs: &[View]) -> Result<bool> {
-        let Some(flash) = self.for_attention(gpu, settings, &inputs[3..])? else { return Ok(false) };
+        let Some(flash) = self.for_attention(gpu, settings, &inputs[3..], true)? else { return Ok(false) };
         flash.backward(gpu, settings, inputs, outputs).map(calls::is_queued)
     }
 }

@@ -47,7 +47,8 @@ pub(in crate::devices) struct Attention {
 /// Dropout of the attention weights, by cuDNN's own Philox generator. Both passes must be given the same values.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::devices) struct Dropout {
-    /// The chance that a weight is dropped, which must be a multiple of 1/16: some kernels would round any other.
+    /// The chance that a weight is dropped. The kernels for compute capability 8 and 9 keep 16 bits of it. Others may
+    /// round it to sixteenths, so they get only those.
     pub probability: f32,
     /// The address of an `i64` on the device.
     pub seed: u64,
@@ -91,7 +92,12 @@ impl Attention {
             causal: self.causal && self.query.sizes[2] > 1,
             mask: self.mask.map(|mask| {
                 let sizes = [0, 1, 2, 3].map(|dim| if mask.strides[dim] == 0 { 1 } else { mask.sizes[dim] });
-                tidy(Operand { sizes, ..mask })
+                let mut mask = tidy(Operand { sizes, ..mask });
+                // Given a single row, the backward kernels step through its keys by the stride of the queries.
+                if mask.sizes[2] == 1 && self.query.sizes[2] > 1 {
+                    (mask.sizes[2], mask.strides[2]) = (self.query.sizes[2], 0);
+                }
+                mask
             }),
             dropout: self.dropout.filter(|dropout| dropout.probability != 0.0),
             gradients: self.gradients.map(|Gradients { output, query, key, value }| Gradients {
@@ -137,8 +143,9 @@ impl Attention {
         }
         if let Some(Dropout { probability, .. }) = self.dropout {
             require(!(Version(91100)..Version(91400)).contains(&version), "its dropout is faulty in 9.11 to 9.13")?;
-            let is_exact = (0.0..1.0).contains(&probability) && (probability * 16.0).fract() == 0.0;
-            require(is_exact, "the probability of dropout is not a multiple of 1/16 below 1")?;
+            require((0.0..1.0).contains(&probability), "the probability of dropout is not below 1")?;
+            let is_exact = capability < 100 || (probability * 16.0).fract() == 0.0;
+            require(is_exact, "the probability of dropout is not a multiple of 1/16, which this GPU needs")?;
             require(queries > 1, "dropout has only one query")?;
         }
         Ok(())

@@ -194,8 +194,8 @@ fn attention_is_declined_outside_the_known_limits() {
         (masked(causal([128, 256]), [1, 1, 1, 256]), H100, "has a mask or dropout"),
         (masked(gpt2(), [1, 1, 1024, 1]), H100, "dense along the keys"),
         (masked(gpt2(), [1, 1, 1, 1024]), on(91300, 90), "9.14"),
-        (dropping(gpt2(), 0.1), H100, "1/16"),
-        (dropping(gpt2(), 1.0), H100, "1/16"),
+        (dropping(gpt2(), 0.1), on(91900, 100), "1/16"),
+        (dropping(gpt2(), 1.0), H100, "below 1"),
         (dropping(gpt2(), 0.125), on(91200, 90), "9.11 to 9.13"),
         (backward(attention([4, 4], [128; 2], [256; 2])), on(91900, 80), "too wide"),
         (backward(plain([1, 128])), H100, "one query"),
@@ -268,7 +268,8 @@ fn cudnn_compiles_both_passes_of_attention() {
         masked(dropping(Attention { causal: true, ..attention([4, 1], [256; 2], [32; 2]) }, 0.5), [1, 4, 256, 256]);
     let decoding = Attention { causal: true, ..attention([8, 2], [1, 77], [128; 2]) };
     for gpu in [80, 90, 100].map(Described::new) {
-        let both = [gpt2(), dropping(gpt2(), 0.125), masked(bert, [2, 1, 1, 100]), grouped, everything];
+        let dropout = if gpu.platform.capability < 100 { 0.1 } else { 0.125 };
+        let both = [gpt2(), dropping(gpt2(), dropout), masked(bert, [2, 1, 1, 100]), grouped, everything];
         for attention in both.into_iter().flat_map(|forward| [forward, backward(forward)]).chain([decoding]) {
             if let Err(failure) = gpu.plan(&attention) {
                 panic!("{failure:?} on {} for {attention:?}", gpu.platform.capability);
