@@ -105,3 +105,20 @@ fn cross_entropy_backward(ignore: i64, x: &[Tensor]) -> Outcome {
         _ => grad.f_masked_fill_(&ignored.f_unsqueeze(1)?, 0),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{Device, Generator, PoolOptions, Result};
+
+    #[test]
+    fn max_pooling_across_channels_picks_the_cpu_engines_winners_among_ties() -> Result<()> {
+        let results = |device| -> Result<[Vec<f32>; 2]> {
+            let x = (Generator::new(1).rand([2, 11, 9, 7], device) * 4.0).floor().requires_grad();
+            let y = x.max_pool2d(PoolOptions::new(3).stride(2).padding(1));
+            let grads = y.sum_all().backward()?;
+            Ok([y.to_vec()?, grads.get(&x).expect("it has a gradient").to_vec()?])
+        };
+        assert_eq!(results(Device::TchCpu)?, results(Device::Cpu(0))?);
+        Ok(())
+    }
+}
