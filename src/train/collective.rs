@@ -15,7 +15,7 @@ const SMALLEST_PIECE: usize = 16 << 10;
 /// Collectives only queue transfers and arithmetic, so they wait for nothing, run beside other work, and carry a
 /// failure on any device to all the results. Every device gets the same bits of a sum.
 ///
-/// Among `cuda` devices, transfers are direct copies, and floats are summed by NCCL if it is installed. **That has run
+/// Among `cuda` or `tch-cuda` devices, transfers are direct copies, and NCCL sums floats if it is installed. **That has run
 /// only on emulated GPUs.**
 ///
 /// ```
@@ -36,7 +36,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// Starts the devices' actors. The first group of some `cuda` devices also connects them, which takes seconds.
+    /// Starts the devices' actors. The first group of some CUDA GPUs also connects them, which takes seconds.
     ///
     /// # Errors
     ///

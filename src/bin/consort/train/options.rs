@@ -71,7 +71,7 @@ pub(crate) struct Options {
     /// How long a device may take over its queue before it counts as lost [default: 600]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     pub(super) stall_limit: Option<Duration>,
-    /// Fail unless gradients can be summed through NCCL. Otherwise cuda devices use it if it is installed.
+    /// Fail unless gradients can be summed through NCCL. Otherwise CUDA GPUs use it if it is installed.
     #[arg(long)]
     pub(super) nccl: bool,
     /// Print a line of JSON for each step, then one for the result.
