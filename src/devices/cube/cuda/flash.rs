@@ -173,3 +173,35 @@ fn clear_blind_rows(gpu: &Gpu, settings: &AttentionOp, mask: &View, outputs: &[V
         });
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::super::generate::fill;
+    use super::*;
+    use crate::ops::{Dims, Spec};
+
+    /// The emulator has no cuDNN, so nothing else runs the kernels before and after it.
+    #[test]
+    #[ignore = "needs the emulator: scripts/test-all libraries"]
+    fn a_mask_becomes_additive_and_queries_that_see_no_key_get_zeros() -> Result<()> {
+        let gpu = super::super::connect(0)?;
+        let read = |x: &View| -> Result<Vec<f32>> {
+            Ok(bytemuck::cast_slice(gpu.driver.download(&x.buffer)?.wait()?.bytes()).to_vec())
+        };
+        // Two samples of three tokens: one is padded on the left, and the other is all padding.
+        let spec = Spec { dtype: DType::Bool, shape: Dims::of(&[2, 1, 1, 3]) };
+        let mask = gpu.reserve(&spec, |capacity| gpu.driver.upload(&[0, 1, 1, 0, 0, 0], capacity))?;
+        let mask = View::whole(&mask, &spec).expand(Dims::of(&[2, 2, 3, 3]));
+        let hidden = f32::NEG_INFINITY;
+        assert_eq!(read(&additive(&gpu, &mask, DType::F32)?)?, [hidden, 0.0, 0.0, hidden, hidden, hidden]);
+
+        for (causal, first) in [(true, 0.0), (false, 1.0)] {
+            let outputs = [gpu.scratch(DType::F32, &[2, 3, 2, 4])?, gpu.scratch(DType::F32, &[2, 2, 3])?];
+            outputs.iter().try_for_each(|output| fill(&gpu, 1, output))?;
+            clear_blind_rows(&gpu, &AttentionOp { causal, scale: 1.0, dropout: None }, &mask, &outputs)?;
+            assert_eq!(read(&outputs[0])?, [&[first; 8][..], &[1.0; 16], &[0.0; 24]].concat());
+            assert_eq!(read(&outputs[1])?, [[first, 1.0, 1.0], [first, 1.0, 1.0], [0.0; 3], [0.0; 3]].concat());
+        }
+        Ok(())
+    }
+}

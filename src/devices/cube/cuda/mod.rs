@@ -35,8 +35,12 @@ use crate::ops::custom::{self, GpuSource};
 use crate::{Device, Result};
 
 pub(in crate::devices) fn open(index: u32, owner: impl EngineOwner) -> Result<()> {
-    let compiler = Compiler::for_gpu(index).map_err(|problem| error!(Device, "{problem}"))?;
+    CubeEngine::open(connect(index)?).map(|engine| owner.serve(engine))
+}
+
+fn connect(index: u32) -> Result<Gpu> {
     let memory_bytes = cuda::survey().ok().and_then(|gpus| gpus[index as usize].memory_bytes);
+    let compiler = Compiler::for_gpu(index).map_err(|problem| error!(Device, "{problem}"))?;
     let buffer_limit = memory_bytes.map_or(usize::MAX, |bytes| bytes as usize);
     let abilities = Abilities {
         f16: true,
@@ -56,7 +60,7 @@ pub(in crate::devices) fn open(index: u32, owner: impl EngineOwner) -> Result<()
         custom_kernels: RefCell::default(),
         untrimmable_bytes: Cell::new(0),
     };
-    CubeEngine::open(Gpu::new(driver, abilities)).map(|engine| owner.serve(engine))
+    Ok(Gpu::new(driver, abilities))
 }
 
 /// A kernel in CUDA C++.
