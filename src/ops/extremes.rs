@@ -63,10 +63,15 @@ impl Extremes {
 
 impl Op {
     /// The extremes of its first output, if they follow from each input's spec and extremes.
-    pub(crate) fn extremes(&self, inputs: &[(Spec, Option<Extremes>)], output: &Spec) -> Option<Extremes> {
+    pub(crate) fn extremes(
+        &self,
+        inputs: impl IntoIterator<Item = (Spec, Option<Extremes>)>,
+        output: &Spec,
+    ) -> Option<Extremes> {
         if !output.dtype.is_integer() {
             return None;
         }
+        let inputs: Vec<_> = inputs.into_iter().collect();
         let any_of = |inputs: &[(Spec, Option<Extremes>)]| {
             let filled = inputs.iter().filter(|(spec, _)| spec.shape.elements() > 0);
             filled.map(|&(_, known)| known).reduce(|a, b| Some(a?.union(b?)))?
@@ -90,7 +95,7 @@ impl Op {
                 _ => None,
             },
             Op::Copy(_) | Op::Gather { .. } | Op::Check(_) | Op::Sort { .. } => inputs[0].1,
-            Op::Assign(_) | Op::Concat { .. } => any_of(inputs),
+            Op::Assign(_) | Op::Concat { .. } => any_of(&inputs),
             Op::Select | Op::Replace => any_of(&inputs[1..]),
             Op::BinaryScalar { op, scalar, reversed } => {
                 Extremes::with_scalar(inputs[0].1, *op, integer(*scalar)?, *reversed)
@@ -121,7 +126,7 @@ mod tests {
         let check = ValueCheck::Label { classes: 10, ignore: -100 };
         let padded = |labels: &[i64]| {
             let inputs = [known(&[-100; 4]), known(labels)];
-            Op::Assign(Box::new(Layout::dense(inputs[1].0.shape))).extremes(&inputs, &inputs[0].0)
+            Op::Assign(Box::new(Layout::dense(inputs[1].0.shape))).extremes(inputs, &inputs[0].0)
         };
         assert!(check.allows_all(padded(&[0, 9, 3])) && check.allows_all(padded(&[-100, 2])));
         assert!(!check.allows_all(padded(&[0, 10])) && !check.allows_all(padded(&[-1, 5])));
@@ -132,10 +137,10 @@ mod tests {
     fn nothing_is_known_of_values_that_may_wrap_and_a_clamp_closes_no_gap_too_far() {
         let (spec, _) = known(&[0; 3]);
         let with = |op, number: i64, values: &[i64]| {
-            Op::BinaryScalar { op, scalar: number.into(), reversed: false }.extremes(&[known(values)], &spec)
+            Op::BinaryScalar { op, scalar: number.into(), reversed: false }.extremes([known(values)], &spec)
         };
         assert_eq!(with(BinaryOp::Add, 1, &[0, 5, i64::MAX]), None);
         assert_eq!(with(BinaryOp::Maximum, 3, &[0, 2, 9]), Some(Extremes { least: 3, next: 4, greatest: 9 }));
-        assert_eq!(Op::Copy(DType::U8).extremes(&[known(&[1, 2, 256])], &Spec { dtype: DType::U8, ..spec }), None);
+        assert_eq!(Op::Copy(DType::U8).extremes([known(&[1, 2, 256])], &Spec { dtype: DType::U8, ..spec }), None);
     }
 }

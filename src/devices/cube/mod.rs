@@ -181,7 +181,7 @@ impl Engine for CubeEngine {
         let inputs: Vec<View> = inputs.collect();
         let outputs: Vec<View> = outputs.iter().map(|output| View::whole(&output.buffer, &output.meta.spec)).collect();
         let known = |x: &View| (Spec { dtype: x.dtype, shape: x.shape() }, x.buffer.extremes.get());
-        let extremes = op.extremes(&inputs.iter().map(known).collect::<Vec<_>>(), &known(&outputs[0]).0);
+        let extremes = op.extremes(inputs.iter().map(known), &known(&outputs[0]).0);
         run(&self.gpu, op, &inputs, &outputs)?;
         outputs[0].buffer.extremes.set(extremes);
         Ok(())

@@ -2,12 +2,8 @@
 
 use std::ffi::CStr;
 
-use cudarc::driver::sys::CUdevice_attribute::{
-    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-};
-
 use super::cache;
-use super::context::attribute;
+use super::context::capability;
 use super::nvrtc::{Nvrtc, Target};
 
 /// The first architecture with `__grid_constant__`. It is only a hint, so for older ones it is left out.
@@ -31,8 +27,7 @@ impl Compiler {
     /// Opens nothing. An error has the cause and the remedy.
     pub(in crate::devices) fn for_gpu(index: u32) -> Result<Self, String> {
         let nvrtc = Nvrtc::get()?;
-        let major = attribute(index, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = attribute(index, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let [major, minor] = capability(index)?;
         let own = 10 * major + minor;
         match nvrtc.architectures().into_iter().filter(|&known| known <= own).max() {
             Some(known) if known == own => Ok(Self { nvrtc, target: Target::Cubin(own) }),

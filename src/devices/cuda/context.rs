@@ -69,6 +69,11 @@ impl Context {
         self.judge(purpose, self.attempt(call))
     }
 
+    /// As [`call`](Self::call), for a library, whose results are its own.
+    pub(super) fn call_library<T>(&self, purpose: &str, work: impl FnOnce() -> T) -> Result<T> {
+        self.within(work).map_err(|result| self.judge(purpose, result).expect_err("it is not a success"))
+    }
+
     /// To be held during a call that may wait for the whole GPU.
     pub(super) fn between_collectives(&self) -> MutexGuard<'_, ()> {
         self.gate.lock()
@@ -115,6 +120,14 @@ pub(super) fn describe(result: CUresult) -> String {
     let meaning = error.error_string().unwrap_or(c"unknown").to_string_lossy();
     let remedy = if is_sticky(result) { "; only a new process can use this GPU again" } else { "" };
     format!("{name} ({meaning}){remedy}")
+}
+
+/// A GPU's compute capability, major and minor. The GPU is not opened for it.
+pub(super) fn capability(index: u32) -> Result<[i32; 2], String> {
+    Ok([
+        attribute(index, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+        attribute(index, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+    ])
 }
 
 /// A property of a GPU, which is not opened for it.

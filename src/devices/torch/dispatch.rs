@@ -16,8 +16,7 @@ impl TorchEngine {
         let x = homes().map(|(input, home)| strided(&home.tensor, input.layout()));
         let x = x.collect::<Outcome<Vec<_>>>().map_err(explain)?;
         let out = &outputs[0].meta.spec;
-        let known = || homes().map(|(input, home)| (input.spec(), home.extremes)).collect::<Vec<_>>();
-        let mut extremes = out.dtype.is_integer().then(|| op.extremes(&known(), out)).flatten();
+        let mut extremes = op.extremes(homes().map(|(input, home)| (input.spec(), home.extremes)), out);
         let mut saved = None;
         let results = match op {
             Op::Update(rules) => return self.update(rules, &x, outputs),

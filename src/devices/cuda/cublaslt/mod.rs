@@ -14,13 +14,11 @@ use std::collections::HashMap;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
-
 use self::api::{Api, Raw, Status};
 use self::plan::{Arguments, Plan};
 use self::problem::Problem;
 use super::Outcome;
-use super::context::attribute;
+use super::context::capability;
 use super::gpu::Gpu;
 use crate::error::error;
 use crate::{DType, Result};
@@ -82,7 +80,7 @@ impl CublasLt {
     /// An error has the cause and the remedy.
     pub(in crate::devices) fn open(gpu: &Arc<Gpu>) -> Result<Self, String> {
         let api = Api::get()?;
-        let major = attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let [major, _] = capability(gpu.index())?;
         let workspace_limit = if major >= HOPPER { LARGE_WORKSPACE } else { SMALL_WORKSPACE };
         let mut handle = null_mut();
         let gate = gpu.context.between_collectives();
@@ -179,5 +177,5 @@ impl CublasLt {
 
 /// Calls the library with the GPU's context current, which is how the library knows its GPU.
 fn call<T>(gpu: &Gpu, work: impl FnOnce() -> T) -> Result<T> {
-    gpu.context.within(work).map_err(|result| gpu.context.judge("call cuBLASLt", result).expect_err("it has failed"))
+    gpu.context.call_library("call cuBLASLt", work)
 }

@@ -21,16 +21,13 @@ use std::sync::Arc;
 
 pub(in crate::devices) use attention::{Attention, Dropout, Gradients};
 pub(in crate::devices) use convolution::{Convolution, Pass};
-use cudarc::driver::sys::CUdevice_attribute::{
-    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-};
 
 use self::api::{Api, Failure, Handle, REMEDY, Version};
 use self::constants::{INTERNAL_ERROR, NOT_SUPPORTED};
 use self::graph::{Call, Graph};
 use self::plan::Plan;
 use super::Outcome;
-use super::context::attribute;
+use super::context::capability;
 use super::gpu::Gpu;
 use crate::error::error;
 use crate::{Error, Result};
@@ -97,8 +94,7 @@ impl Cudnn {
     /// Fails with the cause and the remedy.
     pub(in crate::devices) fn open(gpu: &Arc<Gpu>) -> Result<Self, String> {
         let api = Api::get()?;
-        let major = attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = attribute(gpu.index(), CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let [major, minor] = capability(gpu.index())?;
         let platform = Platform { version: api.version, capability: 10 * major + minor };
         if platform.version >= Version(91100) && platform.capability < 75 {
             return Err(format!("cuDNN {} does not run on compute capability {major}.{minor}; use 9.10", api.version));
@@ -223,8 +219,7 @@ impl Drop for Cudnn {
 
 /// Runs `work` with the GPU's context current.
 fn within<T>(gpu: &Gpu, work: impl FnOnce() -> T) -> Result<T> {
-    let context = &gpu.context;
-    context.within(work).map_err(|result| context.judge("call cuDNN", result).expect_err("it is not a success"))
+    gpu.context.call_library("call cuDNN", work)
 }
 
 /// As [`within`], for work that may wait for the whole GPU.
