@@ -49,7 +49,9 @@ const OTHER_TYPES: [(u32, &str); 20] = [
 ];
 
 fn tensor_type(id: u32) -> Result<(DType, Option<Scheme>)> {
-    let packed = |format| (DType::U8, Some(Scheme(Format::Gguf(format))));
+    if let Some(format) = Gguf::with_id(id) {
+        return Ok((DType::U8, Some(Scheme(Format::Gguf(format)))));
+    }
     Ok(match id {
         0 => (DType::F32, None),
         1 => (DType::F16, None),
@@ -57,14 +59,6 @@ fn tensor_type(id: u32) -> Result<(DType, Option<Scheme>)> {
         26 => (DType::I32, None),
         27 => (DType::I64, None),
         30 => (DType::BF16, None),
-        2 => packed(Gguf::Q4_0),
-        3 => packed(Gguf::Q4_1),
-        6 => packed(Gguf::Q5_0),
-        7 => packed(Gguf::Q5_1),
-        8 => packed(Gguf::Q8_0),
-        12 => packed(Gguf::Q4_K),
-        13 => packed(Gguf::Q5_K),
-        14 => packed(Gguf::Q6_K),
         _ => {
             let name = OTHER_TYPES.iter().find(|(known, _)| *known == id).map_or("unknown", |(_, name)| name);
             return Err(error!(File, "dtype {id} ({name}) is not supported"));

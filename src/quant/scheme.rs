@@ -121,6 +121,21 @@ impl Code {
 }
 
 impl Gguf {
+    /// The format that a GGUF file calls by this number.
+    pub(crate) fn with_id(id: u32) -> Option<Self> {
+        Some(match id {
+            2 => Self::Q4_0,
+            3 => Self::Q4_1,
+            6 => Self::Q5_0,
+            7 => Self::Q5_1,
+            8 => Self::Q8_0,
+            12 => Self::Q4_K,
+            13 => Self::Q5_K,
+            14 => Self::Q6_K,
+            _ => return None,
+        })
+    }
+
     /// The values and the bytes in a block.
     pub(crate) const fn block(self) -> (usize, usize) {
         match self {
