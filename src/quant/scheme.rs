@@ -10,7 +10,8 @@ use crate::{Error, Result};
 const MAX_TEXT: usize = 64;
 const MAX_BLOCK: u32 = 1 << 16;
 const FORMS: &str = "write int8, int4, int2 or fp4, then perhaps -b32 or -row, then -f32, -f16, -bf16 or -fp8, then \
-                     -global; or one of nvfp4, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k and q6_k";
+                     -global; or one of nvfp4, q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, \
+                     iq4_nl, iq4_xs and mxfp4";
 
 /// How a tensor is quantized. It is parsed from text, in which case and surrounding spaces are ignored.
 ///
@@ -22,7 +23,7 @@ const FORMS: &str = "write int8, int4, int2 or fp4, then perhaps -b32 or -row, t
 /// | `int4-b32-fp8-global` | Two levels: `fp8` or `f16` scales that are relative to one `f32` scale |
 /// | `nvfp4` | `fp4-b16-fp8-global` |
 /// | `q8_0`, `q4_0` | GGUF's formats |
-/// | `q4_1`, `q5_0`, `q5_1`, `q4_k`, `q5_k`, `q6_k` | GGUF's formats that are read, but not made |
+/// | `q4_1`, `q5_0`, `q5_1`, `q2_k` to `q6_k`, `iq4_nl`, `iq4_xs`, `mxfp4` | GGUF's formats that are read, but not made |
 ///
 /// ```
 /// let scheme: consort::Scheme = "FP4-b16-fp8-global".parse()?;
@@ -66,31 +67,41 @@ pub(crate) enum Span {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(non_camel_case_types, reason = "these are GGUF's names")]
+#[allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "these are GGUF's names")]
 pub(crate) enum Gguf {
     Q8_0,
     Q4_0,
     Q4_1,
     Q5_0,
     Q5_1,
+    Q2_K,
+    Q3_K,
     Q4_K,
     Q5_K,
     Q6_K,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
 }
 
 const CODES: [(&str, Code); 4] = [("int8", Code::Int8), ("int4", Code::Int4), ("int2", Code::Int2), ("fp4", Code::Fp4)];
 const SCALES: [(&str, ScaleType); 4] =
     [("f32", ScaleType::F32), ("f16", ScaleType::F16), ("bf16", ScaleType::BF16), ("fp8", ScaleType::Fp8)];
-const NAMED: [(&str, Format); 9] = [
+const NAMED: [(&str, Format); 14] = [
     ("nvfp4", Format::Plain(Plain { code: Code::Fp4, span: Span::Block(16), scale: ScaleType::Fp8, global: true })),
     ("q8_0", Format::Gguf(Gguf::Q8_0)),
     ("q4_0", Format::Gguf(Gguf::Q4_0)),
     ("q4_1", Format::Gguf(Gguf::Q4_1)),
     ("q5_0", Format::Gguf(Gguf::Q5_0)),
     ("q5_1", Format::Gguf(Gguf::Q5_1)),
+    ("q2_k", Format::Gguf(Gguf::Q2_K)),
+    ("q3_k", Format::Gguf(Gguf::Q3_K)),
     ("q4_k", Format::Gguf(Gguf::Q4_K)),
     ("q5_k", Format::Gguf(Gguf::Q5_K)),
     ("q6_k", Format::Gguf(Gguf::Q6_K)),
+    ("iq4_nl", Format::Gguf(Gguf::IQ4_NL)),
+    ("iq4_xs", Format::Gguf(Gguf::IQ4_XS)),
+    ("mxfp4", Format::Gguf(Gguf::MXFP4)),
 ];
 
 fn meaning<T: Copy>(table: &[(&str, T)], word: &str) -> Option<T> {
@@ -129,9 +140,14 @@ impl Gguf {
             6 => Self::Q5_0,
             7 => Self::Q5_1,
             8 => Self::Q8_0,
+            10 => Self::Q2_K,
+            11 => Self::Q3_K,
             12 => Self::Q4_K,
             13 => Self::Q5_K,
             14 => Self::Q6_K,
+            20 => Self::IQ4_NL,
+            23 => Self::IQ4_XS,
+            39 => Self::MXFP4,
             _ => return None,
         })
     }
@@ -144,9 +160,14 @@ impl Gguf {
             Self::Q4_1 => (32, 20),
             Self::Q5_0 => (32, 22),
             Self::Q5_1 => (32, 24),
+            Self::Q2_K => (256, 84),
+            Self::Q3_K => (256, 110),
             Self::Q4_K => (256, 144),
             Self::Q5_K => (256, 176),
             Self::Q6_K => (256, 210),
+            Self::IQ4_NL => (32, 18),
+            Self::IQ4_XS => (256, 136),
+            Self::MXFP4 => (32, 17),
         }
     }
 }
@@ -159,6 +180,8 @@ impl Scheme {
             Format::Gguf(Gguf::Q8_0) => 8,
             Format::Gguf(Gguf::Q6_K) => 6,
             Format::Gguf(Gguf::Q5_0 | Gguf::Q5_1 | Gguf::Q5_K) => 5,
+            Format::Gguf(Gguf::Q3_K) => 3,
+            Format::Gguf(Gguf::Q2_K) => 2,
             Format::Gguf(_) => 4,
         }
     }
@@ -168,7 +191,7 @@ impl Scheme {
         match self.0 {
             Format::Plain(Plain { span: Span::Block(size), .. }) => Some(size as usize),
             Format::Plain(_) => None,
-            Format::Gguf(Gguf::Q6_K) => Some(16),
+            Format::Gguf(Gguf::Q2_K | Gguf::Q3_K | Gguf::Q6_K) => Some(16),
             Format::Gguf(_) => Some(32),
         }
     }
@@ -200,7 +223,7 @@ impl Scheme {
     }
 
     pub(crate) fn has_minimums(self) -> bool {
-        matches!(self.0, Format::Gguf(Gguf::Q4_1 | Gguf::Q5_1 | Gguf::Q4_K | Gguf::Q5_K))
+        matches!(self.0, Format::Gguf(Gguf::Q4_1 | Gguf::Q5_1 | Gguf::Q2_K | Gguf::Q4_K | Gguf::Q5_K))
     }
 
     /// How many values share a scale, in a row of this width.

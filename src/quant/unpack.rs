@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use super::codebook::{self, Codebook};
 use super::{Code, Format, Gguf, Halves, Plain, Scheme, Span};
 
 /// Rows of integer codes come in multiples of this many, so that no loop over them has a remainder.
@@ -105,17 +106,32 @@ impl Unpacked {
                 (runs[0], scales[0]) = (field(block, 2, 0, 8), halves.read(block, 0));
             }),
             Gguf::Q4_0 => blocks!(Q4_0, 1, |block, runs, scales, _| {
-                (runs[0], scales[0]) = (nibbles(block), halves.read(block, 0));
+                (runs[0], scales[0]) = (nibbles(block, 2), halves.read(block, 0));
             }),
             Gguf::Q4_1 => blocks!(Q4_1, 1, |block, runs, scales, minimums| {
-                (runs[0], scales[0], minimums[0]) = (nibbles(block), halves.read(block, 0), -halves.read(block, 2));
+                runs[0] = nibbles(block, 4);
+                (scales[0], minimums[0]) = (halves.read(block, 0), -halves.read(block, 2));
             }),
             Gguf::Q5_0 => blocks!(Q5_0, 1, |block, runs, scales, _| {
-                (runs[0], scales[0]) = (topped(nibbles(block), fifths(block, 2)), halves.read(block, 0));
+                (runs[0], scales[0]) = (topped(nibbles(block, 6), fifths(block, 2)), halves.read(block, 0));
             }),
             Gguf::Q5_1 => blocks!(Q5_1, 1, |block, runs, scales, minimums| {
-                runs[0] = topped(nibbles(block), fifths(block, 4));
+                runs[0] = topped(nibbles(block, 8), fifths(block, 4));
                 (scales[0], minimums[0]) = (halves.read(block, 0), -halves.read(block, 2));
+            }),
+            Gguf::Q2_K => blocks!(Q2_K, 16, |block, runs, scales, minimums| {
+                [*scales, *minimums] = q2_k_scales(block, halves);
+                for (i, run) in runs.iter_mut().enumerate() {
+                    *run = field(block, 16 + i / 4 * 32, i % 4 * 2, 2);
+                }
+            }),
+            Gguf::Q3_K => blocks!(Q3_K, 16, |block, runs, scales, _| {
+                *scales = q3_k_scales(block, halves);
+                for (i, run) in runs.iter_mut().enumerate() {
+                    let low = field(block, 32 + i / 4 * 32, i % 4 * 2, 2);
+                    let high = field(block, 0, i, 1);
+                    *run = from_fn(|word| low[word] | high[word] << 2);
+                }
             }),
             Gguf::Q4_K => blocks!(Q4_K, 8, |block, runs, scales, minimums| {
                 [*scales, *minimums] = k_scales(block, halves);
@@ -136,8 +152,23 @@ impl Unpacked {
                     *run = topped(low, field(block, 128 + i / 4 * 32, i % 4 * 2, 2));
                 }
             }),
+            Gguf::IQ4_NL => blocks!(IQ4_NL, 1, |block, runs, scales, _| {
+                scales[0] = halves.read(block, 0);
+                runs[0] = look_up(nibbles(block, 2), &codebook::IQ4);
+            }),
+            Gguf::IQ4_XS => blocks!(IQ4_XS, 8, |block, runs, scales, _| {
+                *scales = iq4_xs_scales(block, halves);
+                for (i, run) in runs.iter_mut().enumerate() {
+                    *run = look_up(nibbles(block, 8 + 16 * i), &codebook::IQ4);
+                }
+            }),
+            Gguf::MXFP4 => blocks!(MXFP4, 1, |block, runs, scales, _| {
+                scales[0] = mxfp4_scale(block);
+                runs[0] = look_up(nibbles(block, 1), &codebook::MXFP4);
+            }),
         }
         let zero = match format {
+            Gguf::Q3_K => 4,
             Gguf::Q4_0 => 8,
             Gguf::Q5_0 => 16,
             Gguf::Q6_K => 32,
@@ -161,10 +192,10 @@ fn field(block: &[u8], at: usize, shift: usize, bits: usize) -> Run {
     words.map(|word| word >> shift & (EACH_BYTE * ((1 << bits) - 1)))
 }
 
-/// The last 16 bytes hold the first 16 codes in their low halves, and the rest in their high ones.
+/// The 16 bytes from `at` hold the first 16 codes in their low halves, and the rest in their high ones.
 #[inline(always)]
-fn nibbles<const N: usize>(block: &[u8; N]) -> Run {
-    let [a, b]: [u64; 2] = bytemuck::pod_read_unaligned(&block[N - 16..]);
+fn nibbles(block: &[u8], at: usize) -> Run {
+    let [a, b]: [u64; 2] = bytemuck::pod_read_unaligned(&block[at..at + 16]);
     [a, b, a >> 4, b >> 4].map(|word| word & (EACH_BYTE * 15))
 }
 
@@ -188,6 +219,34 @@ fn topped(low: Run, high: Run) -> Run {
     from_fn(|i| low[i] | high[i] << 4)
 }
 
+/// The values of four-bit codes, as signed bytes.
+#[inline(always)]
+fn look_up(codes: Run, codebook: &Codebook) -> Run {
+    let codes: [u8; RUN] = bytemuck::cast(codes);
+    bytemuck::cast(codes.map(|code| codebook[usize::from(code & 15)]))
+}
+
+/// Sixteen scales and sixteen minimums. Each byte has a scale in its low half and a minimum in its high one.
+#[inline(always)]
+pub(crate) fn q2_k_scales(block: &[u8], halves: Halves) -> [[f32; 16]; 2] {
+    let scale_unit = halves.read(block, 80);
+    let minimum_unit = halves.read(block, 82);
+    [from_fn(|i| scale_unit * f32::from(block[i] & 15)), from_fn(|i| minimum_unit * f32::from(block[i] >> 4))]
+}
+
+/// Sixteen scales of six bits, stored with 32 added. Eight bytes hold their low four bits, and four bytes the rest.
+#[inline(always)]
+pub(crate) fn q3_k_scales(block: &[u8], halves: Halves) -> [f32; 16] {
+    let unit = halves.read(block, 108);
+    let words: [u32; 3] = bytemuck::pod_read_unaligned(&block[96..108]);
+    let joined: [u32; 4] = from_fn(|i| {
+        let low = words[i % 2] >> (i / 2 * 4) & 0x0f0f_0f0f;
+        let high = words[2] >> (2 * i) & 0x0303_0303;
+        low | high << 4
+    });
+    bytemuck::cast::<_, [i8; 16]>(joined).map(|scale| unit * f32::from(scale - 32))
+}
+
 /// Eight scales and eight minimums of six bits each, in twelve bytes.
 #[inline(always)]
 pub(crate) fn k_scales(block: &[u8], halves: Halves) -> [[f32; 8]; 2] {
@@ -206,4 +265,25 @@ pub(crate) fn k_scales(block: &[u8], halves: Halves) -> [[f32; 8]; 2] {
 pub(crate) fn q6_k_scales(block: &[u8], halves: Halves) -> [f32; 16] {
     let unit = halves.read(block, 208);
     from_fn(|i| unit * f32::from(block[192 + i] as i8))
+}
+
+/// Eight scales of six bits, stored with 32 added. Two bytes hold their high two bits, and four bytes the rest.
+#[inline(always)]
+pub(crate) fn iq4_xs_scales(block: &[u8], halves: Halves) -> [f32; 8] {
+    let unit = halves.read(block, 0);
+    from_fn(|i| {
+        let low = block[4 + i / 2] >> (i % 2 * 4) & 15;
+        let high = block[2 + i / 4] >> (i % 4 * 2) & 3;
+        unit * f32::from((low | high << 4) as i8 - 32)
+    })
+}
+
+/// Two to the power of the first byte less 128: half of the E8M0 scale, because the codebook's values are doubled.
+/// The two smallest are subnormal. GGUF reads 255 as a power like any other, though E8M0 makes it a NaN.
+#[inline(always)]
+pub(crate) fn mxfp4_scale(block: &[u8]) -> f32 {
+    f32::from_bits(match u32::from(block[0]) {
+        exponent @ 0..2 => 1 << (21 + exponent),
+        exponent => (exponent - 1) << 23,
+    })
 }

@@ -1,5 +1,8 @@
 //! Seeded work for every family of CPU kernels, large enough to be split between threads.
 
+#[path = "../operations/quantization/tiling.rs"]
+mod tiling;
+
 use consort::library::FileLibrary;
 use consort::{
     AttentionOptions, ConvOptions, DType, Device, Generator, PoolOptions, Reduction, RopeLayout, Slice, Tensor,
@@ -94,7 +97,11 @@ pub(crate) fn for_each(device: Device, mut visit: impl FnMut(&str, &[Tensor]) ->
     let file = FileLibrary::open("tests/fixtures/formats.gguf", device)?;
     let mut matrices = Vec::new();
     for name in ["q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"] {
-        matrices.push((name, file.tensor(name)?));
+        matrices.push((name, tiling::tiled(&file.tensor(name)?, [517, 512])));
+    }
+    let file = FileLibrary::open("tests/fixtures/low-bit.gguf", device)?;
+    for name in ["q2_k", "q3_k", "iq4_nl", "iq4_xs", "mxfp4"] {
+        matrices.push((name, tiling::tiled(&file.tensor(name)?, [517, 512])));
     }
     for name in ["q8_0", "q4_0", "int4-b32-f16", "nvfp4"] {
         matrices.push((name, generator.randn([517, 512], device).quantize(name.parse()?)));

@@ -10,8 +10,8 @@ use bytemuck::{cast, cast_slice, pod_read_unaligned};
 use super::super::simd::prefetch;
 use super::integers::{Instructions, Kernel, Shorts, Step};
 use super::product::Tile;
-use crate::quant::unpack::{k_scales, q6_k_scales};
-use crate::quant::{Format, Gguf, Halves};
+use crate::quant::unpack::{iq4_xs_scales, k_scales, mxfp4_scale, q2_k_scales, q3_k_scales, q6_k_scales};
+use crate::quant::{Format, Gguf, Halves, codebook};
 
 /// How many bytes ahead weights are asked for. The hardware stops fetching at the end of each page.
 const AHEAD: usize = 3072;
@@ -44,6 +44,17 @@ impl<const STEPS: usize> Kernel for Dots<'_, STEPS> {
             (Format::Gguf(Gguf::Q5_0), 2) => direct!(Q5_0, |block| ([halves.read(block, 0)], None), |blocks, step| {
                 cpu.add_unless(blocks.nibbles(6, step), blocks.bits(2 + 2 * step), -16)
             }),
+            (Format::Gguf(Gguf::Q2_K), 1) => {
+                direct!(Q2_K, |block| with_minimums(q2_k_scales(block, halves)), |blocks, step| {
+                    blocks.two_bits(16, step, 0)
+                })
+            }
+            (Format::Gguf(Gguf::Q3_K), 1) => {
+                direct!(Q3_K, |block| (q3_k_scales(block, halves), None), |blocks, step| {
+                    let high = cpu.field(blocks.bytes(step % 2 * 16), step / 2, 1, 2);
+                    cpu.add(cpu.add(blocks.two_bits(32, step, 0), high), cpu.repeat([-4; 2]))
+                })
+            }
             (Format::Gguf(Gguf::Q4_K), 2) => {
                 direct!(Q4_K, |block| with_minimums(k_scales(block, halves)), |blocks, step| blocks
                     .nibbles(16 + step / 4 * 32 + step % 2 * 16, step / 2 % 2))
@@ -57,17 +68,31 @@ impl<const STEPS: usize> Kernel for Dots<'_, STEPS> {
             (Format::Gguf(Gguf::Q6_K), 1) => {
                 direct!(Q6_K, |block| (q6_k_scales(block, halves), None), |blocks, step| {
                     let low = blocks.nibbles(step / 8 * 64 + step % 4 * 16, step / 4 % 2);
-                    let high = cpu.field(blocks.bytes(128 + step / 8 * 32 + step % 2 * 16), step / 2 % 4 * 2, 3, 4);
-                    cpu.add(cpu.add(low, high), cpu.repeat([-32; 2]))
+                    cpu.add(cpu.add(low, blocks.two_bits(128, step, 4)), cpu.repeat([-32; 2]))
                 })
             }
+            (Format::Gguf(Gguf::IQ4_NL), 2) => {
+                direct!(IQ4_NL, |block| ([halves.read(block, 0)], None), |blocks, step| {
+                    cpu.look_up(blocks.nibbles(2, step), &codebook::IQ4)
+                })
+            }
+            (Format::Gguf(Gguf::IQ4_XS), 2) => {
+                direct!(IQ4_XS, |block| (iq4_xs_scales(block, halves), None), |blocks, step| {
+                    cpu.look_up(blocks.nibbles(8 + step / 2 * 16, step % 2), &codebook::IQ4)
+                })
+            }
+            (Format::Gguf(Gguf::MXFP4), 2) => direct!(MXFP4, |block| ([mxfp4_scale(block)], None), |blocks, step| {
+                cpu.look_up(blocks.nibbles(1, step), &codebook::MXFP4)
+            }),
             _ => self.unpacking(cpu),
         }
     }
 }
 
 #[inline(always)]
-fn with_minimums([scales, minimums]: [[f32; 8]; 2]) -> ([f32; 8], Option<[f32; 8]>) {
+fn with_minimums<const GROUPS: usize>(
+    [scales, minimums]: [[f32; GROUPS]; 2],
+) -> ([f32; GROUPS], Option<[f32; GROUPS]>) {
     (scales, Some(minimums))
 }
 
@@ -86,6 +111,12 @@ impl<I: Instructions, const BYTES: usize> Blocks<'_, I, BYTES> {
     #[inline(always)]
     fn nibbles(self, at: usize, number: usize) -> Shorts {
         self.0.field(self.bytes(at), 4 * number, 15, 0)
+    }
+
+    /// One step's two-bit fields, shifted left by `up`. Of the 64 bytes from `at`, each 32 hold four runs of codes.
+    #[inline(always)]
+    fn two_bits(self, at: usize, step: usize, up: usize) -> Shorts {
+        self.0.field(self.bytes(at + step / 8 * 32 + step % 2 * 16), step / 2 % 4 * 2, 3, up)
     }
 
     #[inline(always)]

@@ -8,6 +8,7 @@ use bytemuck::{Pod, cast};
 
 #[cfg(target_arch = "x86_64")]
 use super::super::simd::{self, Level};
+use crate::quant::codebook::Codebook;
 
 pub(super) type Shorts = [i16; 32];
 pub(super) type Sums = [i32; 16];
@@ -61,6 +62,12 @@ pub(super) trait Instructions: Copy {
         from_fn(|i| a[i] + b[i])
     }
 
+    /// The values of codes, which must be from 0 to 15.
+    #[inline(always)]
+    fn look_up(self, codes: Shorts, codebook: &Codebook) -> Shorts {
+        codes.map(|code| codebook[code as usize & 15].into())
+    }
+
     /// Adds `value` to each element whose bit is clear.
     #[inline(always)]
     fn add_unless(self, x: Shorts, bits: [u16; 2], value: i16) -> Shorts {
@@ -88,6 +95,16 @@ impl Instructions for Portable {
             let (low, high) = (vmull_s16(vget_low_s16(a[i]), vget_low_s16(b[i])), vmull_high_s16(a[i], b[i]));
             vaddq_s32(sums[i], vpaddq_s32(low, high))
         }))
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    fn look_up(self, codes: Shorts, codebook: &Codebook) -> Shorts {
+        use std::arch::aarch64::*;
+
+        let codes: [uint16x8_t; 4] = cast(codes);
+        // SAFETY: every AArch64 processor has NEON.
+        cast(codes.map(|codes| unsafe { vmovl_s8(vqtbl1_s8(cast(*codebook), vmovn_u16(codes))) }))
     }
 }
 

@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::{Pod, cast};
 
 use super::integers::{Floats, Instructions, Kernel, Shorts, Sums};
+use crate::quant::codebook::Codebook;
 
 /// Made only by the functions below, which have the features that it uses.
 #[derive(Clone, Copy)]
@@ -89,6 +90,15 @@ impl<const VNNI: bool> Instructions for Avx2<VNNI> {
         by_halves!(a: __m256i, b: __m256i => _mm256_add_epi16(a, b))
     }
 
+    /// The shuffle works on bytes. Each code is looked up in its element's high byte, and shifted down with its sign.
+    #[inline(always)]
+    fn look_up(self, codes: Shorts, codebook: &Codebook) -> Shorts {
+        by_halves!(codes: __m256i => {
+            let codebook = _mm256_broadcastsi128_si256(cast(*codebook));
+            _mm256_srai_epi16::<8>(_mm256_shuffle_epi8(codebook, _mm256_slli_epi16::<8>(codes)))
+        })
+    }
+
     #[inline(always)]
     fn add_unless(self, x: Shorts, bits: [u16; 2], value: i16) -> Shorts {
         const EACH_BIT: [u16; 16] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768];
@@ -152,6 +162,16 @@ impl<const VNNI: bool> Instructions for Avx512<VNNI> {
     fn add(self, a: Shorts, b: Shorts) -> Shorts {
         // SAFETY: `self` proves the features.
         cast(unsafe { _mm512_add_epi16(cast(a), cast(b)) })
+    }
+
+    /// Works as [`Avx2`]'s does.
+    #[inline(always)]
+    fn look_up(self, codes: Shorts, codebook: &Codebook) -> Shorts {
+        // SAFETY: `self` proves the features.
+        cast(unsafe {
+            let codebook = _mm512_broadcast_i32x4(cast(*codebook));
+            _mm512_srai_epi16::<8>(_mm512_shuffle_epi8(codebook, _mm512_slli_epi16::<8>(cast(codes))))
+        })
     }
 
     #[inline(always)]

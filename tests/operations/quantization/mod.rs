@@ -1,5 +1,8 @@
 //! Quantized tensors: their values, their views and their products.
 
+mod low_bit;
+mod tiling;
+
 use consort::library::FileLibrary;
 use consort::nn::{Embedding, Linear, Lora, Module};
 use consort::train::{Optimizer, Sgd};
@@ -26,10 +29,14 @@ fn scheme(text: &str) -> Scheme {
     text.parse().unwrap()
 }
 
-fn fixture() -> FileLibrary {
+fn open(bytes: &[u8]) -> FileLibrary {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, include_bytes!("../fixtures/formats.gguf")).unwrap();
+    std::fs::write(&file, bytes).unwrap();
     FileLibrary::open(&file, tested()).unwrap()
+}
+
+fn fixture() -> FileLibrary {
+    open(include_bytes!("../../fixtures/formats.gguf"))
 }
 
 fn noise(shape: &[usize], seed: u64) -> Tensor {
@@ -53,7 +60,7 @@ fn assert_product(actual: &Tensor, a: &Tensor, b: &Tensor) {
 
 #[test]
 fn schemes_are_parsed_and_printed_as_text() {
-    for text in PLAIN.map(|(text, _)| text).into_iter().chain(GGUF) {
+    for text in PLAIN.map(|(text, _)| text).into_iter().chain(GGUF).chain(low_bit::FORMATS) {
         assert_eq!(scheme(&format!(" {} ", text.to_uppercase())).to_string(), text);
         assert_eq!(serde_json::from_value::<Scheme>(serde_json::json!(scheme(text))).unwrap(), scheme(text));
     }
