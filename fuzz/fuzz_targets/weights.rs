@@ -1,10 +1,15 @@
-//! A GGUF or safetensors file is refused by its name, or else all that it lists can be read and decoded.
+//! A GGUF or safetensors file is refused by its name, or else all that it lists in Consort's own types can be read and
+//! decoded.
 #![no_main]
 
 use consort::library::FileLibrary;
 use consort::{Device, ErrorKind};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    // Python's formats may hold more than their size, and have a target of their own.
+    if bytes.starts_with(b"PK") || bytes.starts_with(b"\x80") {
+        return;
+    }
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
     let library = match FileLibrary::open(&file, Device::default()) {
@@ -16,7 +21,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     assert!(library.tensors().map(|info| info.bytes).sum::<usize>() <= bytes.len());
     for info in library.tensors() {
-        let tensor = library.tensor(&info.name).unwrap();
+        let tensor = match library.tensor(&info.name) {
+            Err(error) if info.foreign.is_some() && error.kind() == ErrorKind::File => continue,
+            tensor => tensor.unwrap(),
+        };
         assert_eq!((tensor.shape(), tensor.scheme()), (&info.shape[..], info.scheme));
         tensor.dequantize().wait().unwrap();
     }

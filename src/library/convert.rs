@@ -7,6 +7,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::header::in_tensor;
 use super::packing::{Packing, Packings, factor_name};
 use super::{FileLibrary, TensorInfo, file, safetensors};
 use crate::error::{Site, ensure, error};
@@ -17,7 +18,7 @@ use crate::{DType, Error, Result, Scheme, Tensor};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Conversion {
-    /// It stays as it is, bit for bit.
+    /// It stays as it is, bit for bit. One of a type that Consort lacks is written in the dtype that it is read into.
     Keep,
     /// It becomes floats of this dtype, which must have the range for its values.
     Cast(DType),
@@ -66,6 +67,7 @@ impl FileLibrary {
     /// JSON where it is not text. The file is written beside `path` and renamed, and memory holds one tensor at a time.
     ///
     /// `progress` is told each name before its turn. An error from it stops the work, and leaves no file behind.
+    /// So does a tensor that cannot be read: none is ever left out.
     pub fn convert(
         &self,
         path: impl AsRef<Path>,
@@ -77,13 +79,14 @@ impl FileLibrary {
         if is_own(&self.path) || self.shards.iter().any(|shard| is_own(&shard.path)) {
             return Err(Error::file(path, "it is what is being converted; name another file"));
         }
-        let about = |name: &str, cause: Error| {
-            Error::new(cause.kind(), format!("{}: tensor {name:?}: {}", self.path.display(), cause.message()))
-        };
+        let about = |name: &str, cause: Error| in_tensor(&self.path, name, &cause);
         let (mut specs, mut sources, mut packings) = (BTreeMap::new(), BTreeMap::new(), Packings::new());
         for info in self.tensors() {
             let (name, conversion) = (&info.name, choose(&info));
             let (packing, stored, _) = self.homes[name].parts(name);
+            if !info.readable {
+                return Err(about(name, stored.element.unreadable()));
+            }
             let (packing, spec) =
                 conversion.plan(&info, (packing.cloned(), stored.spec)).map_err(|cause| about(name, cause))?;
             let factor = packing.iter().filter(|packing| packing.scheme.has_factor());
@@ -95,7 +98,8 @@ impl FileLibrary {
             packings.extend(packing.map(|packing| (name.clone(), packing)));
         }
         let mut metadata = safetensors::metadata(&packings);
-        for key in self.metadata_keys() {
+        let was_split = self.shards.len() > 1 && self.shards[0].header.split.is_some();
+        for key in self.metadata_keys().into_iter().filter(|key| !(was_split && key.starts_with("split."))) {
             let value: Value = self.metadata(key)?.unwrap_or_default();
             metadata.entry(key.into()).or_insert(value.as_str().map_or_else(|| value.to_string(), String::from));
         }
@@ -106,15 +110,16 @@ impl FileLibrary {
                 progress.borrow_mut()(name)?;
             }
             let data = if *conversion == Conversion::Keep {
-                self.homes[name].read(&self.homes[name].header.stored[stored]).map(|(_, data)| data)
+                self.homes[name].read(stored)?.1
             } else {
-                conversion.apply(self.tensor(name)?).and_then(|tensor| {
+                let converted = conversion.apply(self.tensor(name)?).and_then(|tensor| {
                     let part = Packing::of(&tensor)
                         .map(|(_, bytes, factor)| factor.filter(|_| stored != name).unwrap_or(bytes));
                     part.unwrap_or(tensor).request(Site::here("convert")).wait()
-                })
+                });
+                converted.map_err(|cause| about(name, cause))?
             };
-            data.map(|data| Cow::Owned(data.bytes().to_vec())).map_err(|cause| about(name, cause))
+            Ok(Cow::Owned(data.bytes().to_vec()))
         };
         safetensors::write_each(path, &specs, metadata, &fetch)
     }

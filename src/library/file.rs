@@ -1,13 +1,49 @@
-//! Writing a file so that it appears whole or not at all.
+//! What every format needs of the file system: endings, links, text, and writes that appear whole or not at all.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::{Error, Result};
 
 const MAX_LINKS: usize = 40;
 
 pub(super) type Attempt<T> = Result<T, Box<dyn std::error::Error>>;
+
+/// Whether a file's name has one of these extensions, in any case.
+pub(super) fn has_ending(path: &Path, endings: &[&str]) -> bool {
+    path.extension().is_some_and(|own| endings.iter().any(|ending| own.eq_ignore_ascii_case(ending)))
+}
+
+/// Refuses a link to nothing, which would otherwise pass for a file that is absent.
+pub(super) fn check_link(path: &Path) -> Result<()> {
+    let Ok(target) = fs::read_link(path) else { return Ok(()) };
+    if fs::metadata(path).is_err_and(|cause| cause.kind() == ErrorKind::NotFound) {
+        let advice = "copy a model out of the hub's cache with `cp -rL`";
+        return Err(Error::file(path, format!("it is a broken link to {target:?}; {advice}")));
+    }
+    Ok(())
+}
+
+/// Whether these describe the same file, and not one that has taken the other's name.
+#[cfg(unix)]
+pub(super) fn is_same(a: &Metadata, b: &Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    (a.dev(), a.ino()) == (b.dev(), b.ino())
+}
+
+/// Whether these describe the same file, and not one that has taken the other's name.
+#[cfg(not(unix))]
+pub(super) fn is_same(a: &Metadata, b: &Metadata) -> bool {
+    a.created().ok() == b.created().ok()
+}
+
+/// Text as UTF-8, from UTF-8 or from what a byte order mark announces.
+pub(super) fn decoded(bytes: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes)
+}
 
 /// The file that a rename should replace: not a link to it, and never a device or a pipe.
 fn destination(path: &Path) -> Attempt<PathBuf> {

@@ -3,12 +3,16 @@
 //! Every count is held against the bytes that are left before anything is done for it, so time and memory follow the
 //! file's real size.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
-use super::header::{Header, MAX_TENSORS, Metadatum, Stored, about};
+use super::element::ElementType;
+use super::header::{Header, MAX_TENSORS, Metadatum, about};
 use super::packing::Packing;
+use super::stored::Stored;
 use crate::error::{ensure, error};
-use crate::ops::{Dims, MAX_RANK, Spec};
+use crate::ops::{Dims, MAX_RANK};
 use crate::quant::{Format, Gguf};
 use crate::{DType, Result, Scheme};
 
@@ -24,46 +28,58 @@ const DEFAULT_ALIGNMENT: u64 = 32;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
-/// The types that are not read, for errors to name.
-const OTHER_TYPES: [(u32, &str); 20] = [
-    (9, "Q8_1"),
-    (10, "Q2_K"),
-    (11, "Q3_K"),
-    (15, "Q8_K"),
-    (16, "IQ2_XXS"),
-    (17, "IQ2_XS"),
-    (18, "IQ3_XXS"),
-    (19, "IQ1_S"),
-    (20, "IQ4_NL"),
-    (21, "IQ3_S"),
-    (22, "IQ2_S"),
-    (23, "IQ4_XS"),
-    (25, "I16"),
-    (28, "F64"),
-    (29, "IQ1_M"),
-    (34, "TQ1_0"),
-    (35, "TQ2_0"),
-    (39, "MXFP4"),
-    (40, "NVFP4"),
-    (41, "Q1_0"),
+/// The types of single elements.
+const PLAIN_TYPES: [(u32, &str); 8] =
+    [(0, "f32"), (1, "f16"), (24, "i8"), (25, "i16"), (26, "i32"), (27, "i64"), (28, "f64"), (30, "bf16")];
+
+/// Types of blocks, with the values and the bytes in a block, for listing those that [`Gguf::with_id`] does not know.
+const BLOCK_TYPES: [(u32, &str, usize, usize); 21] = [
+    (9, "q8_1", 32, 40),
+    (10, "q2_k", 256, 84),
+    (11, "q3_k", 256, 110),
+    (15, "q8_k", 256, 292),
+    (16, "iq2_xxs", 256, 66),
+    (17, "iq2_xs", 256, 74),
+    (18, "iq3_xxs", 256, 98),
+    (19, "iq1_s", 256, 50),
+    (20, "iq4_nl", 32, 18),
+    (21, "iq3_s", 256, 110),
+    (22, "iq2_s", 256, 82),
+    (23, "iq4_xs", 256, 136),
+    (29, "iq1_m", 256, 56),
+    (31, "q4_0_4_4", 32, 18),
+    (32, "q4_0_4_8", 32, 18),
+    (33, "q4_0_8_8", 32, 18),
+    (34, "tq1_0", 256, 54),
+    (35, "tq2_0", 256, 66),
+    (39, "mxfp4", 32, 17),
+    (40, "nvfp4", 64, 36),
+    (41, "q1_0", 128, 18),
 ];
 
-fn tensor_type(id: u32) -> Result<(DType, Option<Scheme>)> {
-    if let Some(format) = Gguf::with_id(id) {
-        return Ok((DType::U8, Some(Scheme(Format::Gguf(format)))));
+/// What the metadata says of the file's place among the parts of a model.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Split {
+    /// From 0.
+    pub index: Option<u64>,
+    pub count: Option<u64>,
+    /// In all the parts together.
+    pub tensors: Option<u64>,
+}
+
+/// A type that is no scheme, and the bytes that a tensor of it takes, if that is known.
+fn other_type(id: u32, shape: Dims) -> Result<(ElementType, Option<usize>)> {
+    if let Some((_, name)) = PLAIN_TYPES.iter().find(|(known, _)| *known == id) {
+        let element = ElementType::named(name);
+        let bytes = element.bytes(shape.elements());
+        return Ok((element, bytes));
     }
-    Ok(match id {
-        0 => (DType::F32, None),
-        1 => (DType::F16, None),
-        24 => (DType::I8, None),
-        26 => (DType::I32, None),
-        27 => (DType::I64, None),
-        30 => (DType::BF16, None),
-        _ => {
-            let name = OTHER_TYPES.iter().find(|(known, _)| *known == id).map_or("unknown", |(_, name)| name);
-            return Err(error!(File, "dtype {id} ({name}) is not supported"));
-        }
-    })
+    let Some(&(_, name, values, bytes)) = BLOCK_TYPES.iter().find(|(known, ..)| *known == id) else {
+        return Ok((ElementType::Unreadable(format!("type_{id}")), None));
+    };
+    let width = shape.last().copied().unwrap_or(1);
+    ensure!(width.is_multiple_of(values), File, "its rows of {width} do not fit {name}'s block size of {values}");
+    Ok((ElementType::Unreadable(name.into()), Some(shape.elements() / values * bytes)))
 }
 
 struct Reader<'a> {
@@ -141,21 +157,34 @@ impl<'a> Reader<'a> {
         self.word().and_then(|kind| self.value(kind, 0, wanted))
     }
 
-    /// A tensor, with its offset from the start of the data.
-    fn tensor(&mut self, alignment: usize) -> Result<(Stored, Option<Packing>)> {
+    fn tensor(&mut self, alignment: usize) -> Result<Descriptor> {
         let rank = self.word()? as usize;
         ensure!(rank <= MAX_RANK, File, "its {rank} dimensions are more than the limit of {MAX_RANK}");
         let mut sizes = (0..rank).map(|_| self.size()).collect::<Result<Vec<_>>>()?;
         sizes.reverse();
-        let (mut shape, (dtype, scheme), start) = (Dims::checked(&sizes)?, tensor_type(self.word()?)?, self.size()?);
-        ensure!(start.is_multiple_of(alignment), File, "its offset {start} is not aligned to {alignment}");
-        if let Some(scheme) = scheme {
-            let bytes = scheme.row_bytes(sizes.last().copied().unwrap_or(1))?;
-            shape = Dims::checked(&shape.with(rank - 1, bytes))?;
-        }
-        let packing = scheme.map(|scheme| Packing { scheme, shape: sizes, view: None });
-        Ok((Stored { spec: Spec { dtype, shape }, start }, packing))
+        let shape = Dims::checked(&sizes)?;
+        let id = self.word()?;
+        let offset = self.size()?;
+        ensure!(offset.is_multiple_of(alignment), File, "its offset {offset} is not aligned to {alignment}");
+        let Some(scheme) = Gguf::with_id(id).map(|format| Scheme(Format::Gguf(format))) else {
+            let (element, bytes) = other_type(id, shape)?;
+            return Ok(Descriptor { element, shape, offset, bytes, packing: None });
+        };
+        let row_bytes = scheme.row_bytes(sizes.last().copied().unwrap_or(1))?;
+        let shape = Dims::checked(&shape.with(rank - 1, row_bytes))?;
+        let packing = Some(Packing { scheme, shape: sizes, view: None });
+        Ok(Descriptor { element: ElementType::Own(DType::U8), shape, offset, bytes: Some(shape.elements()), packing })
     }
+}
+
+/// A tensor as the header gives it.
+struct Descriptor {
+    element: ElementType,
+    shape: Dims,
+    /// From the start of the data.
+    offset: usize,
+    bytes: Option<usize>,
+    packing: Option<Packing>,
 }
 
 /// A value of the metadata, from its type on.
@@ -170,6 +199,7 @@ pub(super) fn header(file: &[u8]) -> Result<Header> {
     ensure!(matches!(version, 2 | 3), File, "it is GGUF of version {version}; only 2 and 3 are read");
     let (tensors, keys) = (reader.count("tensors", MAX_TENSORS)?, reader.count("metadata keys", MAX_KEYS)?);
     let mut alignment = DEFAULT_ALIGNMENT;
+    let mut split = Split::default();
     for _ in 0..keys {
         let (key, start) = (reader.name()?, reader.at);
         let value = reader.typed_value(false).map_err(|cause| error!(File, "metadata {key:?}: {cause}"))?;
@@ -177,16 +207,29 @@ pub(super) fn header(file: &[u8]) -> Result<Header> {
             let valid = value.as_u64().filter(|&value| value.is_power_of_two() && value <= 1 << 30);
             alignment = valid.ok_or_else(|| error!(File, "its alignment is {value}, not a power of two up to 2^30"))?;
         }
+        match key {
+            "split.no" => split.index = value.as_u64(),
+            "split.count" => split.count = value.as_u64(),
+            "split.tensors.count" => split.tensors = value.as_u64(),
+            _ => {}
+        }
         let earlier = header.metadata.insert(key.into(), Metadatum::Encoded(start..reader.at));
         ensure!(earlier.is_none(), File, "metadata {key:?}: it is there twice");
     }
+    header.split = Some(split);
+    let mut descriptors = Vec::new();
     for _ in 0..tensors {
         let name = reader.name()?;
-        let (stored, packing) = reader.tensor(alignment as usize).map_err(|cause| about(name, &cause))?;
-        ensure!(header.stored.insert(name.into(), stored).is_none(), File, "tensor {name:?}: it is there twice");
-        header.packings.extend(packing.map(|packing| (name.into(), packing)));
+        descriptors.push((name, reader.tensor(alignment as usize).map_err(|cause| about(name, &cause))?));
     }
     let data = reader.at.next_multiple_of(alignment as usize);
-    header.stored.values_mut().for_each(|stored| stored.start = stored.start.saturating_add(data));
+    let starts: BTreeSet<_> = descriptors.iter().map(|(_, tensor)| tensor.offset.saturating_add(data)).collect();
+    for (name, Descriptor { element, shape, offset, bytes, packing }) in descriptors {
+        let start = offset.saturating_add(data);
+        // A tensor of a type that is newer than this release reaches to the next one, or to the end of the file.
+        let room = || starts.range(start..).nth(1).unwrap_or(&file.len()).saturating_sub(start);
+        header.add(name, Stored::dense(element, shape, start, bytes.unwrap_or_else(room)))?;
+        header.packings.extend(packing.map(|packing| (name.into(), packing)));
+    }
     header.check_extents(file).map(|()| header)
 }

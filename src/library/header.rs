@@ -2,45 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::path::Path;
 
 use serde_json::Value;
 
+use super::element::ElementType;
 use super::packing::{Packings, factor_name};
+use super::stored::Stored;
 use super::{gguf, safetensors};
-use crate::devices::{Block, HostBuffer};
 use crate::error::{ensure, error};
 use crate::ops::Spec;
-use crate::{DType, Error, Result};
+use crate::{Error, Result};
 
 /// The most tensors in one file.
 pub(super) const MAX_TENSORS: usize = 1 << 20;
 
-/// Bytes in a file, and the plain tensor that they are.
-#[derive(Clone)]
-pub(super) struct Stored {
-    pub spec: Spec,
-    pub start: usize,
-}
-
-impl Stored {
-    pub(super) fn range(&self) -> Range<usize> {
-        self.start..self.start.saturating_add(self.spec.bytes())
-    }
-
-    /// A block for the tensor, which `fill` has written the file's bytes to.
-    pub(super) fn read(&self, fill: impl FnOnce(&mut [u8])) -> Result<HostBuffer> {
-        let mut block = Block::new(self.spec.bytes())?;
-        fill(block.bytes_mut());
-        if self.spec.dtype == DType::Bool {
-            block.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
-        }
-        Ok(Arc::new(block))
-    }
-}
-
 pub(super) enum Metadatum {
-    Text(String),
+    Decoded(Value),
     /// Where a GGUF value lies. Decoded, it could take many times the room.
     Encoded(Range<usize>),
 }
@@ -48,7 +26,7 @@ pub(super) enum Metadatum {
 impl Metadatum {
     pub(super) fn value(&self, file: &[u8]) -> Result<Value> {
         match self {
-            Self::Text(text) => Ok(text.as_str().into()),
+            Self::Decoded(value) => Ok(value.clone()),
             Self::Encoded(range) => gguf::value(&file[range.clone()]),
         }
     }
@@ -59,45 +37,116 @@ pub(super) struct Header {
     pub stored: BTreeMap<String, Stored>,
     pub packings: Packings,
     pub metadata: BTreeMap<String, Metadatum>,
+    /// Present in GGUF files only.
+    pub split: Option<gguf::Split>,
 }
 
 pub(super) fn about(name: &str, cause: &Error) -> Error {
     error!(File, "tensor {name:?}: {}", cause.message())
 }
 
+/// The same error, with the file and the tensor that it is about.
+pub(super) fn in_tensor(path: &Path, name: &str, cause: &Error) -> Error {
+    Error::new(cause.kind(), format!("{}: tensor {name:?}: {}", path.display(), cause.message()))
+}
+
+/// The containers that Python's tools write.
+#[derive(Clone, Copy)]
+pub(super) enum Container {
+    Zip,
+    Npy,
+    Pickle,
+}
+
+impl Container {
+    fn of(file: &[u8]) -> Option<Self> {
+        match file {
+            // Safetensors starts with a length, whose bytes may look like any mark, and then with JSON.
+            [_, _, _, _, 0, 0, 0, 0, b'{', ..] => None,
+            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Some(Self::Zip),
+            [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Some(Self::Npy),
+            [0x80, 2..=5, ..] if file.len() > 8 => Some(Self::Pickle),
+            _ => None,
+        }
+    }
+
+    #[cfg(feature = "python-formats")]
+    fn header(self, file: &[u8], stem: &str) -> Result<Header> {
+        super::python::header(self, file, stem)
+    }
+
+    #[cfg(not(feature = "python-formats"))]
+    fn header(self, _: &[u8], _: &str) -> Result<Header> {
+        let what = match self {
+            Self::Zip => "a zip archive, as `torch.save` and `numpy.savez` write",
+            Self::Npy => "a NumPy array",
+            Self::Pickle => "a pickle, as older versions of `torch.save` write",
+        };
+        Err(error!(File, "this is {what}; reading it needs Consort's cargo feature `python-formats`"))
+    }
+}
+
+/// Whether these are the first bytes of an HTML page, as a proxy sends in place of a file.
+pub(super) fn is_web_page(start: &[u8]) -> bool {
+    let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start();
+    let starts_with = |tag: &str| start.get(..tag.len()).is_some_and(|own| own.eq_ignore_ascii_case(tag.as_bytes()));
+    ["<!doctype html", "<html"].into_iter().any(starts_with)
+}
+
 impl Header {
-    /// The format is told by the first bytes, since files get renamed.
-    pub(super) fn parse(file: &[u8]) -> Result<Self> {
+    /// The format is told by the first bytes, since files get renamed. A tensor that has no name gets `stem`.
+    pub(super) fn parse(file: &[u8], stem: &str) -> Result<Self> {
         ensure!(!file.is_empty(), File, "the file is cut off: it is empty");
         ensure!(
             !file.starts_with(b"version https://git-lfs"),
             File,
             "this is a Git LFS pointer, not the weights; run `git lfs pull`"
         );
-        let is_zip = file.starts_with(b"PK\x03\x04") && file.get(8) != Some(&b'{');
-        ensure!(!is_zip, File, "this is a zip archive, as `torch.save` writes, not safetensors or GGUF");
-        let header = if file.starts_with(gguf::MAGIC) { gguf::header(file) } else { safetensors::header(file) }?;
+        ensure!(!is_web_page(file), File, "not a valid safetensors file, but a web page; delete it and fetch it again");
+        let header = match Container::of(file) {
+            Some(container) => container.header(file, stem)?,
+            None if file.starts_with(gguf::MAGIC) => gguf::header(file)?,
+            None => safetensors::header(file)?,
+        };
         for (name, packing) in &header.packings {
-            let [bytes, factor] = [name, &factor_name(name)].map(|name| header.stored.get(name).map(|x| x.spec));
+            let [bytes, factor] = [name, &factor_name(name)].map(|name| header.own_spec(name));
             packing.check(bytes, factor).map_err(|cause| about(name, &cause))?;
         }
         Ok(header)
     }
 
-    /// Refuses tensors that do not lie within the file and apart, so that together they are no larger than it.
-    pub(super) fn check_extents(&self, file: &[u8]) -> Result<()> {
-        let mut tensors: Vec<_> = self.stored.iter().map(|(name, stored)| (stored.range(), name)).collect();
-        tensors.sort_by_key(|(range, _)| (range.start, range.end));
-        let (mut last, len) = (0, file.len());
-        for (Range { start, end }, name) in tensors {
-            ensure!(
-                end <= len,
-                File,
-                "tensor {name:?}: the file is cut off: it ends at byte {len}, not at {end} or later"
-            );
-            ensure!(last <= start || start == end, File, "tensor {name:?}: it overlaps the one before");
-            last = last.max(end);
-        }
+    /// A tensor's dtype and shape, if it is stored in one of Consort's own dtypes.
+    fn own_spec(&self, name: &str) -> Option<Spec> {
+        let is_own = |stored: &&Stored| matches!(stored.element, ElementType::Own(_));
+        self.stored.get(name).filter(is_own).map(|stored| stored.spec)
+    }
+
+    pub(super) fn add(&mut self, name: &str, stored: Stored) -> Result<()> {
+        ensure!(self.stored.len() < MAX_TENSORS, File, "it has more tensors than the limit of {MAX_TENSORS}");
+        ensure!(self.stored.insert(name.into(), stored).is_none(), File, "tensor {name:?}: it is there twice");
         Ok(())
     }
+
+    /// Refuses tensors that do not lie within the file and apart, so that together they are no larger than it.
+    pub(super) fn check_extents(&self, file: &[u8]) -> Result<()> {
+        check_apart("tensor", self.stored.iter().map(|(name, stored)| (stored.extent.range.clone(), name)), file)
+    }
+}
+
+/// Refuses named ranges that overlap, or that pass the end of the file. `what` says what they are.
+pub(super) fn check_apart<'a>(
+    what: &str,
+    ranges: impl Iterator<Item = (Range<usize>, &'a String)>,
+    file: &[u8],
+) -> Result<()> {
+    let mut ranges: Vec<_> = ranges.collect();
+    ranges.sort_by_key(|(range, _)| (range.start, range.end));
+    let len = file.len();
+    let mut last = 0;
+    for (Range { start, end }, name) in ranges {
+        ensure!(end <= len, File, "{what} {name:?}: the file is cut off: it ends at byte {len}, not at {end} or later");
+        ensure!(last <= start || start == end, File, "{what} {name:?}: it overlaps the one before");
+        last = last.max(end);
+    }
+    Ok(())
 }

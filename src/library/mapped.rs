@@ -1,105 +1,66 @@
 //! A library over memory-mapped weight files.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use memmap2::Mmap;
+use serde::ser::SerializeStruct;
 use serde_json::Value;
 
-use super::header::{Header, Stored};
-use super::packing::{Packing, factor_name};
-use super::source::{self, ModelFiles};
-use super::{Answer, Query, TensorLibrary};
+use super::element::ElementType;
+use super::shard::Shard;
+use super::stored::Stored;
+use super::{Answer, ModelFiles, Query, TensorLibrary, index, parts};
 use crate::devices::HostBuffer;
 use crate::error::error;
 use crate::ops::Spec;
 use crate::{DType, Device, Error, Result, Scheme, Tensor, get_client};
 
-/// So much is copied out of a map before its pages are let go, which keeps them from counting twice.
-const STRETCH: usize = 4 << 20;
-
 /// What a file says of a tensor.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+///
+/// In JSON, a tensor of a type that Consort lacks has that type's name as its `dtype`, and one more key, `read_as`,
+/// which is null if it cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TensorInfo {
     /// Its path.
     pub name: String,
     /// The shape of its values, however they are packed.
     pub shape: Vec<usize>,
-    /// `F32` if it is quantized.
+    /// The dtype that it is read into. `F32` if it is quantized, or cannot be read.
     pub dtype: DType,
     /// How it is quantized.
     pub scheme: Option<Scheme>,
-    /// Its size in the file.
+    /// Its size in the file, before any compression.
     pub bytes: usize,
+    /// The name of its type in the file, such as `f64` or `iq2_xxs`, if Consort lacks that type.
+    pub foreign: Option<String>,
+    /// False if its type has no counterpart in Consort, so that reading it is an error.
+    pub readable: bool,
 }
 
-pub(super) struct Shard {
-    pub path: PathBuf,
-    pub header: Header,
-    file: File,
-    map: Mmap,
-    modified: Option<SystemTime>,
-}
-
-impl Shard {
-    fn open(path: &Path) -> Result<Self> {
-        let open = || -> Result<_, Box<dyn std::error::Error>> {
-            if !fs::metadata(path)?.is_file() {
-                return Err("it is not a regular file".into());
+impl serde::Serialize for TensorInfo {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut fields = serializer.serialize_struct("TensorInfo", 5 + usize::from(self.foreign.is_some()))?;
+        fields.serialize_field("name", &self.name)?;
+        fields.serialize_field("shape", &self.shape)?;
+        match &self.foreign {
+            None => fields.serialize_field("dtype", &self.dtype)?,
+            Some(foreign) => {
+                fields.serialize_field("dtype", foreign)?;
+                fields.serialize_field("read_as", &self.readable.then_some(self.dtype))?;
             }
-            let file = File::open(path)?;
-            // SAFETY: another program could change the file. Bytes are only copied out or checked as they are read, so
-            // that can harm only if it is cut short during a read; `bytes` refuses one that was changed before.
-            let map = unsafe { Mmap::map(&file)? };
-            let modified = file.metadata()?.modified().ok();
-            Ok(Self { path: path.into(), header: Header::parse(&map)?, file, map, modified })
-        };
-        open().map_err(|cause| Error::file(path, cause))
-    }
-
-    fn bytes(&self) -> Result<&[u8]> {
-        let now = self.file.metadata().map_err(|cause| Error::file(&self.path, cause))?;
-        let same = now.len() == self.map.len() as u64 && now.modified().ok() == self.modified;
-        same.then_some(&self.map[..]).ok_or_else(|| Error::file(&self.path, "it has changed since it was opened"))
-    }
-
-    pub(super) fn read(&self, stored: &Stored) -> Result<(Spec, HostBuffer)> {
-        let bytes = self.bytes()?;
-        let data = stored.read(|block| {
-            for (start, part) in stored.range().step_by(STRETCH).zip(block.chunks_mut(STRETCH)) {
-                part.copy_from_slice(&bytes[start..][..part.len()]);
-                // SAFETY: the pages of a read-only map of a file come back the same if they are read again.
-                #[cfg(unix)]
-                let _ =
-                    unsafe { self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, part.len()) };
-            }
-        });
-        data.map(|data| (stored.spec, data))
-    }
-
-    /// What is stored under a tensor's name, and its factor.
-    pub(super) fn parts(&self, name: &str) -> (Option<&Packing>, &Stored, Option<&Stored>) {
-        let Header { stored, packings, .. } = &self.header;
-        let factor = packings.get(name).filter(|packing| packing.scheme.has_factor());
-        (packings.get(name), &stored[name], factor.and_then(|_| stored.get(&factor_name(name))))
-    }
-
-    fn fetch(&self, name: &str) -> Result<[Option<(Spec, HostBuffer)>; 2]> {
-        let (_, stored, factor) = self.parts(name);
-        Ok([Some(self.read(stored)?), factor.map(|factor| self.read(factor)).transpose()?])
-    }
-
-    fn names(&self) -> impl Iterator<Item = &String> {
-        let owner = |name: &str| self.header.packings.get(name.strip_suffix(":scale")?);
-        self.header.stored.keys().filter(move |name| owner(name).is_none_or(|owner| !owner.scheme.has_factor()))
+        }
+        fields.serialize_field("scheme", &self.scheme)?;
+        fields.serialize_field("bytes", &self.bytes)?;
+        fields.end()
     }
 }
 
-/// The tensors of a safetensors or GGUF file, or of several shards, by their names as paths.
+/// The tensors of a weights file, or of several shards, by their names as paths.
+///
+/// The formats are safetensors and GGUF; and, with the cargo feature `python-formats`, which `cli` includes, the files
+/// of `torch.save`, `.npy` and `.npz`. No code in a pickle is ever run.
 ///
 /// Opening reads and checks only the headers. A query copies one tensor to the library's device, off the executor's
 /// threads; quantized ones stay packed. Nothing is cached, and a tensor does not need the file afterwards.
@@ -120,30 +81,36 @@ pub struct FileLibrary {
 }
 
 impl FileLibrary {
-    /// Opens a safetensors or GGUF file, the `.json` index of safetensors shards, or a model's folder.
+    /// Opens a weights file, any part of a split GGUF, the `.json` index of shards, or a model's folder.
     ///
     /// # Errors
     ///
-    /// Names the file, the tensor and the cause, if a header cannot be true or has a dtype that Consort lacks.
+    /// Names the file, the tensor and the cause, if a header cannot be true or a part is missing.
     pub fn open(path: impl AsRef<Path>, device: Device) -> Result<Self> {
         let path = path.as_ref();
-        if path.is_dir() {
-            return ModelFiles::folder(path).weights(device);
-        }
+        if path.is_dir() { ModelFiles::folder(path).weights(device) } else { Self::open_file(path, false, device) }
+    }
+
+    /// With `whole_model`, a numbered shard of any format brings its fellows.
+    pub(super) fn open_file(path: &Path, whole_model: bool, device: Device) -> Result<Self> {
         get_client(device)?;
-        let index = path.extension().is_some_and(|end| end == "json").then(|| source::read_index(path)).transpose()?;
-        let files: BTreeSet<PathBuf> = match &index {
-            Some(index) => index.values().map(|file| path.with_file_name(file)).collect(),
-            None => [path.into()].into(),
+        let index = index::is_index(path).then(|| index::read(path)).transpose()?;
+        let open_listed = |(file, name): (PathBuf, &String)| match file.symlink_metadata() {
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Err(index::missing_shard(path, name)),
+            _ => Shard::open(&file),
         };
-        let shards = files.iter().map(|file| Shard::open(file).map(Arc::new)).collect::<Result<Vec<_>>>()?;
+        let shards = match &index {
+            Some(index) => {
+                let files: BTreeMap<_, _> = index.values().map(|name| (path.with_file_name(name), name)).collect();
+                files.into_iter().map(open_listed).collect::<Result<_>>()?
+            }
+            None => parts::open(path, whole_model)?,
+        };
+        let shards: Vec<_> = shards.into_iter().map(Arc::new).collect();
         let mut homes = BTreeMap::new();
         for (shard, name) in shards.iter().flat_map(|shard| shard.names().map(move |name| (shard, name))) {
             if let Some(other) = homes.insert(name.clone(), shard.clone()) {
-                return Err(Error::file(
-                    &shard.path,
-                    format!("tensor {name:?}: it is in {} too", other.path.display()),
-                ));
+                return Err(Error::file(&shard.path, format!("tensor {name:?}: it is in {:?} too", other.path)));
             }
         }
         if let Some((name, file)) = index.iter().flatten().find(|(name, _)| !homes.contains_key(*name)) {
@@ -169,13 +136,15 @@ impl FileLibrary {
 
     /// What the file says of one tensor.
     pub fn info(&self, name: &str) -> Option<TensorInfo> {
-        let (packing, Stored { spec, .. }, factor) = self.homes.get(name)?.parts(name);
+        let (packing, Stored { spec, element, bytes, .. }, factor) = self.homes.get(name)?.parts(name);
         Some(TensorInfo {
             name: name.into(),
             shape: packing.map_or_else(|| spec.shape.to_vec(), |packing| packing.shape.clone()),
             dtype: packing.map_or(spec.dtype, |_| DType::F32),
             scheme: packing.map(|packing| packing.scheme),
-            bytes: spec.bytes() + factor.map_or(0, |factor| factor.spec.bytes()),
+            bytes: bytes + factor.map_or(0, |factor| factor.bytes),
+            foreign: (!matches!(element, ElementType::Own(_))).then(|| element.to_string()),
+            readable: !matches!(element, ElementType::Unreadable(_)),
         })
     }
 
@@ -207,7 +176,7 @@ impl FileLibrary {
     }
 
     /// A value of the metadata, as a type of your choice or as a `serde_json::Value`. Those of safetensors are strings,
-    /// which are read as JSON if another type is asked for.
+    /// which are read as JSON if another type is asked for. Those of `torch.save` are the plain data beside the tensors.
     ///
     /// # Errors
     ///

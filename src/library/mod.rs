@@ -4,7 +4,7 @@
 //! | --- | --- |
 //! | [`MemoryLibrary`] | Tensors that exist |
 //! | [`LazyLibrary`] | Builders, which run when they are first asked |
-//! | [`FileLibrary`] | Safetensors or GGUF, in a file, a folder or on the Hugging Face hub |
+//! | [`FileLibrary`] | Safetensors, GGUF, PyTorch or NumPy files, on disk or on the Hugging Face hub |
 //! | [`Collection`] | Other libraries |
 //!
 //! ```
@@ -18,21 +18,30 @@
 //! # Ok::<(), consort::Error>(())
 //! ```
 
+mod choice;
 mod collection;
 mod convert;
+mod element;
 pub(crate) mod file;
 mod gguf;
 mod header;
 #[cfg(feature = "hub")]
 mod hub;
+mod hub_name;
 pub mod idx;
+mod index;
 mod lazy;
 mod mapped;
 mod memory;
 mod packing;
+mod parts;
+#[cfg(feature = "python-formats")]
+mod python;
 mod query;
 pub mod safetensors;
+mod shard;
 mod source;
+mod stored;
 
 use std::pin::Pin;
 use std::sync::Arc;

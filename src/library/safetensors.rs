@@ -7,12 +7,15 @@ use std::fs;
 use std::path::Path;
 
 use safetensors::Dtype;
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::FileLibrary;
-use super::header::{Header, MAX_TENSORS, Metadatum, Stored, about};
+use super::element::ElementType;
+use super::header::{Header, MAX_TENSORS, Metadatum, about, in_tensor};
 pub(crate) use super::packing::TENSORS_KEY as QUANTIZED_KEY;
 use super::packing::{self, Packing, Packings, factor_name};
+use super::stored::Stored;
 use crate::actors::Pending;
 use crate::devices::HostBuffer;
 use crate::error::{Site, ensure, error};
@@ -38,7 +41,7 @@ const DTYPES: [(DType, Dtype); 8] = [
 ///
 /// # Errors
 ///
-/// Names the file and the cause, if it is missing, cut off or of another format, or has a dtype that Consort lacks.
+/// Names the file and the cause, if it is missing, cut off or of another format, or has a tensor that cannot be read.
 #[track_caller]
 pub fn load(path: impl AsRef<Path>, device: Device) -> Result<BTreeMap<String, Tensor>> {
     let (library, mut tensors) = (FileLibrary::open(path, device)?, BTreeMap::new());
@@ -76,24 +79,24 @@ pub(super) fn header(file: &[u8]) -> Result<Header> {
     let metadata = entries.remove(METADATA).map_or(Ok(None), |text| serde_json::from_str(text.get()));
     let mut metadata: HashMap<String, String> = metadata.map_err(|cause| invalid(&cause))?.unwrap_or_default();
     let mut header = Header { packings: packing::take_from(&mut metadata)?, ..Header::default() };
-    header.metadata.extend(metadata.into_iter().map(|(key, text)| (key, Metadatum::Text(text))));
+    header.metadata.extend(metadata.into_iter().map(|(key, text)| (key, Metadatum::Decoded(text.into()))));
 
     let stored = |entry: &RawValue| {
         let Listed { dtype, shape, data_offsets: [start, end] } =
             serde_json::from_str(entry.get()).map_err(|cause| error!(File, "{cause}"))?;
-        let known = DTYPES.iter().find(|(_, stored)| stored.to_string() == dtype).map(|(dtype, _)| *dtype);
-        let dtype = known.ok_or_else(|| error!(File, "dtype {} is not supported", dtype.escape_debug()))?;
-        let spec = Spec { dtype, shape: Dims::checked(&shape)? };
-        let fits = end.checked_sub(start) == Some(spec.bytes());
-        ensure!(fits, File, "{shape:?} in {dtype} takes {} bytes, not those from {start} to {end}", spec.bytes());
-        Ok(Stored { spec, start: start.saturating_add(8 + len) })
+        let element = ElementType::named(&dtype.to_lowercase());
+        let dims = Dims::checked(&shape)?;
+        let bytes = element.bytes(dims.elements()).unwrap_or(end.saturating_sub(start));
+        let fits = end.checked_sub(start) == Some(bytes);
+        ensure!(fits, File, "{shape:?} in {dtype:?} takes {bytes} bytes, not those from {start} to {end}");
+        Ok(Stored::dense(element, dims, start.saturating_add(8 + len), bytes))
     };
     for (name, entry) in entries {
         let stored = stored(entry).map_err(|cause| about(&name, &cause))?;
         header.stored.insert(name, stored);
     }
     header.check_extents(file)?;
-    let listed = 8 + len + header.stored.values().map(|stored| stored.spec.bytes()).sum::<usize>();
+    let listed = 8 + len + header.stored.values().map(|stored| stored.bytes).sum::<usize>();
     ensure!(listed == file.len(), File, "the file is padded: its header lists {listed} of its {} bytes", file.len());
     Ok(header)
 }
@@ -122,13 +125,15 @@ impl Contents {
 
 pub(crate) fn read(path: &Path) -> Result<Contents> {
     let file = fs::read(path).map_err(|cause| Error::file(path, cause))?;
-    let Header { stored, packings, metadata } = Header::parse(&file).map_err(|cause| Error::file(path, cause))?;
+    let Header { stored, packings, metadata, .. } =
+        Header::parse(&file, "").map_err(|cause| Error::file(path, cause))?;
     let tensors = stored.into_iter().map(|(name, stored)| {
-        Ok((name, (stored.spec, stored.read(|block| block.copy_from_slice(&file[stored.range()]))?)))
+        let data = stored.read(&file, drop).map_err(|cause| in_tensor(path, &name, &cause))?;
+        Ok((name, (stored.spec, data)))
     });
     let texts = metadata.into_iter().filter_map(|(key, value)| match value {
-        Metadatum::Text(text) => Some((key, text)),
-        Metadatum::Encoded(_) => None,
+        Metadatum::Decoded(Value::String(text)) => Some((key, text)),
+        _ => None,
     });
     let metadata = texts.chain(packing::to_metadata(&packings)).collect();
     Ok(Contents { tensors: tensors.collect::<Result<_>>()?, metadata })

@@ -1,19 +1,15 @@
 //! Finding a model's files.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::{BufReader, Read};
-use std::path::{Component, Path, PathBuf};
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-
-use super::FileLibrary;
-use crate::error::{ensure, error};
+use super::choice::{self, USUAL};
+use super::hub_name::HubName;
+use super::parts::PartName;
+use super::{FileLibrary, file, index};
+use crate::error::ensure;
 use crate::{Device, Error, Result};
-
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-const MAX_INDEX: u64 = 256 << 20;
 
 /// The files of a model: in a folder, or on the Hugging Face hub, from where each is fetched when it is first needed.
 #[derive(Clone, Debug)]
@@ -23,6 +19,15 @@ pub struct ModelFiles {
     named: Option<PathBuf>,
     #[cfg(feature = "hub")]
     repository: Option<super::hub::Repository>,
+}
+
+/// What looking for a file came to.
+pub(super) enum Lookup {
+    Found(PathBuf),
+    Absent,
+    /// The file is not in the cache, and the hub could not be asked, for this reason.
+    #[cfg_attr(not(feature = "hub"), expect(dead_code))]
+    Unknown(String),
 }
 
 impl ModelFiles {
@@ -36,32 +41,33 @@ impl ModelFiles {
     }
 
     /// `source` is a folder or a weights file. If there is none, it is a model on the hub, `owner/name`, or one of its
-    /// files, `owner/name/model.gguf`.
+    /// files, `owner/name/model.gguf`. `owner/name@revision` asks for a branch, a tag or a commit.
     ///
-    /// The hub needs the cargo feature `hub`, which `cli` includes. It heeds `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN` and
-    /// `HF_HUB_OFFLINE`, and shares its cache with Python's. A model that is in the cache stays at that revision.
+    /// The hub needs the cargo feature `hub`, which `cli` includes. It heeds the environment variables of Python's
+    /// client, such as `HF_HOME`, `HF_TOKEN` and `HF_HUB_OFFLINE`, and shares that client's cache. A model that is in
+    /// the cache stays at that revision.
     pub fn find(source: impl AsRef<Path>) -> Result<Self> {
         let path = source.as_ref();
+        file::check_link(path)?;
         match fs::metadata(path) {
             Ok(found) if found.is_dir() => Ok(Self::folder(path)),
             Ok(_) => Ok(Self { named: Some(path.into()), ..Self::folder(&path.with_file_name("")) }),
             Err(cause) => {
-                let (name, file) = path.to_str().and_then(hub_name).ok_or_else(|| Error::file(path, cause))?;
-                Self::on_hub(name, file)
+                Self::on_hub(&path.to_str().and_then(HubName::parse).ok_or_else(|| Error::file(path, cause))?)
             }
         }
     }
 
     #[cfg(feature = "hub")]
-    fn on_hub(name: &str, file: Option<&str>) -> Result<Self> {
-        let repository = super::hub::Repository::open(name, file.unwrap_or("config.json"))?;
-        let found = Self { folder: repository.folder.clone(), named: None, repository: Some(repository) };
-        Ok(Self { named: file.map(|file| found.file(file)).transpose()?, ..found })
+    fn on_hub(name: &HubName) -> Result<Self> {
+        let repository = super::hub::Repository::open(name)?;
+        let found = Self { folder: repository.snapshot(), named: None, repository: Some(repository) };
+        Ok(Self { named: name.file.map(|file| found.file(file)).transpose()?, ..found })
     }
 
     #[cfg(not(feature = "hub"))]
-    fn on_hub(name: &str, _: Option<&str>) -> Result<Self> {
-        Err(error!(File, "{name} is no file or folder, and the hub needs Consort's cargo feature `hub`"))
+    fn on_hub(name: &HubName) -> Result<Self> {
+        Err(crate::error::error!(File, "{name} is no file or folder, and the hub needs Consort's cargo feature `hub`"))
     }
 
     /// The folder that the files are in, or are fetched to.
@@ -69,91 +75,110 @@ impl ModelFiles {
         &self.folder
     }
 
-    /// The path of a file, such as `config.json`, if the model has it.
-    pub fn optional_file(&self, name: &str) -> Result<Option<PathBuf>> {
-        ensure!(is_inside(name), Invalid, "{name:?} is not the name of a file within a model");
+    fn look_up(&self, name: &str) -> Result<Lookup> {
+        ensure!(index::is_inside(name), Invalid, "{name:?} is not the name of a file within a model");
         let path = self.folder.join(name);
-        #[cfg(feature = "hub")]
-        if let Some(repository) = self.repository.as_ref().filter(|_| !path.exists()) {
-            repository.download(name)?;
+        if path.exists() {
+            return Ok(Lookup::Found(path));
         }
-        Ok(path.exists().then_some(path))
+        #[cfg(feature = "hub")]
+        if let Some(repository) = &self.repository {
+            return repository.fetch(name);
+        }
+        file::check_link(&path).map(|()| Lookup::Absent)
+    }
+
+    /// The path of a file, such as `config.json`, if the model has it. While the hub is out of reach, a cached model
+    /// has only the files that are in the cache, and a warning is logged for each other one.
+    pub fn optional_file(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self.look_up(name)? {
+            Lookup::Found(path) => return Ok(Some(path)),
+            Lookup::Absent => {}
+            Lookup::Unknown(reason) => {
+                tracing::warn!(target: "consort::fallback", "going on without {name:?}: {reason}")
+            }
+        }
+        Ok(None)
     }
 
     /// The path of a file that the model must have.
     pub fn file(&self, name: &str) -> Result<PathBuf> {
-        self.optional_file(name)?.ok_or_else(|| Error::file(&self.folder.join(name), "the model has no such file"))
+        self.required(name, || Error::file(&self.folder.join(name), "the model has no such file"))
     }
 
-    /// The file that was named; or else `model.safetensors`, its shards, or the folder's only weights file.
+    fn required(&self, name: &str, absent: impl FnOnce() -> Error) -> Result<PathBuf> {
+        match self.look_up(name)? {
+            Lookup::Found(path) => Ok(path),
+            Lookup::Absent => Err(absent()),
+            Lookup::Unknown(reason) => Err(Error::file(&self.folder, format!("{name:?}: {reason}"))),
+        }
+    }
+
+    /// The file that was named; or else `model.safetensors`, `pytorch_model.bin`, the shards of either, or the model's
+    /// only weights file.
     pub fn weights(&self, device: Device) -> Result<FileLibrary> {
-        let here = [WEIGHTS, INDEX].map(|name| self.folder.join(name)).into_iter().find(|path| path.exists());
-        let mut found = self.named.clone().or(here);
-        for name in [WEIGHTS, INDEX] {
-            found = found.map_or_else(|| self.optional_file(name), |found| Ok(Some(found)))?;
+        let path = self.named.clone().map_or_else(|| self.choose_weights(), Ok)?;
+        ensure!(!path.is_dir(), File, "{}: it is a folder, not weights", path.display());
+        let whole_model = self.named.is_none();
+        let name = path.strip_prefix(&self.folder).unwrap_or(&path);
+        // The hub's names have slashes on every platform.
+        let beside = |file: &str| name.with_file_name(file).to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/");
+        if index::is_index(&path) {
+            for shard in index::read(&path)?.values().collect::<BTreeSet<_>>() {
+                self.required(&beside(shard), || index::missing_shard(&path, shard))?;
+            }
+        } else if let Some(parts) = PartName::of(&path).filter(|_| whole_model || file::has_ending(&path, &["gguf"])) {
+            // Opening them names the first part that is not there.
+            for part in parts.all() {
+                if !matches!(self.look_up(&beside(&part))?, Lookup::Found(_)) {
+                    break;
+                }
+            }
         }
-        let found = found.map_or_else(|| self.only_weights(), Ok)?;
-        if found.extension().is_some_and(|end| end == "json") && found.with_file_name("") == self.folder.join("") {
-            read_index(&found)?
-                .values()
-                .collect::<BTreeSet<_>>()
-                .into_iter()
-                .try_for_each(|x| self.file(x).map(drop))?;
+        FileLibrary::open_file(&path, whole_model, device)
+    }
+
+    fn choose_weights(&self) -> Result<PathBuf> {
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let files = entries.filter(|entry| !entry.path().is_dir());
+        let names: BTreeSet<_> = files.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        #[cfg(feature = "hub")]
+        if let Some(repository) = &self.repository {
+            return self.choose_on_hub(repository, names);
         }
-        ensure!(!found.is_dir(), File, "{}: it is a folder, not weights", found.display());
-        FileLibrary::open(found, device)
+        self.choose_among(&names)
     }
 
-    fn only_weights(&self) -> Result<PathBuf> {
-        let files = fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
-        // macOS leaves a `._` twin beside each file on a foreign disk.
-        let names: BTreeSet<_> =
-            files.filter(|name| name.to_str().is_some_and(|name| is_weights(name) && !name.starts_with('.'))).collect();
-        match Vec::from_iter(names)[..] {
-            [ref only] => Ok(self.folder.join(only)),
-            [] => Err(Error::file(&self.folder, format!("the model has no {WEIGHTS}, and no index of shards"))),
-            ref names => Err(Error::file(&self.folder, format!("it has several weights files; name one of {names:?}"))),
+    #[cfg(feature = "hub")]
+    fn choose_on_hub(&self, repository: &super::hub::Repository, cached: BTreeSet<String>) -> Result<PathBuf> {
+        if let Some(name) = USUAL.iter().find(|name| cached.contains(**name)) {
+            return self.file(name);
+        }
+        for name in USUAL {
+            match self.look_up(name)? {
+                Lookup::Found(path) => return Ok(path),
+                Lookup::Absent => {}
+                Lookup::Unknown(reason) if choice::candidates(&cached).is_empty() => {
+                    return Err(Error::file(&self.folder, format!("{name:?}: {reason}")));
+                }
+                Lookup::Unknown(_) => break,
+            }
+        }
+        match choice::candidates(&cached)[..] {
+            [only] if choice::is_native(only) => self.file(only),
+            _ => self.choose_among(&repository.file_names().unwrap_or(cached)),
         }
     }
-}
 
-fn is_weights(name: &str) -> bool {
-    name.ends_with(".safetensors") || name.ends_with(".gguf")
-}
-
-fn is_inside(name: &str) -> bool {
-    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
-}
-
-/// The repository and the file, unless the text looks like a mistyped path, which should not go to the network.
-fn hub_name(text: &str) -> Option<(&str, Option<&str>)> {
-    let plain = |part: &str| {
-        !part.is_empty()
-            && !part.starts_with('.')
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    let is_file = is_weights(text) || text.ends_with(".json");
-    match text.match_indices('/').nth(1) {
-        _ if !text.split('/').all(plain) => None,
-        Some((end, _)) if is_file && !Path::new(&text[..end]).exists() => Some((&text[..end], Some(&text[end + 1..]))),
-        None if !is_file => Some((text, None)),
-        _ => None,
-    }
-}
-
-/// The shard that each tensor is in.
-pub(super) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
-    #[derive(serde::Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-
-    let file = File::open(path).map_err(|cause| Error::file(path, cause))?;
-    let text = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(file.take(MAX_INDEX)));
-    let refuse = |cause| Error::file(path, format!("not an index of safetensors shards, of up to 256 MiB: {cause}"));
-    let Index { weight_map } = serde_json::from_reader(text).map_err(refuse)?;
-    match weight_map.iter().find(|(_, file)| !is_inside(file)) {
-        Some((name, file)) => Err(error!(File, "{}: tensor {name:?}: {file:?} is outside the folder", path.display())),
-        None => Ok(weight_map),
+    fn choose_among(&self, names: &BTreeSet<String>) -> Result<PathBuf> {
+        let refusal = match &choice::candidates(names)[..] {
+            [only] => return self.file(only),
+            [] => format!("the model has no {}, no index of shards and no other weights file", USUAL[0]),
+            several => {
+                several.iter().try_for_each(|name| file::check_link(&self.folder.join(name)))?;
+                format!("it has several weights files; name one of {several:?}")
+            }
+        };
+        Err(Error::file(&self.folder, refusal))
     }
 }

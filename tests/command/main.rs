@@ -2,6 +2,8 @@
 
 mod checkpoints;
 mod devices;
+mod formats;
+mod hub;
 #[path = "../support/devices.rs"]
 mod listed;
 #[cfg(feature = "mpi")]

@@ -1,15 +1,13 @@
 //! `consort tensors` and `consort convert`.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 
 use consort::library::safetensors;
 use consort::{DType, Device, Tensor};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{command, consort};
+use crate::consort;
 
 const FORMATS: &[u8] = include_bytes!("../fixtures/formats.gguf");
 
@@ -21,14 +19,14 @@ fn folder() -> TempDir {
 
 /// Both of its streams.
 #[track_caller]
-fn run(folder: &TempDir, arguments: &str, succeeds: bool) -> String {
+pub(crate) fn run(folder: &TempDir, arguments: &str, succeeds: bool) -> String {
     let output = consort(folder.path(), arguments);
     let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert!(output.status.success() == succeeds && !text.contains("panicked"), "{text}");
     text
 }
 
-fn described(folder: &TempDir, arguments: &str) -> Value {
+pub(crate) fn described(folder: &TempDir, arguments: &str) -> Value {
     run(folder, &format!("tensors --json {arguments}"), true).parse().unwrap()
 }
 
@@ -88,30 +86,4 @@ fn a_conversion_that_fails_leaves_every_file_as_it_was() {
         (fs::read(folder.path().join("out")).unwrap(), fs::read_dir(&folder).unwrap().count()),
         (b"precious".into(), 3)
     );
-}
-
-#[test]
-fn a_model_on_the_hub_is_fetched_once_and_a_cut_download_is_not_kept() {
-    let (home, server) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let endpoint = format!("http://{}", server.local_addr().unwrap());
-    let hub = std::thread::spawn(move || {
-        let answer = |(stream, sent): (std::io::Result<std::net::TcpStream>, usize)| {
-            let mut stream = stream.unwrap();
-            let head: Vec<_> =
-                BufReader::new(&stream).lines().map(Result::unwrap).take_while(|x| !x.is_empty()).collect();
-            let (commit, len) = ("a".repeat(40), FORMATS.len());
-            write!(stream, "HTTP/1.1 200 OK\r\nx-repo-commit: {commit}\r\ncontent-length: {len}\r\n\r\n").unwrap();
-            stream.write_all(&FORMATS[..sent]).map(|()| head[0].clone()).unwrap()
-        };
-        [0, 100, FORMATS.len()].into_iter().zip(server.incoming()).map(|(a, b)| answer((b, a))).collect::<Vec<_>>()
-    });
-    let list = || {
-        let mut command = command();
-        command.env_clear().env("HF_HOME", home.path()).env("HF_ENDPOINT", &endpoint).current_dir(&home);
-        command.args(["tensors", "owner/model/small.gguf"]).output().unwrap()
-    };
-    assert!(String::from_utf8(list().stderr).unwrap().contains("did not give small.gguf of owner/model"));
-    assert!(list().status.success());
-    assert_eq!(hub.join().unwrap()[2], format!("GET /owner/model/resolve/{}/small.gguf HTTP/1.1", "a".repeat(40)));
-    assert!(String::from_utf8(list().stdout).unwrap().contains("17 tensors"));
 }

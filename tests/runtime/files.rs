@@ -66,13 +66,13 @@ fn saving_follows_a_link_and_replaces_only_regular_files() {
 #[test]
 fn a_foreign_weights_file_is_named_for_what_it_is() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let header = br#"{"w":{"dtype":"F64","shape":[1],"data_offsets":[0,8]}}"#;
-    let doubles = [&(header.len() as u64).to_le_bytes()[..], header, &[0; 8]].concat();
+    let header = br#"{"w":{"dtype":"C64","shape":[1],"data_offsets":[0,8]}}"#;
+    let complex = [&(header.len() as u64).to_le_bytes()[..], header, &[0; 8]].concat();
     let cases: [(&[u8], _); 4] = [
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"PK\x03\x04 and so on", "torch.save"),
         (b"<!DOCTYPE html>", "not a valid safetensors file"),
-        (&doubles, "\"w\": dtype F64"),
+        (&complex, "\"w\": its type, \"c64\""),
     ];
     for (bytes, cause) in cases {
         fs::write(&file, bytes).unwrap();

@@ -1,5 +1,8 @@
 //! Weight files: GGUF, shards, quantized safetensors, and those that lie.
 
+#[cfg(feature = "python-formats")]
+mod python;
+
 use std::collections::BTreeMap;
 use std::fs;
 
@@ -70,8 +73,8 @@ fn a_gguf_file_that_lies_is_refused_without_being_believed() {
     assert_refused(&gguf(&[], &[1], 0, 4), &["\"w\"", "not aligned"]);
     assert_refused(&gguf(&[], &[33], 8, 0), &["\"w\"", "block size of 32"]);
     assert_refused(&gguf(&[], &[], 8, 0), &["\"w\"", "block size of 32"]);
-    assert_refused(&gguf(&[], &[256], 10, 0), &["\"w\"", "Q2_K"]);
-    assert_refused(&gguf(&[], &[1], 999, 0), &["\"w\"", "dtype 999"]);
+    assert_refused(&gguf(&[], &[512], 16, 0), &["\"w\"", "cut off"]);
+    assert_refused(&gguf(&[], &[32], 16, 0), &["\"w\"", "block size of 256"]);
     assert_refused(&gguf(&[("k", words(&[9, 0, 1 << 21, 0]))], &[1], 0, 0), &["\"k\"", "cut off"]);
     assert_refused(&gguf(&[("k", words(&[9, 0, 0, 1]))], &[1], 0, 0), &["\"k\"", "limit"]);
     assert_refused(&gguf(&[("k", words(&[&[9][..], &[9, 1, 0].repeat(99)].concat()))], &[1], 0, 0), &["nested"]);
@@ -85,7 +88,7 @@ fn a_safetensors_file_that_lies_is_refused_without_being_believed() {
     assert_refused(&safetensors_file(&one("F32", &[1 << 40], 8), 8), &["\"w\"", "takes 4398046511104 bytes"]);
     assert_refused(&safetensors_file(&one("F32", &[1 << 40], 1 << 42), 8), &["\"w\"", "cut off"]);
     assert_refused(&safetensors_file(&one("F32", &[1 << 40; 2], 8), 8), &["\"w\"", "too many elements"]);
-    assert_refused(&safetensors_file(&one("F7", &[2], 8), 8), &["\"w\"", "dtype F7"]);
+    assert_refused(&safetensors_file(&one("F64", &[2], 8), 8), &["\"w\"", "takes 16 bytes"]);
     assert_refused(b"version https://git-lfs.github.com/spec/v1\r\n", &["Git LFS pointer"]);
     let quantized = |version: &str, listed: Value| {
         let mut header = one("U8", &[1, 34], 34);

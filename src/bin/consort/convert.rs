@@ -1,5 +1,6 @@
 //! `consort convert`.
 
+use std::collections::BTreeMap;
 use std::io::{Write, stderr, stdout};
 use std::path::PathBuf;
 
@@ -14,7 +15,7 @@ use crate::train::Interrupted;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// A safetensors or GGUF file, an index of shards, a model's folder, or a name on the Hugging Face hub.
+    /// A safetensors, GGUF, PyTorch or NumPy file, an index of shards, a folder, or a name on the Hugging Face hub.
     source: PathBuf,
     /// The file to write.
     #[arg(value_name = "OUT.safetensors")]
@@ -35,8 +36,22 @@ fn writable(text: &str) -> consort::Result<Scheme> {
     text.parse().and_then(|scheme: Scheme| scheme.check_writable().map(|()| scheme))
 }
 
+/// Says what became of the tensors whose types Consort lacks, since they could not stay as they were.
+fn report_foreign(source: &FileLibrary, written: &FileLibrary) -> Outcome {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for (old, new) in source.tensors().zip(written.tensors()) {
+        if let Some(foreign) = old.foreign {
+            *counts.entry((foreign, new.scheme.map_or(new.dtype.to_string(), String::from))).or_default() += 1;
+        }
+    }
+    for ((old, new), count) in counts {
+        writeln!(stderr(), "wrote {old} as {new}, in {count} {}", if count == 1 { "tensor" } else { "tensors" })?;
+    }
+    Ok(())
+}
+
 pub(crate) fn run(options: &Options) -> Outcome {
-    let out = options.out.display();
+    let out = printable(&options.out.to_string_lossy());
     if options.out.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf") || end.eq_ignore_ascii_case("json")) {
         return Err(format!("{out}: only safetensors can be written; name the file accordingly").into());
     }
@@ -64,6 +79,7 @@ pub(crate) fn run(options: &Options) -> Outcome {
     })?;
     misfits.iter().try_for_each(|misfit| writeln!(stderr(), "{misfit}"))?;
     let written = FileLibrary::open(&options.out, Device::default())?;
+    report_foreign(&source, &written)?;
     let [before, after] = [&source, &written].map(|library| size(library.tensors().map(|info| info.bytes).sum()));
     let mut worst = (0.0, String::new());
     for TensorInfo { name, .. } in

@@ -15,7 +15,7 @@ const SHOWN: usize = 100;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// A safetensors or GGUF file, an index of shards, a model's folder, or a name on the Hugging Face hub.
+    /// A safetensors, GGUF, PyTorch or NumPy file, an index of shards, a folder, or a name on the Hugging Face hub.
     source: PathBuf,
     /// Show this tensor's values, in place of the list.
     name: Option<String>,
@@ -37,13 +37,34 @@ pub(crate) fn size(bytes: usize) -> String {
     ByteSize(bytes as u64).to_string()
 }
 
+/// Whether a character could steer the terminal or hide text: a control, a format character such as those that reverse
+/// the direction of writing, or an unusual space.
+fn is_unprintable(c: char) -> bool {
+    // Rust escapes those, and quotes. It escapes a combining mark only at the start of a string, hence the space.
+    !matches!(c, ' '..='~') && String::from_iter([' ', c]).escape_debug().count() > 2
+}
+
+fn escape(text: &str, spell: impl Fn(char) -> String) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_unprintable(c) { escaped += &spell(c) } else { escaped.push(c) }
+    }
+    escaped
+}
+
 /// A file's text must not steer the terminal.
 pub(crate) fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() }).collect()
+    escape(text, |c| c.escape_debug().to_string())
+}
+
+/// As [`printable`], with JSON's own escapes, so that the value stays the same.
+fn printable_json(value: &Value) -> String {
+    escape(&value.to_string(), |c| c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect())
 }
 
 fn columns(info: &TensorInfo) -> [String; 4] {
-    let encoding = info.scheme.map_or(info.dtype.to_string(), String::from);
+    let own = || info.scheme.map_or(info.dtype.to_string(), String::from);
+    let encoding = info.foreign.as_deref().map_or_else(own, printable);
     [printable(&info.name), encoding, format!("{:?}", info.shape), size(info.bytes)]
 }
 
@@ -53,7 +74,7 @@ fn list(library: &FileLibrary, json: bool) -> Outcome<String> {
         metadata.insert(key.into(), library.metadata(key)?.unwrap_or_default());
     }
     if json {
-        return Ok(json!({"metadata": metadata, "tensors": tensors}).to_string());
+        return Ok(printable_json(&json!({"metadata": metadata, "tensors": tensors})));
     }
     let brief = |value: &Value| match (value.as_array(), value.to_string()) {
         (_, text) if text.chars().count() <= SHOWN => text,
@@ -75,7 +96,8 @@ fn show(library: &FileLibrary, name: &str, json: bool) -> Outcome<String> {
         let alike: Vec<_> = library.tensors().map(|info| info.name).filter(|own| own.contains(name)).take(4).collect();
         let hint =
             if alike.is_empty() { "leave the name out to list them".into() } else { format!("it has {alike:?}") };
-        return Err(format!("{}: it has no tensor {name:?}; {hint}", library.path().display()).into());
+        let path = printable(&library.path().to_string_lossy());
+        return Err(format!("{path}: it has no tensor {name:?}; {hint}").into());
     };
     let tensor = library.tensor(name)?;
     let floats = tensor.dequantize().cast(DType::F32);
@@ -86,7 +108,7 @@ fn show(library: &FileLibrary, name: &str, json: bool) -> Outcome<String> {
         } else {
             tensor.cast(DType::I64).to_vec::<i64>()?.into()
         };
-        return Ok(all.to_string());
+        return Ok(printable_json(&all));
     }
     let mut text = columns(&info).join("  ");
     if tensor.numel() > 0 {

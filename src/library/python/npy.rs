@@ -1,0 +1,115 @@
+//! NumPy's `.npy`, which is a header in Python's syntax and then the elements, and `.npz`, which is a zip of those.
+
+use std::io::Read;
+
+use py_literal::Value;
+
+use super::archive::Members;
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::library::element::ElementType;
+use crate::library::header::{Header, about};
+use crate::library::stored::{Extent, Stored};
+use crate::ops::{Dims, Layout};
+
+const MAGIC: &[u8] = b"\x93NUMPY";
+/// NumPy's own limit.
+const MAX_HEADER: usize = 10_000;
+/// The most of a header that is parsed, without its padding and any fields. The largest shape needs half of that.
+const MAX_LITERAL: usize = 512;
+/// The type of arrays whose data is a pickle.
+const OBJECT: &str = "object";
+
+pub(super) fn single(file: &[u8], name: &str) -> Result<Header> {
+    let stored = array(file, Extent::plain(0, file.len()))?;
+    let is_pickle = stored.element.to_string() == OBJECT;
+    ensure!(!is_pickle, File, "its dtype is `object`: it is a pickle of Python objects, which is never run");
+    let mut header = Header::default();
+    header.add(name, stored).map(|()| header)
+}
+
+pub(super) fn archive(file: &[u8], members: &Members) -> Result<Header> {
+    let mut header = Header::default();
+    // macOS adds a folder of twins to the archives that it makes.
+    for (member, extent) in members.iter().filter(|(member, _)| !member.starts_with("__MACOSX/")) {
+        let name = member.strip_suffix(".npy").ok_or_else(|| {
+            error!(File, "its archive has no data.pkl, as `torch.save` writes, and {member:?} is not a NumPy array")
+        })?;
+        header.add(name, array(file, extent.clone()).map_err(|cause| about(name, &cause))?)?;
+    }
+    Ok(header)
+}
+
+fn array(file: &[u8], extent: Extent) -> Result<Stored> {
+    let (text, offset) = header_text(extent.reader(file))?;
+    let (descr, is_fortran, sizes) =
+        fields(&text).ok_or_else(|| error!(File, "its NumPy header is invalid: {:?}", text.trim_end()))?;
+    let shape = Dims::checked(&sizes)?;
+    let element = element_type(&descr);
+    let present = extent.len() - offset;
+    let bytes = element.bytes(shape.elements()).unwrap_or(present);
+    ensure!(bytes <= present, File, "the file is cut off: {sizes:?} in {element} takes {bytes} bytes, not {present}");
+    ensure!(bytes == present, File, "the file goes on after the {bytes} bytes of {sizes:?} in {element}");
+    let reversed = |dims: Dims| dims.iter().rev().copied().collect::<Dims>();
+    let strides = (is_fortran && bytes > 0).then(|| reversed(Layout::dense(reversed(shape)).strides));
+    let big_endian = descr.starts_with('>');
+    Ok(Stored { big_endian, extent, offset, strides, ..Stored::dense(element, shape, 0, bytes) })
+}
+
+/// The header, and where the elements start.
+fn header_text(mut source: impl Read) -> Result<(String, usize)> {
+    let mut read = |len: usize| {
+        let mut bytes = vec![0; len];
+        let cut = |cause| error!(File, "the file is cut off or damaged within its header: {cause}");
+        source.read_exact(&mut bytes).map(|()| bytes).map_err(cut)
+    };
+    ensure!(read(MAGIC.len())? == MAGIC, File, "it is not a NumPy array");
+    let version = read(2)?[0];
+    ensure!((1..=3).contains(&version), File, "it is .npy of version {version}; only 1 to 3 are read");
+    let width = if version == 1 { 2 } else { 4 };
+    let len = read(width)?.iter().rev().fold(0, |len, &byte| len << 8 | usize::from(byte));
+    ensure!(len <= MAX_HEADER, File, "its header of {len} bytes is larger than the limit of {MAX_HEADER}");
+    Ok((String::from_utf8_lossy(&read(len)?).into_owned(), MAGIC.len() + 2 + width + len))
+}
+
+/// The type's description, whether the order is Fortran's, and the shape.
+fn fields(text: &str) -> Option<(String, bool, Vec<usize>)> {
+    // The parser's time doubles with each level of nesting. Only the fields of a record nest, and they are not needed.
+    let without_fields = match text.split_once('[') {
+        Some((before, rest)) => format!("{before}[]{}", rest.rsplit_once(']')?.1),
+        None => text.into(),
+    };
+    // Python 2 wrote an `L` after each size.
+    let literal = without_fields.trim().replace('L', "");
+    if literal.len() > MAX_LITERAL || literal.matches(['{', '(', '[']).count() > 3 {
+        return None;
+    }
+    let value: Value = literal.parse().ok()?;
+    let entries = value.as_dict()?;
+    let field = |key: &str| entries.iter().find(|(own, _)| own.as_string().is_some_and(|own| own == key));
+    let descr = match &field("descr")?.1 {
+        Value::List(_) => "|V".into(),
+        other => other.as_string()?.clone(),
+    };
+    let sizes = field("shape")?.1.as_tuple()?.iter().map(|size| size.as_integer()?.try_into().ok());
+    Some((descr, field("fortran_order")?.1.as_boolean()?, sizes.collect::<Option<_>>()?))
+}
+
+/// The type for a description such as `<f4`: a byte order, a letter for the kind, and a size in bytes.
+fn element_type(descr: &str) -> ElementType {
+    let mut rest = descr.trim_start_matches(['<', '>', '|', '=']).chars();
+    let kind = rest.next();
+    let bits = rest.as_str().parse::<u16>().ok().map(|bytes| u32::from(bytes) * 8);
+    let unreadable = |name: &str| ElementType::Unreadable(name.into());
+    match (kind, bits) {
+        (Some('b'), Some(8)) => ElementType::named("bool"),
+        (Some(kind @ ('f' | 'i' | 'u' | 'c')), Some(bits)) => ElementType::named(&format!("{kind}{bits}")),
+        (Some('O'), _) => unreadable(OBJECT),
+        (Some('U'), _) => unreadable("str"),
+        (Some('S'), _) => unreadable("bytes"),
+        (Some('V'), _) => unreadable("record"),
+        (Some('M'), _) => unreadable("datetime64"),
+        (Some('m'), _) => unreadable("timedelta64"),
+        _ => unreadable(descr),
+    }
+}
