@@ -75,6 +75,19 @@ impl ModelFiles {
         &self.folder
     }
 
+    /// As [`look_up`](Self::look_up), but takes the cache's word that a file is absent. A file that is needed is asked
+    /// for again, since that word may come from a proxy's mistake.
+    fn look_up_optional(&self, name: &str) -> Result<Lookup> {
+        #[cfg(feature = "hub")]
+        if index::is_inside(name)
+            && !self.folder.join(name).exists()
+            && self.repository.as_ref().is_some_and(|repository| repository.lacks(name))
+        {
+            return Ok(Lookup::Absent);
+        }
+        self.look_up(name)
+    }
+
     fn look_up(&self, name: &str) -> Result<Lookup> {
         ensure!(index::is_inside(name), Invalid, "{name:?} is not the name of a file within a model");
         let path = self.folder.join(name);
@@ -91,7 +104,7 @@ impl ModelFiles {
     /// The path of a file, such as `config.json`, if the model has it. While the hub is out of reach, a cached model
     /// has only the files that are in the cache, and a warning is logged for each other one.
     pub fn optional_file(&self, name: &str) -> Result<Option<PathBuf>> {
-        match self.look_up(name)? {
+        match self.look_up_optional(name)? {
             Lookup::Found(path) => return Ok(Some(path)),
             Lookup::Absent => {}
             Lookup::Unknown(reason) => {
@@ -154,8 +167,12 @@ impl ModelFiles {
         if let Some(name) = USUAL.iter().find(|name| cached.contains(**name)) {
             return self.file(name);
         }
+        let only_cached = match choice::candidates(&cached)[..] {
+            [only] if choice::is_native(only) => Some(only),
+            _ => None,
+        };
         for name in USUAL {
-            match self.look_up(name)? {
+            match if only_cached.is_some() { self.look_up_optional(name) } else { self.look_up(name) }? {
                 Lookup::Found(path) => return Ok(path),
                 Lookup::Absent => {}
                 Lookup::Unknown(reason) if choice::candidates(&cached).is_empty() => {
@@ -164,9 +181,9 @@ impl ModelFiles {
                 Lookup::Unknown(_) => break,
             }
         }
-        match choice::candidates(&cached)[..] {
-            [only] if choice::is_native(only) => self.file(only),
-            _ => self.choose_among(&repository.file_names().unwrap_or(cached)),
+        match only_cached {
+            Some(only) => self.file(only),
+            None => self.choose_among(&repository.file_names().unwrap_or(cached)),
         }
     }
 

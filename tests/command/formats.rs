@@ -13,7 +13,7 @@ use crate::weights::{described, run};
 
 /// A file that scripts/make_python_files.py wrote.
 pub(crate) fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/python").join(name)
+    Path::new("tests/fixtures/python").join(name)
 }
 
 fn holding<B: AsRef<[u8]>>(files: impl IntoIterator<Item = (impl AsRef<Path>, B)>) -> TempDir {

@@ -80,6 +80,15 @@ fn a_foreign_weights_file_is_named_for_what_it_is() {
     }
 }
 
+#[cfg(not(feature = "python-formats"))]
+#[test]
+fn without_its_feature_a_file_of_python_names_the_feature() {
+    for name in ["checkpoint.pt", "checkpoint-legacy.bin", "fortran.npy", "arrays.npz"] {
+        let refusal = safetensors::load(format!("tests/fixtures/python/{name}"), CPU).unwrap_err();
+        assert_mentions(refusal, &[name, "`python-formats`"]);
+    }
+}
+
 #[test]
 fn idx_data_is_read_whole_or_refused() {
     let good = [0, 0, 8, 2, 0, 0, 0, 2, 0, 0, 0, 3, 1, 2, 3, 4, 5, 6];

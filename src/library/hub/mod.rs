@@ -105,19 +105,22 @@ impl Repository {
         Some(listing(&self.model, &self.commit)?.siblings.into_iter().map(|file| file.rfilename).collect())
     }
 
+    /// Whether the cache has a note that the model lacks a file.
+    pub(super) fn lacks(&self, file: &str) -> bool {
+        self.cache.is_absent(&self.commit, file)
+    }
+
     /// Fetches a file that is not in the snapshot, if the model has it.
     pub(super) fn fetch(&self, file: &str) -> Result<Lookup> {
         match self.try_fetch(file) {
             Ok(lookup) => Ok(lookup),
+            Err(Failure::Unreachable(_)) if self.lacks(file) => Ok(Lookup::Absent),
             Err(Failure::Unreachable(cause)) if self.snapshot().is_dir() => Ok(Lookup::Unknown(cause)),
             Err(cause) => Err(error!(File, "the hub did not give {} of {}: {cause}", file.escape_debug(), self.model)),
         }
     }
 
     fn try_fetch(&self, file: &str) -> Outcome<Lookup> {
-        if self.cache.is_absent(&self.commit, file) {
-            return Ok(Lookup::Absent);
-        }
         let url = file_address(&self.model, &self.commit, file)?;
         let answers = ask("HEAD", &url)?;
         if answers.last.status() == 404 {

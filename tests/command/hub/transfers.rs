@@ -84,6 +84,9 @@ fn only_the_hubs_own_404_is_remembered() {
     let user = User::of(&hub(&MODEL, faithful));
     fails(&mut user.tensors("owner/name/absent.gguf"), "no such file");
     assert!(user.cached(".no_exist").join(COMMIT).join("absent.gguf").is_file());
+    // Another client may have believed a bare 404.
+    write(&user.cached(".no_exist").join(COMMIT).join("model.safetensors"), "");
+    succeeds(&mut user.list());
 }
 
 #[test]

@@ -19,7 +19,7 @@ const CHECKPOINTS: [&str; 4] =
     ["checkpoint.pt", "checkpoint-protocol5.ckpt", "checkpoint-legacy.bin", "checkpoint-deflated.pth"];
 
 fn path(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/python").join(name)
+    Path::new("tests/fixtures/python").join(name)
 }
 
 fn fixture(name: &str) -> FileLibrary {
