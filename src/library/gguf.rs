@@ -32,27 +32,22 @@ const ARRAY: u32 = 9;
 const PLAIN_TYPES: [(u32, &str); 8] =
     [(0, "f32"), (1, "f16"), (24, "i8"), (25, "i16"), (26, "i32"), (27, "i64"), (28, "f64"), (30, "bf16")];
 
-/// Types of blocks, with the values and the bytes in a block, for listing those that [`Gguf::with_id`] does not know.
-const BLOCK_TYPES: [(u32, &str, usize, usize); 21] = [
+/// The types of blocks that are listed but not read, with the values and the bytes in a block.
+const BLOCK_TYPES: [(u32, &str, usize, usize); 16] = [
     (9, "q8_1", 32, 40),
-    (10, "q2_k", 256, 84),
-    (11, "q3_k", 256, 110),
     (15, "q8_k", 256, 292),
     (16, "iq2_xxs", 256, 66),
     (17, "iq2_xs", 256, 74),
     (18, "iq3_xxs", 256, 98),
     (19, "iq1_s", 256, 50),
-    (20, "iq4_nl", 32, 18),
     (21, "iq3_s", 256, 110),
     (22, "iq2_s", 256, 82),
-    (23, "iq4_xs", 256, 136),
     (29, "iq1_m", 256, 56),
     (31, "q4_0_4_4", 32, 18),
     (32, "q4_0_4_8", 32, 18),
     (33, "q4_0_8_8", 32, 18),
     (34, "tq1_0", 256, 54),
     (35, "tq2_0", 256, 66),
-    (39, "mxfp4", 32, 17),
     (40, "nvfp4", 64, 36),
     (41, "q1_0", 128, 18),
 ];

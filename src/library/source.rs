@@ -96,7 +96,11 @@ impl ModelFiles {
         }
         #[cfg(feature = "hub")]
         if let Some(repository) = &self.repository {
-            return repository.fetch(name);
+            let lookup = repository.fetch(name)?;
+            if matches!(lookup, Lookup::Found(_)) {
+                return Ok(lookup);
+            }
+            return file::check_link(&path).map(|()| lookup);
         }
         file::check_link(&path).map(|()| Lookup::Absent)
     }
@@ -172,7 +176,8 @@ impl ModelFiles {
             _ => None,
         };
         for name in USUAL {
-            match if only_cached.is_some() { self.look_up_optional(name) } else { self.look_up(name) }? {
+            let lookup = if only_cached.is_some() { self.look_up_optional(name)? } else { self.look_up(name)? };
+            match lookup {
                 Lookup::Found(path) => return Ok(path),
                 Lookup::Absent => {}
                 Lookup::Unknown(reason) if choice::candidates(&cached).is_empty() => {

@@ -114,6 +114,8 @@ fn a_blob_is_shared_between_commits_and_fetched_again_if_it_was_deleted() {
     succeeds(&mut user.list());
     assert!(!hub.requests().iter().any(Request::is_get));
     fs::remove_file(blob).unwrap();
+    #[cfg(unix)]
+    fails(user.list().env("HF_HUB_OFFLINE", "1"), "model.safetensors: it is a broken link");
     succeeds(&mut user.list());
 }
 
