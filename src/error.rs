@@ -11,6 +11,9 @@ use std::sync::{Arc, OnceLock};
 
 use crate::Device;
 
+/// An error's text has the shapes of no more operands than this.
+const SHOWN_SHAPES: usize = 6;
+
 /// A value, or a Consort [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -89,6 +92,7 @@ impl Site {
     }
 }
 
+#[derive(Clone)]
 struct Context {
     site: Site,
     shapes: Vec<Vec<usize>>,
@@ -102,11 +106,12 @@ struct Inner {
     context: OnceLock<Context>,
     backtrace: Backtrace,
     unreported: AtomicBool,
+    has_warned: AtomicBool,
 }
 
 /// A failure, with the operation, shapes, device and line that it came from.
 ///
-/// `Display` gives one line. `Debug` adds the backtrace, if `RUST_BACKTRACE` is set.
+/// `Display` gives one line, with control characters escaped. `Debug` adds the backtrace, if `RUST_BACKTRACE` is set.
 ///
 /// ```
 /// use consort::{Device, ErrorKind, Tensor};
@@ -127,11 +132,12 @@ impl Error {
     fn traced(kind: ErrorKind, message: String, shortage: Option<Shortage>, backtrace: Backtrace) -> Self {
         Self(Arc::new(Inner {
             kind,
-            message,
+            message: escaped(message),
             shortage,
             context: OnceLock::new(),
             backtrace,
             unreported: AtomicBool::new(false),
+            has_warned: AtomicBool::new(false),
         }))
     }
 
@@ -181,6 +187,14 @@ impl Error {
         )
     }
 
+    /// The same error, with something more to say about its cause.
+    pub(crate) fn with_note(self, note: impl fmt::Display) -> Self {
+        let noted = Self::new(self.kind(), format!("{}; {note}", self.message()));
+        self.0.context.get().inspect(|&context| _ = noted.0.context.set(context.clone()));
+        self.report();
+        noted
+    }
+
     /// A new error for one that a user's closure has returned. That may have been returned before, or come from
     /// elsewhere, so it says nothing about this device.
     pub(crate) fn adopted(self) -> Self {
@@ -201,6 +215,14 @@ impl Error {
 
     pub(crate) fn is_unreported(&self) -> bool {
         self.0.unreported.load(Ordering::Relaxed)
+    }
+
+    /// Shows the error once, if nobody has seen it, for a caller that is about to go on as if there were none.
+    #[cold]
+    pub(crate) fn warn_if_unseen(&self, circumstance: &str) {
+        if self.is_unreported() && !self.0.has_warned.swap(true, Ordering::Relaxed) {
+            crate::warning::warn(&format!("{circumstance}: {self}"));
+        }
     }
 
     /// Notes that the error is being handed to the user.
@@ -224,14 +246,37 @@ impl Error {
     }
 }
 
+/// Messages quote paths and names from files. Those must not move a terminal's cursor, or reorder or hide what it shows.
+fn escaped(message: String) -> String {
+    let is_unsafe = |c: char| match c {
+        '\n' | '\t' => false,
+        '\u{61c}'
+        | '\u{200b}'
+        | '\u{200e}'
+        | '\u{200f}'
+        | '\u{2028}'..='\u{202e}'
+        | '\u{2060}'..='\u{206f}'
+        | '\u{feff}' => true,
+        _ => c.is_control(),
+    };
+    if !message.contains(is_unsafe) {
+        return message;
+    }
+    message.chars().map(|c| if is_unsafe(c) { c.escape_debug().to_string() } else { c.into() }).collect()
+}
+
 impl fmt::Display for Inner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(Context { site, shapes, device }) = self.context.get() else {
             return f.write_str(&self.message);
         };
         write!(f, "{}{}: {} (", site.operation, if site.backward { " backward" } else { "" }, self.message)?;
-        for (i, shape) in shapes.iter().enumerate() {
-            write!(f, "{shape:?}{}", if i + 1 < shapes.len() { ", " } else { " " })?;
+        let shown = &shapes[..shapes.len().min(SHOWN_SHAPES)];
+        for (i, shape) in shown.iter().enumerate() {
+            write!(f, "{shape:?}{}", if i + 1 < shown.len() { ", " } else { " " })?;
+        }
+        if shapes.len() > shown.len() {
+            write!(f, "and {} more ", shapes.len() - shown.len())?;
         }
         write!(f, "on {device}, at {})", site.location)
     }

@@ -34,8 +34,10 @@ mod ops;
 pub mod profile;
 mod quant;
 mod scheduler;
+mod scoped;
 mod tensor;
 pub mod train;
+mod warning;
 
 pub use actors::{
     Activity, Client, Generator, Job, JobHandle, Memory, Priority, Status, get_client, get_client_async, reopen,

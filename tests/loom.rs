@@ -28,6 +28,15 @@ mod primitives {
         condvar.wait(guard).unwrap()
     }
 
+    /// No model runs for long enough to reach the limit.
+    pub(crate) fn wait_for<'a, T>(
+        condvar: &Condvar,
+        guard: MutexGuard<'a, T>,
+        _: std::time::Duration,
+    ) -> MutexGuard<'a, T> {
+        wait(condvar, guard)
+    }
+
     pub(crate) fn ignore_panic(foreign: impl FnOnce()) {
         foreign();
     }

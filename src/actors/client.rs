@@ -5,7 +5,7 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
-use super::answer::Answer;
+use super::answer::{Answer, Respondent};
 use super::control::Control;
 use super::gauges::Memory;
 use super::generator::Generator;
@@ -19,7 +19,7 @@ use super::priority::Priority;
 use super::status::Status;
 use super::trace::TraceContext;
 use super::unreported::{self, Caller};
-use super::{context, reply};
+use super::{context, fork, reply};
 use crate::devices::{self, HostBuffer, Payload};
 use crate::error::{Site, ensure, error};
 use crate::ops::{Instruction, Operand, Slot, Spec, Target};
@@ -109,8 +109,8 @@ impl Client {
         Status::of(self.0)
     }
 
-    /// Limits the bytes in live tensors, or lifts the limit. An operation that would pass it fails, with a
-    /// [`Shortage`](crate::Shortage), and the device goes on. It overrides `CONSORT_MEMORY_BUDGET`.
+    /// Limits the bytes in live tensors and in the CPU's working memory, or lifts the limit. An operation that would pass
+    /// it fails, with a [`Shortage`](crate::Shortage), and the device goes on. It overrides `CONSORT_MEMORY_BUDGET`.
     pub fn set_memory_budget(&self, bytes: impl Into<Option<usize>>) {
         self.0.set_budget(bytes.into().unwrap_or(usize::MAX));
     }
@@ -129,9 +129,9 @@ impl Client {
         self.0.set_look_ahead(on);
     }
 
-    /// Has the actor give back the memory that it keeps for reuse, as an application may when it falls idle.
+    /// Has the actor give back the memory that it keeps for reuse now. It does so unasked after some seconds without work.
     pub fn trim(&self) {
-        self.0.mailbox.notify(Control::Trim);
+        self.0.notify(Control::Trim);
     }
 
     pub(super) fn barrier(&self, site: Site) -> Pending<Memory> {
@@ -234,6 +234,7 @@ impl Client {
     /// Takes the mailbox's lock, once it has room at this priority.
     #[inline(always)]
     fn enter(&self, priority: Priority) -> Result<Guard> {
+        fork::check()?;
         self.0.mailbox.enter(priority as usize, 1).map_or_else(|| self.enter_crowded(priority), Ok)
     }
 
@@ -279,7 +280,9 @@ impl Client {
 
     #[inline]
     pub(crate) fn free(&self, slot: Slot) {
-        self.0.mailbox.free(slot);
+        if !fork::is_child() {
+            self.0.mailbox.free(slot);
+        }
     }
 
     /// The slot's error, if the actor has got far enough to know of one.

@@ -38,10 +38,22 @@ struct Thread {
 impl Drop for Thread {
     fn drop(&mut self) {
         let unseen = self.owner.close();
-        // Subscribers' own thread-locals may be gone by now, and a panic here would abort the process.
+        // Dropping them logs them. Subscribers' thread-locals may be gone by now, and a panic here would abort the process.
         if !unseen.is_empty() {
-            let _ = std::thread::Builder::new().spawn(|| drop(unseen)).map(std::thread::JoinHandle::join);
+            drop_on_another_thread(unseen, MAY_JOIN_AT_THREAD_EXIT);
         }
+    }
+}
+
+/// Joining gets the errors logged even if the process is about to end. But Windows runs the destructors of thread-locals
+/// under its loader lock, which a new thread needs in order to start.
+const MAY_JOIN_AT_THREAD_EXIT: bool = !cfg!(windows);
+
+fn drop_on_another_thread(value: impl Send + 'static, joins: bool) {
+    if let Ok(thread) = std::thread::Builder::new().spawn(|| drop(value))
+        && joins
+    {
+        let _ = thread.join();
     }
 }
 
@@ -152,4 +164,30 @@ pub(crate) fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 /// For a future that blocking code may drive. An async job needs no such help: it drops its future.
 pub(super) async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     unless_ended(with_scope(|scope| scope.blocking.then(|| scope.job.clone())).flatten(), work).await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{Receiver, Sender, channel};
+    use std::time::Duration;
+
+    use super::*;
+
+    /// Its drop waits for a lock that the ending thread holds, and tells whether it got it.
+    struct NeedsLock(Receiver<()>, Sender<bool>);
+
+    impl Drop for NeedsLock {
+        fn drop(&mut self) {
+            self.1.send(self.0.recv_timeout(Duration::from_secs(60)).is_ok()).unwrap();
+        }
+    }
+
+    #[test]
+    fn where_joining_is_forbidden_an_ending_thread_does_not_wait_for_its_errors_to_be_logged() {
+        let (unlock, lock) = channel();
+        let (report, outcome) = channel();
+        drop_on_another_thread(NeedsLock(lock, report), false);
+        let _ = unlock.send(());
+        assert!(outcome.recv().unwrap());
+    }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::control::Control;
+use super::fork;
 use super::handle::ActorHandle;
 
 /// How long the hook waits for operations that are running.
@@ -38,7 +39,7 @@ pub(super) fn has_begun() -> bool {
 }
 
 extern "C" fn stop_actors() {
-    if BEGUN.swap(true, Ordering::AcqRel) {
+    if fork::is_child() || BEGUN.swap(true, Ordering::AcqRel) {
         return;
     }
     let actors = ACTORS.lock().clone();

@@ -16,7 +16,7 @@ use crate::error::Site;
 pub struct Memory {
     /// In tensors that a handle or a queued operation still needs.
     pub live_bytes: usize,
-    /// The live bytes, and memory that is kept for reuse. CPU actors share one such cache.
+    /// The live bytes, and the memory that the device has used and keeps for reuse.
     pub reserved_bytes: usize,
     /// The most that has been live at once.
     pub peak_bytes: usize,

@@ -50,7 +50,8 @@ impl Generator {
         Self::mix(key, counter)
     }
 
-    fn mix(key: u64, counter: u64) -> u64 {
+    /// A key that is unrelated to `key`, and to those for other counters.
+    pub(crate) fn mix(key: u64, counter: u64) -> u64 {
         let [[low], [high], ..] = philox::blocks(key, counter, 0);
         u64::from(high) << 32 | u64::from(low)
     }

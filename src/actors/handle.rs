@@ -17,7 +17,7 @@ use super::mailbox::Mailbox;
 use super::message::{Message, Origin, Task};
 use super::primitives::ignore_panic;
 use super::priority::Priority;
-use super::unreported;
+use super::{fork, unreported};
 use crate::ops::Slot;
 use crate::{Device, Error, ErrorKind, devices};
 
@@ -111,6 +111,9 @@ impl ActorHandle {
 
     /// The slot's error, if the actor has got far enough to know of one.
     pub(super) fn failure(&self, slot: Slot) -> Option<Error> {
+        if let Err(error) = fork::check() {
+            return Some(error);
+        }
         let failure = self.failed.lock().get(&slot).cloned();
         failure.or_else(|| self.life.loss().map(|_| self.life.loss_error()))
     }
@@ -178,6 +181,8 @@ impl Respondent for ActorHandle {
     }
 
     fn notify(&self, control: Control) {
-        self.mailbox.notify(control);
+        if !fork::is_child() {
+            self.mailbox.notify(control);
+        }
     }
 }

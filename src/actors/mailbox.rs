@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
-use super::primitives::{AtomicU8, Condvar, Mutex, MutexGuard, Ordering, spin, wait};
+use super::primitives::{AtomicU8, Condvar, Mutex, MutexGuard, Ordering, spin, wait, wait_for};
 use super::reply::{self, Receiver, Sender};
 
 /// One for each priority, the lowest first.
@@ -287,6 +287,11 @@ impl<M, N> Mailbox<M, N> {
 
     /// Parks until there is mail. If there is none yet, it first calls `dry`.
     pub(super) fn wait(&self, dry: impl FnOnce()) {
+        self.wait_at_most(None, dry);
+    }
+
+    /// As [`wait`](Self::wait), for no longer than the limit. Returns whether there is mail.
+    pub(super) fn wait_at_most(&self, limit: Option<Duration>, dry: impl FnOnce()) -> bool {
         let signal = || self.signal.load(Ordering::Relaxed);
         if signal() == 0 {
             dry();
@@ -295,11 +300,15 @@ impl<M, N> Mailbox<M, N> {
         if signal() == 0 {
             let mut queue = self.queue.lock();
             while queue.signalled == 0 {
-                queue = wait(&self.work, queue);
+                match limit {
+                    Some(limit) => return wait_for(&self.work, queue, limit).signalled != 0,
+                    None => queue = wait(&self.work, queue),
+                }
             }
         } else if signal() & PRESSING == 0 {
             spin(LINGER, || signal() & PRESSING != 0);
         }
+        true
     }
 
     /// Notes what the actor has taken but not run, which still counts against the limits.

@@ -6,6 +6,8 @@
 //! The modules are listed from the bottom up: each imports only those above it.
 
 // What needs no actor.
+pub(crate) mod fork;
+
 mod primitives;
 
 pub(crate) mod reply;

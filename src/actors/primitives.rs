@@ -3,6 +3,7 @@
 use std::cell::Cell;
 pub(super) use std::sync::Arc;
 pub(super) use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::time::Duration;
 
 pub(super) use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -12,6 +13,11 @@ use crate::error::{catch_panic, ensure};
 
 pub(super) fn wait<'a, T>(condvar: &Condvar, mut guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
     condvar.wait(&mut guard);
+    guard
+}
+
+pub(super) fn wait_for<'a, T>(condvar: &Condvar, mut guard: MutexGuard<'a, T>, limit: Duration) -> MutexGuard<'a, T> {
+    condvar.wait_for(&mut guard, limit);
     guard
 }
 
@@ -31,8 +37,9 @@ pub(super) fn catch_engine_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<
     catch_panic("the engine", work)
 }
 
-/// Refuses to wait on an actor's thread, where it could be for that same actor.
+/// Refuses to wait on an actor's thread, where it could be for that same actor, or in a process that has no actors.
 pub(crate) fn may_block() -> Result<()> {
+    super::fork::check()?;
     ensure!(!IS_ACTOR.get(), Blocking, "cannot wait for a device on an actor's thread; wait on another thread");
     Ok(())
 }

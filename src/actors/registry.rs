@@ -15,7 +15,7 @@ use super::limits::Limits;
 use super::primitives::{IS_ACTOR, ignore_panic, may_block};
 use super::status::Status;
 use super::trace::TraceContext;
-use super::{actor, context, exit, unreported};
+use super::{actor, context, exit, fork, unreported};
 use crate::devices::{self, Engine, EngineOwner, faults};
 use crate::error::{Site, error};
 use crate::{DType, Device, Error, ErrorKind, Result};
@@ -93,6 +93,7 @@ async fn started(actor: &'static ActorHandle) -> Result<Client> {
 /// The device's actor, or a new one if there is none or it is `spent`. Looking for hardware is slow the first time,
 /// so then only a `patient` caller does it here.
 fn find(device: Device, spent: fn(&ActorHandle) -> bool, patient: bool) -> Result<&'static ActorHandle> {
+    fork::check()?;
     let old = REGISTRY.read().actors.get(&device).copied();
     if let Some(actor) = old.filter(|actor| !spent(actor)) {
         return Ok(actor);
@@ -101,6 +102,7 @@ fn find(device: Device, spent: fn(&ActorHandle) -> bool, patient: bool) -> Resul
     if patient || old.is_some() {
         devices::require(device)?;
     }
+    fork::watch();
     let limits = old.map_or_else(|| Limits::from_environment(device), |old| Ok(old.limits()))?;
 
     let mut registry = REGISTRY.write();

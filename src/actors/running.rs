@@ -11,6 +11,7 @@ use futures_timer::Delay;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::answer::Respondent;
 use super::control::Control;
 use super::handle::ActorHandle;
 use super::primitives::ignore_panic;
@@ -94,7 +95,7 @@ impl RunningJob {
     /// Has the actors drop what the job has queued so far, unless something else depends on it.
     pub(super) fn cancel_queued(&self) {
         let has_ended = self.check().is_err();
-        self.reached().iter().for_each(|actor| actor.mailbox.notify(Control::Cancel { owner: self.owner, has_ended }));
+        self.reached().iter().for_each(|actor| actor.notify(Control::Cancel { owner: self.owner, has_ended }));
     }
 
     /// Only the first end counts.
@@ -129,7 +130,7 @@ impl Drop for RunningJob {
         let holds_back =
             |actor: &&&ActorHandle| actor.life.opened().is_none_or(|opened| opened.capabilities.compiles_kernels);
         for actor in self.reached.get_mut().iter().filter(holds_back) {
-            actor.mailbox.notify(Control::Finished(self.owner));
+            actor.notify(Control::Finished(self.owner));
         }
         ignore_panic(|| drop(self.owner.close()));
     }

@@ -2,9 +2,9 @@
 //!
 //! A stuck thread cannot be stopped. Instead its device is declared gone, which ends every wait for it.
 
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use crossbeam_channel::{RecvTimeoutError, Sender};
 use futures_lite::future::or;
 use futures_timer::Delay;
 
@@ -33,7 +33,7 @@ impl Watchdog {
     /// A device has stalled if a message at `priority` takes over `limit`, not counting waits for other devices.
     pub(crate) fn start(clients: Vec<Client>, limit: Duration, priority: Priority) -> Result<Self> {
         ensure!(limit >= Duration::from_millis(1), Invalid, "the stall limit must be at least 1 ms, not {limit:?}");
-        let (stop, stopped) = crossbeam_channel::bounded(0);
+        let (stop, stopped) = mpsc::channel();
         let thread = std::thread::Builder::new().name("watchdog".into()).spawn(move || {
             let mut pings: Vec<Option<(Pending<Memory>, u32)>> = clients.iter().map(|_| None).collect();
             while stopped.recv_timeout(limit / TICKS) == Err(RecvTimeoutError::Timeout) {

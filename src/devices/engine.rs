@@ -108,6 +108,11 @@ pub(crate) trait Engine {
 
     /// Gives back such memory, until no more than `keep` bytes are left if it can.
     fn trim(&self, _keep: usize) {}
+
+    /// Gives back all that it can, at a user's request: also memory that it shares with other devices.
+    fn trim_all(&self) {
+        self.trim(0);
+    }
 }
 
 /// It may be called on a thread of the driver's, so it must be quick, and must not use the device.

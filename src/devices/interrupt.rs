@@ -8,12 +8,16 @@ use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::ScratchBudget;
 use crate::error::error;
 use crate::{Error, Result};
 
 pub(crate) trait Interrupter {
     /// Runs whatever is more urgent. Returns false if the operation is to stop, and from then on.
     fn give_way(&mut self) -> bool;
+
+    /// What the device's budget leaves for the operation's working memory, if it has one.
+    fn scratch_budget(&self) -> Option<ScratchBudget>;
 
     /// How much work, in [`Cost::total`](crate::ops::cost::Cost::total)'s unit, a GPU should be given in one launch.
     #[cfg_attr(not(any(feature = "wgpu", feature = "cuda")), allow(dead_code, reason = "only GPU engines ask"))]

@@ -19,6 +19,7 @@ mod host;
 pub(crate) mod interrupt;
 #[cfg(any(feature = "cuda", feature = "tch"))]
 mod nvidia;
+mod scratch;
 mod series;
 mod settings;
 #[cfg(feature = "fault-injection")]
@@ -40,6 +41,7 @@ pub use discovery::{DeviceInfo, LibraryReport, devices};
 use engine::Notice;
 pub(crate) use engine::{Capabilities, Deferred, Engine, Input, OnDevice, Output, Payload};
 pub(crate) use host::{Block, HostBuffer};
+pub(crate) use scratch::ScratchBudget;
 pub use settings::GpuSettings;
 #[cfg(feature = "fault-injection")]
 pub(crate) use simulated::{SimulatedGpu, Simulation};

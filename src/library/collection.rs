@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use futures_util::future::join_all;
+use futures_lite::future::zip;
 
 use super::{Answer, Query, TensorLibrary};
 
@@ -29,13 +29,25 @@ impl TensorLibrary for Collection {
     fn query<'a>(&'a self, query: &'a Query) -> Answer<'a> {
         Box::pin(async {
             query.check()?;
-            let answers = join_all(self.0.iter().map(|member| member.query(query))).await;
-            answers.into_iter().try_fold(None, |first, answer| Ok(first.or(answer?)))
+            ask(&self.0, query).await
         })
     }
 
     fn paths(&self) -> Vec<String> {
         self.0.iter().flat_map(|member| member.paths()).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+}
+
+/// Asks both halves at once.
+fn ask<'a>(members: &'a [Box<dyn TensorLibrary>], query: &'a Query) -> Answer<'a> {
+    match members {
+        [] => Box::pin(async { Ok(None) }),
+        [only] => only.query(query),
+        _ => Box::pin(async move {
+            let (earlier, later) = members.split_at(members.len() / 2);
+            let (earlier, later) = zip(ask(earlier, query), ask(later, query)).await;
+            Ok(earlier?.or(later?))
+        }),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Linear maps, convolutions, embeddings and dropout.
 
 use super::{Mode, Param};
+use crate::ops::Distribution;
 use crate::tensor::operation;
 use crate::{ConvOptions, DType, Device, Pair, Tensor, module};
 
@@ -13,7 +14,8 @@ pub(super) fn initial(constructor: &'static str, make: impl FnOnce() -> Tensor) 
 /// A parameter drawn uniformly from `-bound` to `bound`.
 #[track_caller]
 pub(super) fn uniform(constructor: &'static str, shape: &[usize], bound: f64, device: Device) -> Param {
-    Param::new(initial(constructor, || Tensor::rand(shape, device) * (2.0 * bound) - bound))
+    let spread = move |unit: Tensor| unit * (2.0 * bound) - bound;
+    Param::new(initial(constructor, || Tensor::drawn_lazily(Distribution::Uniform, shape, device, spread)))
 }
 
 /// An `f32` vector with one value everywhere.
@@ -140,7 +142,8 @@ impl Embedding {
     /// A table of standard normal values.
     #[track_caller]
     pub fn new(count: usize, width: usize, device: Device) -> Self {
-        Self { weight: Param::new(initial("Embedding::new", || Tensor::randn([count, width], device))) }
+        let table = || Tensor::drawn_lazily(Distribution::Normal, &[count, width], device, |table| table);
+        Self { weight: Param::new(initial("Embedding::new", table)) }
     }
 
     /// From integer ids `[..]` to `[.., width]`.

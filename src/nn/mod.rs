@@ -4,6 +4,7 @@
 //! fields, which makes it a [`Module`]: something that can be trained, moved, saved and loaded.
 
 mod attention;
+mod kv_cache;
 mod layers;
 mod lora;
 mod module;
@@ -11,9 +12,11 @@ mod norms;
 mod parts;
 mod quantize;
 mod state;
+mod unlisted;
 mod weights;
 
-pub use attention::{KvCache, MultiHeadAttention};
+pub use attention::MultiHeadAttention;
+pub use kv_cache::KvCache;
 pub use layers::{Conv1d, Conv2d, Dropout, Embedding, Linear};
 pub use lora::Lora;
 pub use module::Module;
@@ -21,4 +24,5 @@ pub use norms::{BatchNorm2d, LayerNorm, RmsNorm};
 pub use parts::{Parts, PartsMut};
 pub use quantize::{QuantizationReport, QuantizedLayer};
 pub use state::{Buffer, Mode, Param, ParamId};
+pub(crate) use unlisted::audited_clone;
 pub use weights::{LoadOptions, LoadReport, Misfit};

@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
-use super::{Buffer, LoadOptions, LoadReport, Param, ParamId, Parts, PartsMut, QuantizationReport, quantize, weights};
+use super::{
+    Buffer, LoadOptions, LoadReport, Param, ParamId, Parts, PartsMut, QuantizationReport, audited_clone, quantize,
+    weights,
+};
 use crate::error::{Site, ensure};
 use crate::library::{TensorLibrary, safetensors};
 use crate::{DType, Device, Error, Result, Scheme, Tensor};
@@ -94,7 +97,7 @@ pub trait Module {
         Self: Clone,
     {
         let site = Site::here("to_device");
-        let moved = |value: &Tensor| value.within_call(site, || Ok(value.to(device)));
+        let moved = |value: &Tensor| value.within_call(site, || value.converted_lazily(value.dtype(), device));
         changed(self, |value| Param::leaf(&moved(value), value.is_tracked()), moved)
     }
 
@@ -109,7 +112,8 @@ pub trait Module {
         let cast = |value: &Tensor| {
             value.within_call(site, || {
                 ensure!(dtype.is_float(), DType, "weights can be cast only to floats, not to {dtype}");
-                Ok(if value.dtype().is_float() && value.scheme().is_none() { value.cast(dtype) } else { value.clone() })
+                let is_cast = value.dtype().is_float() && value.scheme().is_none();
+                if is_cast { value.converted_lazily(dtype, value.device()) } else { Ok(value.clone()) }
             })
         };
         changed(self, |value| Param::leaf(&cast(value), value.is_tracked()), cast)
@@ -143,7 +147,8 @@ pub trait Module {
     }
 
     /// Sets every parameter and buffer from the tensor of its name, converted to its dtype and device. One name is
-    /// enough for a tied parameter. A quantized tensor stays so, and freezes its parameter.
+    /// enough for a tied parameter, and batch norm's `num_batches_tracked` may be missing. A quantized tensor stays so,
+    /// and freezes its parameter.
     ///
     /// # Errors
     ///
@@ -153,6 +158,9 @@ pub trait Module {
     }
 
     /// As [`load_state_dict`](Self::load_state_dict), from any library, of which it reads only what it needs. It blocks.
+    ///
+    /// A new layer makes its random weights only if they are used, so loading into it needs memory for the model and
+    /// one more tensor. Weights that exist are kept until all the new ones are there.
     ///
     /// ```no_run
     /// use consort::library::FileLibrary;
@@ -232,7 +240,7 @@ fn in_file(path: &Path, error: &Error) -> Error {
 /// Maps every parameter and buffer. Tied parameters are mapped once, and so stay tied.
 fn change(module: &mut (impl Module + ?Sized), param: impl Fn(&Tensor) -> Tensor, buffer: impl Fn(&Tensor) -> Tensor) {
     let (parts, mut done) = (PartsMut::of(module), HashMap::new());
-    for (_, Param { id, value }) in parts.params {
+    for (_, Param { id, value, .. }) in parts.params {
         let (old, new) = done.entry(*id).or_insert_with(|| (value.clone(), param(value)));
         *value = if old.is(value) && old.is_tracked() == value.is_tracked() { new.clone() } else { param(value) };
     }
@@ -240,7 +248,8 @@ fn change(module: &mut (impl Module + ?Sized), param: impl Fn(&Tensor) -> Tensor
 }
 
 fn changed<M: Module + Clone>(module: &M, param: impl Fn(&Tensor) -> Tensor, buffer: impl Fn(&Tensor) -> Tensor) -> M {
-    let mut copy = module.clone();
+    let (mut copy, unlisted) = audited_clone(module);
+    unlisted.inspect(|unlisted| unlisted.warn());
     change(&mut copy, param, buffer);
     copy
 }

@@ -2,11 +2,14 @@
 
 use std::fmt;
 use std::ops::{self, Deref};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::panic::Location;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
+use super::unlisted;
 use crate::error::ensure;
+use crate::tensor::Role;
 use crate::{Operand, Result, Tensor};
 
 /// The identity of a parameter, which lasts across updates, devices and clones.
@@ -24,18 +27,27 @@ impl ParamId {
 ///
 /// A clone has the same identity. In another model it is a copy that goes its own way; in the same model it is a
 /// *tie*, which is updated, moved and loaded as one with the original.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Param {
     pub(super) id: ParamId,
     /// Dense, and a leaf unless it is frozen; or else quantized.
     pub(crate) value: Tensor,
+    /// Where it was made.
+    pub(super) origin: &'static Location<'static>,
+}
+
+impl Clone for Param {
+    fn clone(&self) -> Self {
+        unlisted::note_param(self);
+        Self { value: self.value.clone(), ..*self }
+    }
 }
 
 impl Param {
     /// A new parameter, trainable if it holds floats that are not quantized.
     #[track_caller]
     pub fn new(value: Tensor) -> Self {
-        Self { id: ParamId::fresh(), value: Self::leaf(&value, true) }
+        Self { id: ParamId::fresh(), value: Self::leaf(&value, true), origin: Location::caller() }
     }
 
     #[track_caller]
@@ -44,7 +56,7 @@ impl Param {
             return value.clone();
         }
         let value = value.detach().contiguous();
-        if trainable && value.dtype().is_float() { value.requires_grad() } else { value }
+        if trainable && value.dtype().is_float() { value.as_leaf(Role::UntrainedParam) } else { value }
     }
 
     /// `new` in the place of `old`: on its device, and in its dtype or scheme unless `new` is quantized.
@@ -125,36 +137,57 @@ impl fmt::Display for Param {
 /// State that is saved and moved with a module but not trained, such as running statistics. `forward(&self)` may
 /// update it. A clone is independent.
 #[derive(Debug)]
-pub struct Buffer(Mutex<Tensor>);
+pub struct Buffer {
+    value: Mutex<Tensor>,
+    /// It has been set since a trainer last looked.
+    is_edited: AtomicBool,
+}
 
 impl Buffer {
     /// A buffer with these values.
     pub fn new(value: Tensor) -> Self {
-        Self(Mutex::new(value.detach()))
+        Self { value: Mutex::new(value.detach()), is_edited: AtomicBool::new(false) }
     }
 
     /// The current values.
     pub fn get(&self) -> Tensor {
-        self.0.lock().clone()
+        self.value.lock().clone()
     }
 
-    /// Replaces the values. They are not tracked.
+    /// Replaces the values. They are not tracked. Set on one replica of a trainer, they reach the others too.
     pub fn set(&self, value: &Tensor) {
-        let _old = std::mem::replace(&mut *self.0.lock(), value.detach());
+        let _old = std::mem::replace(&mut *self.value.lock(), value.detach());
+        self.is_edited.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether it has been set since the last call.
+    pub(crate) fn take_edit(&self) -> bool {
+        self.is_edited.swap(false, Ordering::Relaxed)
     }
 }
 
 impl Clone for Buffer {
     fn clone(&self) -> Self {
+        unlisted::note_buffer();
         Self::new(self.get())
     }
 }
 
 /// Whether a layer is training, as it is at first, or evaluating. [`Module::train`](super::Module::train) and
 /// [`Module::eval`](super::Module::eval) set every field of this type.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mode {
     pub(super) evaluating: bool,
+}
+
+#[allow(clippy::non_canonical_clone_impl, reason = "it only counts the clone")]
+impl Clone for Mode {
+    fn clone(&self) -> Self {
+        if self.is_training() {
+            unlisted::note_training_mode();
+        }
+        *self
+    }
 }
 
 impl Mode {

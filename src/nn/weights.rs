@@ -1,15 +1,17 @@
 //! Loading named tensors into a module, all or nothing.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
 
-use super::{Param, PartsMut};
+use super::{Param, ParamId, PartsMut};
 use crate::error::{ensure, error};
 use crate::library::TensorLibrary;
 use crate::{Result, Tensor};
 
 /// A report's text names no more tensors than this for each kind of mismatch.
 const LISTED: usize = 4;
+/// Many files of batch norm's weights lack it, and PyTorch loads them.
+const OPTIONAL_BUFFER: &str = "num_batches_tracked";
 
 type Rename<'a> = Box<dyn Fn(String) -> Option<String> + 'a>;
 type Transform<'a> = Box<dyn Fn(&str, Tensor) -> Tensor + 'a>;
@@ -108,7 +110,8 @@ impl fmt::Display for LoadReport {
 }
 
 pub(super) fn load_from(parts: PartsMut, library: &dyn TensorLibrary, options: &LoadOptions) -> Result<LoadReport> {
-    let (own, listed) = (parts.names(), BTreeSet::from_iter(library.paths()));
+    let own = parts.names();
+    let listed = BTreeSet::from_iter(library.paths());
     let (mut paths, mut unused) = (BTreeMap::new(), Vec::new());
     for path in &listed {
         match options.renames.iter().try_fold(path.clone(), |name, rename| rename(name)) {
@@ -119,78 +122,83 @@ pub(super) fn load_from(parts: PartsMut, library: &dyn TensorLibrary, options: &
             renamed => paths.extend(renamed.map(|name| (name, path))),
         }
     }
-    let mut tensors = BTreeMap::new();
-    for name in own {
+    let fetch = |name: &String| {
         // A library need not list all that it has.
         let Some(path) = paths.get(name).copied().or(Some(name).filter(|name| !listed.contains(*name))) else {
-            continue;
+            return Ok(None);
         };
         let transformed = |tensor| options.transforms.iter().fold(tensor, |tensor, transform| transform(name, tensor));
-        tensors
-            .extend(library.query_blocking(&path.as_str().into())?.map(|tensor| (name.clone(), transformed(tensor))));
-    }
-    load(parts, &tensors, unused, options)
+        Ok(library.query_blocking(&path.as_str().into())?.map(transformed))
+    };
+    load(parts, fetch, unused, options)
 }
 
 pub(super) fn load_exactly(parts: PartsMut, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
     let own = parts.names();
     let unused = tensors.keys().filter(|name| !own.contains(name)).cloned().collect();
-    load(parts, tensors, unused, &LoadOptions::default().exact()).map(drop)
+    load(parts, |name| Ok(tensors.get(name).cloned()), unused, &LoadOptions::default().exact()).map(drop)
 }
 
+/// Each tensor is converted before the next is fetched, so that only one is held in both forms.
 fn load(
     parts: PartsMut,
-    tensors: &BTreeMap<String, Tensor>,
+    fetch: impl Fn(&String) -> Result<Option<Tensor>>,
     unused: Vec<String>,
     options: &LoadOptions,
 ) -> Result<LoadReport> {
-    let mut sources = HashMap::new();
+    let mut report = LoadReport { unused, ..LoadReport::default() };
+    let mut params = HashMap::<ParamId, (&String, Tensor)>::new();
+    let mut absent = Vec::new();
+    let mut given = HashSet::new();
     for (name, param) in &parts.params {
-        if let Some(source) = tensors.get(name) {
-            let (first, earlier) = *sources.entry(param.id).or_insert((name, source));
-            let differ = !earlier.is(source)
-                && earlier.shape() == source.shape()
-                && earlier.ne(source.to(earlier.device())).any_all().item()?;
-            ensure!(!differ, Invalid, "{first} and {name} are tied in the model, but have different weights");
-        }
+        let Some(source) = fetch(name)? else {
+            absent.push((name, param.id));
+            continue;
+        };
+        given.insert(param.id);
+        let Some(value) = fitted(name, param, source, &mut report)? else { continue };
+        let (first, earlier) = params.entry(param.id).or_insert_with(|| (name, value.clone()));
+        let differ = !earlier.is(&value) && earlier.ne(value.to(earlier.device())).any_all().item()?;
+        ensure!(!differ, Invalid, "{first} and {name} are tied in the model, but have different weights");
     }
-    let params = parts.params.iter().map(|(name, param)| {
-        (name, param.value.clone(), tensors.get(name).or(sources.get(&param.id).map(|(_, source)| *source)))
-    });
-    let wanted = params.chain(parts.buffers.iter().map(|(name, buffer)| (name, buffer.get(), tensors.get(name))));
+    report.missing.extend(absent.into_iter().filter(|(_, id)| !given.contains(id)).map(|(name, _)| name.clone()));
 
-    let (mut report, mut fitting) = (LoadReport { unused, ..LoadReport::default() }, Vec::new());
-    for (number, (name, old, source)) in wanted.enumerate() {
-        source.map(Tensor::check).transpose()?;
-        match source {
+    let mut buffers = Vec::new();
+    for (name, buffer) in &parts.buffers {
+        match fetch(name)? {
+            Some(source) => buffers.extend(fitted(name, &buffer.get(), source, &mut report)?.map(|new| (buffer, new))),
+            None if name.rsplit('.').next() == Some(OPTIONAL_BUFFER) => {}
             None => report.missing.push(name.clone()),
-            Some(new) if new.shape() != old.shape() => {
-                report
-                    .misshapen
-                    .push(Misfit { name: name.clone(), reason: format!("{:?}, not {:?}", new.shape(), old.shape()) });
-            }
-            Some(new) if new.dtype().is_float() != old.dtype().is_float() => {
-                report
-                    .misshapen
-                    .push(Misfit { name: name.clone(), reason: format!("{}, not {}", new.dtype(), old.dtype()) });
-            }
-            Some(new) => fitting.push((number, old, new)),
         }
     }
-    let whole = (options.partial && !fitting.is_empty()) || (report.missing.is_empty() && report.misshapen.is_empty());
+    let any_fits = !params.is_empty() || !buffers.is_empty();
+    let whole = (options.partial && any_fits) || (report.missing.is_empty() && report.misshapen.is_empty());
     ensure!(whole && (report.unused.is_empty() || !options.exact), Shape, "the weights do not fit the model: {report}");
 
-    let (mut values, mut tied) = (HashMap::new(), HashMap::new());
-    for (number, old, new) in &fitting {
-        let tie = parts.params.get(*number).map(|(_, param)| (param.id, old.is_tracked())).ok_or(number);
-        values.insert(*number, tied.entry(tie).or_insert_with(|| Param::successor(old, new)).clone());
-    }
-    fitting.iter().try_for_each(|(number, ..)| values[number].wait())?;
-    for (number, (_, buffer)) in (parts.params.len()..).zip(&parts.buffers) {
-        values.get(&number).into_iter().for_each(|value| buffer.set(value));
-    }
-    for (number, (_, param)) in parts.params.into_iter().enumerate() {
-        values.remove(&number).into_iter().for_each(|value| param.value = value);
+    buffers.into_iter().for_each(|(buffer, value)| buffer.set(&value));
+    let params: HashMap<ParamId, Tensor> = params.into_iter().map(|(id, (_, value))| (id, value)).collect();
+    for (_, param) in parts.params {
+        if let Some(value) = params.get(&param.id) {
+            // Ties share one leaf, unless only some of them are frozen.
+            let is_alike = value.is_tracked() == param.is_tracked();
+            param.value = if is_alike { value.clone() } else { Param::leaf(value, param.is_tracked()) };
+        }
     }
     Ok(report)
+}
+
+/// What `new` becomes in the place of `old`, once that has been computed; or nothing, if the report says why not.
+fn fitted(name: &str, old: &Tensor, new: Tensor, report: &mut LoadReport) -> Result<Option<Tensor>> {
+    new.check()?;
+    let reason = if new.shape() != old.shape() {
+        format!("{:?}, not {:?}", new.shape(), old.shape())
+    } else if new.dtype().is_float() != old.dtype().is_float() {
+        format!("{}, not {}", new.dtype(), old.dtype())
+    } else {
+        let value = Param::successor(old, &new);
+        drop(new);
+        return value.wait().map(|()| Some(value));
+    };
+    report.misshapen.push(Misfit { name: name.into(), reason });
+    Ok(None)
 }

@@ -34,7 +34,7 @@ pub(crate) use layout::{Layout, Spec};
 pub(crate) use meta::BufferMeta;
 pub use op::RopeLayout;
 pub(crate) use op::{
-    AdamWStep, AttentionOp, BinaryOp, Distribution, Draw, Dropout, NormOp, Op, PackedProduct, ReduceOp, SHRINK,
+    AdamWStep, Append, AttentionOp, BinaryOp, Distribution, Draw, Dropout, NormOp, Op, PackedProduct, ReduceOp, SHRINK,
     SgdStep, UnaryOp, UpdateRule,
 };
 pub(crate) use program::{Instruction, Operand, Program, Slot, Target};

@@ -58,6 +58,8 @@ pub(crate) enum Op {
     },
     /// Base and source: the base, with the source written to this part of it.
     Assign(Box<Layout>),
+    /// A cache of tokens and new ones. The actor runs it as `Fill` and `Assign`, so no engine is given it.
+    Append(Box<Append>),
     Concat {
         dim: usize,
     },
@@ -187,6 +189,18 @@ impl Op {
             other => format!("{other:?}").chars().take_while(char::is_ascii_alphanumeric).collect(),
         }
     }
+}
+
+/// Keeps a cache's first `start` tokens and writes new ones after them, in a buffer that may have another capacity.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Append {
+    pub start: usize,
+    pub output: Spec,
+}
+
+impl Append {
+    /// The dimension of the tokens, in `[batch, heads, tokens, width]`.
+    pub(crate) const TOKENS: usize = 2;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

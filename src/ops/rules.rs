@@ -272,7 +272,12 @@ pub(super) fn attention(inputs: &[Spec]) -> Result<Specs> {
     let scores = Dims::checked(&[batch, heads, queries, keys])?;
     if let Some(mask) = inputs.get(3) {
         let is_mask = mask.dtype.is_float() || mask.dtype == DType::Bool;
-        ensure!(is_mask, DType, "the mask needs floats or booleans, not {}", mask.dtype);
+        ensure!(
+            is_mask,
+            DType,
+            "the mask is {}; cast a mask of ones and zeros to `bool`, since a float mask is added to the scores",
+            mask.dtype
+        );
         let fits = Dims::broadcast(&mask.shape, &scores).is_ok_and(|shape| shape == scores);
         ensure!(fits, Shape, "the mask {:?} does not broadcast to the scores {scores:?}", mask.shape);
     }

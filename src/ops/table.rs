@@ -121,6 +121,7 @@ table! {
         Op::ScatterAdd { dim } =>
             Edited, Indices { dim: *dim }, Never, cost::scatter_add(io), one(rules::scatter_add(&x[0], &x[1], &x[2]));
         Op::Assign(_) => Edited, Any, Never, cost::assign(io), one(Ok(x[0]));
+        Op::Append(append) => Edited, Any, Never, cost::assign(io), one(Ok(append.output));
         Op::Concat { dim } => New, Any, Never, cost::copy(io), one(rules::concat(x, *dim));
         Op::Replace => Replaced, Any, Never, cost::copy(io), one(Ok(x[0]));
         Op::Check(message) => Edited, Condition(message), Never, cost::copy(io), one(Ok(x[0]));

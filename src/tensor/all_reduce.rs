@@ -11,8 +11,9 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn all_reduce(parts: &[Tensor], reducer: &Reducer) -> Option<Vec<Tensor>> {
         let site = scope::outermost(Site::here("all_reduce"));
-        scope::within(Some(site), || {
-            let addends: Vec<Tensor> = parts.iter().map(|part| part.detach().dequantize().cast(DType::F32)).collect();
+        scope::within(site, || {
+            let addends: Vec<Tensor> =
+                parts.iter().map(|part| part.forced().detach().dequantize().cast(DType::F32)).collect();
             let operand = |addend: &Tensor| {
                 let (client, slot) = addend.slot().ok().filter(|(client, _)| reducer.has_member(client))?;
                 Some((client.clone(), addend.operand(slot)))

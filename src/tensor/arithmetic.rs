@@ -235,7 +235,13 @@ fn record_pair(op: BinaryOp, y: &Tensor, a: &Tensor, b: &Tensor) -> Tensor {
             Ok(if (op, input) == (Sub, 1) { -grad } else { grad.clone() })
         });
     }
-    y.record(&[a, b], [a, b], move |input, grad, [a, b]| {
+    let saved = match op {
+        Mul => [a.saved_for(b), b.saved_for(a)],
+        Div => [a.saved_for(b), b],
+        Remainder => [a.saved_for(b), b.saved_for(b)],
+        _ => [a, b],
+    };
+    y.record(&[a, b], saved, move |input, grad, [a, b]| {
         let (own, other) = if input == 0 { (a, b) } else { (b, a) };
         Ok(match (op, input) {
             (Mul, _) => grad * other,

@@ -1,7 +1,7 @@
 //! Attention and rotary position embedding.
 
 use super::launch::{apply, apply_all, apply_on};
-use super::random::reserve_dropout;
+use super::random::{Purpose, reserve_dropout};
 use super::{Tensor, operation};
 use crate::ops::{AttentionOp, Op};
 use crate::{DType, RopeLayout};
@@ -58,7 +58,8 @@ impl Tensor {
                 Op::Attention(settings.clone())
                     .outputs(&inputs.iter().map(|input| input.spec()).collect::<Vec<_>>())?;
                 let weights = query.spec().shape.with(3, key.shape()[2]);
-                settings.dropout = Some(reserve_dropout(None, options.dropout, weights, self.device())?);
+                settings.dropout =
+                    Some(reserve_dropout(None, options.dropout, weights, Purpose::Activations, self.device())?);
             }
             let [y, log_sums] = apply_all(Op::Attention(settings.clone()), &inputs)?;
             let count = inputs.len();
@@ -83,9 +84,8 @@ impl Tensor {
             let (last, width) = self.dimension(-1)?;
             let y = apply(Op::Rope(layout), &[self, cos, sin])?;
             let pairs = self.spec().shape.with(last, width / 2);
-            // The input is saved only if a table wants a gradient.
-            let x = if cos.is_tracked() || sin.is_tracked() { self } else { cos };
-            Ok(y.record(&[self, cos, sin], [x, cos, sin], move |input, grad, [x, cos, sin]| {
+            let saved = [self.saved_if(cos.is_tracked() || sin.is_tracked()), cos.saved_for(self), sin.saved_for(self)];
+            Ok(y.record(&[self, cos, sin], saved, move |input, grad, [x, cos, sin]| {
                 let members = |x: &Tensor| match layout {
                     RopeLayout::Halves => x.cast(DType::F32).split_sizes(&[width / 2; 2], last),
                     RopeLayout::Interleaved => x

@@ -4,22 +4,27 @@
 //! an input's number is always the smaller. A gradient rule is written in ordinary tensor operations; it may return
 //! a broadcast shape or another float dtype, which the backward pass puts right.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{Tensor, operation, scope};
-use crate::error::{Site, ensure};
+use super::leaf::Leaf;
+use super::{Tensor, scope};
+use crate::error::{Site, error};
 use crate::ops::{Layout, Spec};
-use crate::{Device, Result};
+use crate::scoped::Scoped;
+use crate::{DType, Device, Result};
 
 /// From the output's gradient, and which inputs want one, to theirs.
 pub(super) type Rule = Arc<dyn Fn(&Tensor, &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
 
+/// `None` for one that is not tracked.
+type Inputs = SmallVec<[Option<Arc<Node>>; 3]>;
+
 pub(super) enum Kind {
-    Leaf,
+    Leaf(Leaf),
     /// A rule that holds no tensors, and so can run any number of times.
     Free(Rule),
     /// A rule that holds saved tensors, until a backward pass takes it.
@@ -34,7 +39,7 @@ pub(super) struct Node {
     pub device: Device,
     pub site: Site,
     pub kind: Kind,
-    pub inputs: SmallVec<[Option<Arc<Node>>; 3]>,
+    pub inputs: Inputs,
 }
 
 /// A number above that of every node so far.
@@ -43,34 +48,33 @@ pub(super) fn next_id() -> u64 {
     IDS.fetch_add(1, Ordering::Relaxed)
 }
 
+thread_local! {
+    /// What the nodes that are being dropped have held.
+    static ORPHANS: Scoped<Vec<(Kind, Inputs)>> = const { Scoped::new() };
+}
+
 impl Drop for Node {
-    /// Unlinks a long chain in a loop, where recursion would overflow the stack.
+    /// Unlinks a long chain in a loop, where recursion would overflow the stack. A chain can run through rules too,
+    /// since a user's closure may hold any tracked tensor.
     fn drop(&mut self) {
-        // Rules go first: the tracked tensors in a user's closure are inputs too, and those are still held here.
-        self.kind = Kind::Leaf;
-        let mut orphans = std::mem::take(&mut self.inputs);
-        while let Some(input) = orphans.pop() {
-            if let Some(mut node) = input.and_then(Arc::into_inner) {
-                node.kind = Kind::Leaf;
-                orphans.append(&mut node.inputs);
-            }
+        if matches!(self.kind, Kind::Leaf(_)) {
+            return;
         }
+        let mut held =
+            Some((std::mem::replace(&mut self.kind, Kind::Leaf(Leaf::default())), std::mem::take(&mut self.inputs)));
+        ORPHANS.with(|orphans| {
+            if orphans.with(|outer| outer.extend(held.take())).is_none() {
+                orphans.during(Vec::new(), || {
+                    while let Some(next) = held.take().or_else(|| orphans.with(Vec::pop).flatten()) {
+                        drop(next);
+                    }
+                });
+            }
+        });
     }
 }
 
 impl Tensor {
-    /// The same values as a new leaf, for which [`backward`](Self::backward) gives a gradient. Whatever is computed
-    /// from it is tracked, on any thread. A tensor that is already a leaf is returned as it is.
-    #[track_caller]
-    pub fn requires_grad(&self) -> Tensor {
-        operation("requires_grad", &[self], || {
-            ensure!(self.dtype().is_float(), DType, "only floats have gradients, not {}", self.dtype());
-            ensure!(self.scheme().is_none(), DType, "a quantized tensor has no gradient; dequantize it first");
-            let is_leaf = self.node.as_ref().is_some_and(|node| matches!(node.kind, Kind::Leaf));
-            Ok(if is_leaf { self.clone() } else { self.linked(Kind::Leaf, SmallVec::new()) })
-        })
-    }
-
     /// The same values, untracked.
     pub fn detach(&self) -> Tensor {
         Self { storage: self.storage.clone(), view: self.view.clone(), node: None }
@@ -81,13 +85,27 @@ impl Tensor {
         self.node.is_some()
     }
 
-    pub(crate) fn leaf_id(&self) -> Option<u64> {
-        self.node.as_ref().map(|node| node.id)
-    }
-
-    pub(super) fn linked(&self, kind: Kind, inputs: SmallVec<[Option<Arc<Node>>; 3]>) -> Tensor {
+    pub(super) fn linked(&self, kind: Kind, inputs: Inputs) -> Tensor {
         let node = Node { id: next_id(), spec: self.spec(), device: self.device(), site: scope::site(), kind, inputs };
         Self { node: Some(Arc::new(node)), ..self.detach() }
+    }
+
+    /// This tensor, for a rule that needs it only for the gradient of `input`. If that is not wanted, it gives a stand-in
+    /// that holds no memory.
+    pub(super) fn saved_for<'a>(&'a self, input: &Tensor) -> &'a Tensor {
+        self.saved_if(input.is_tracked())
+    }
+
+    pub(super) fn saved_if(&self, is_needed: bool) -> &Tensor {
+        static NOT_SAVED: LazyLock<Tensor> = LazyLock::new(|| {
+            Tensor::failed(
+                error!(Autograd, "the rule read a tensor that it had not saved"),
+                Device::Cpu(0),
+                DType::F32,
+                None,
+            )
+        });
+        if is_needed { self } else { &NOT_SAVED }
     }
 
     /// This result, tracked if any of `inputs` is. `rule` gives the gradient of one input, by its number, from the

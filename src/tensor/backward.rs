@@ -1,37 +1,46 @@
 //! The backward pass: visits nodes from the newest down, so that each has its whole gradient when its turn comes.
 
 use std::collections::{BTreeMap, HashMap};
+use std::panic::Location;
 use std::sync::Arc;
 
 use super::autograd::{Kind, Node};
-use super::{Tensor, scope};
+use super::{Role, Tensor, scope};
 use crate::Result;
 use crate::error::{Site, ensure, error};
 use crate::ops::Layout;
 
+const RELEASED: &str = "an earlier pass released its saved tensors; `detach` what is carried from one step to the next, \
+                        such as recurrent state, or else use `backward_retaining` in that pass";
+
 /// The gradients from one backward pass, for each leaf that the result depends on.
 #[derive(Clone, Debug, Default)]
-pub struct Gradients(HashMap<u64, Tensor>);
+pub struct Gradients {
+    by_leaf: HashMap<u64, Tensor>,
+    /// The leaves among them that are parameters which no optimizer has updated, and where those were made.
+    pub(crate) untrained: Vec<(u64, &'static Location<'static>)>,
+}
 
 impl Gradients {
     /// The gradient of a parameter or of a tensor from [`Tensor::requires_grad`], if the result depended on it.
     pub fn get(&self, leaf: &Tensor) -> Option<&Tensor> {
-        self.of_leaf(leaf.leaf_id()?)
+        leaf.leaf_ids().into_iter().find_map(|id| self.of_leaf(id))
     }
 
     pub(crate) fn of_leaf(&self, id: u64) -> Option<&Tensor> {
-        self.0.get(&id)
+        self.by_leaf.get(&id)
     }
 
     /// Adds the gradients of another pass to these.
     #[track_caller]
     pub fn accumulate(&mut self, other: Gradients) {
-        for (id, grad) in other.0 {
-            let total = match self.0.remove(&id) {
+        self.untrained.extend(other.untrained.into_iter().filter(|(id, _)| !self.by_leaf.contains_key(id)));
+        for (id, grad) in other.by_leaf {
+            let total = match self.by_leaf.remove(&id) {
                 Some(total) => total + grad,
                 None => grad,
             };
-            self.0.insert(id, total);
+            self.by_leaf.insert(id, total);
         }
     }
 }
@@ -65,8 +74,9 @@ impl Tensor {
 
     #[track_caller]
     fn differentiate(&self, cotangent: Option<&Tensor>, retain: bool) -> Result<Gradients> {
-        let walk = self.start_walk(cotangent, retain)?;
-        walk.finish().map(Gradients).inspect_err(scope::explain(Site::here("backward"), self))
+        let mut walk = self.start_walk(cotangent, retain)?;
+        walk.down_to(0).inspect_err(scope::explain(Site::here("backward"), self))?;
+        Ok(Gradients { by_leaf: walk.reached, untrained: walk.untrained })
     }
 
     /// As [`backward`](Self::backward), but queues work only as gradients are asked for.
@@ -77,7 +87,7 @@ impl Tensor {
         while let Some((id, node)) = unseen.pop_last() {
             for input in node.inputs.iter().flatten() {
                 match input.kind {
-                    Kind::Leaf => _ = earliest_users.insert(input.id, id),
+                    Kind::Leaf(_) => _ = earliest_users.insert(input.id, id),
                     _ => _ = unseen.insert(input.id, input),
                 }
             }
@@ -89,7 +99,7 @@ impl Tensor {
     fn start_walk(&self, cotangent: Option<&Tensor>, retain: bool) -> Result<Walk> {
         let site = Site::here("backward");
         let run = || {
-            self.slot()?;
+            self.queued()?;
             let seed = scope::framed(site, &[self], None, || {
                 let Some(cotangent) = cotangent else {
                     ensure!(self.numel() == 1, Autograd, "needs a single value; reduce it, or use `backward_with`");
@@ -99,7 +109,7 @@ impl Tensor {
                 // The product makes the gradients fail if the result does.
                 Ok(self.ones_like() * cotangent.detach().cast(self.dtype()))
             });
-            seed.slot()?;
+            seed.queued()?;
             let root = self.node.clone();
             let root =
                 root.ok_or_else(|| error!(Autograd, "nothing that it depends on is tracked; see `requires_grad`"))?;
@@ -132,13 +142,15 @@ impl Pass {
 pub(super) struct Walk {
     frontier: Frontier,
     reached: HashMap<u64, Tensor>,
+    untrained: Vec<(u64, &'static Location<'static>)>,
     floor: u64,
     retain: bool,
 }
 
 impl Walk {
     pub(super) fn new(root: Arc<Node>, seed: Tensor, floor: u64, retain: bool) -> Self {
-        Self { frontier: Frontier(BTreeMap::from([(root.id, (root, seed))])), reached: HashMap::new(), floor, retain }
+        let frontier = Frontier(BTreeMap::from([(root.id, (root, seed))]));
+        Self { frontier, reached: HashMap::new(), untrained: Vec::new(), floor, retain }
     }
 
     pub(super) fn finish(mut self) -> Result<HashMap<u64, Tensor>> {
@@ -147,7 +159,7 @@ impl Walk {
 
     /// Visits every node whose number is at least `last`.
     fn down_to(&mut self, last: u64) -> Result<()> {
-        let Self { ref mut frontier, ref mut reached, floor, retain } = *self;
+        let Self { ref mut frontier, ref mut reached, ref mut untrained, floor, retain } = *self;
         while let Some(newest) = frontier.0.last_entry().filter(|newest| *newest.key() >= last) {
             let (id, (node, grad)) = newest.remove_entry();
             let site = Site { backward: true, ..node.site };
@@ -159,15 +171,17 @@ impl Walk {
                     node.inputs.iter().flatten().for_each(|whole| frontier.add(whole, grad.clone(), Some(part), site));
                     continue;
                 }
-                _ => {
+                kind => {
+                    if matches!(kind, Kind::Leaf(leaf) if leaf.role == Role::UntrainedParam) {
+                        untrained.push((id, node.site.location));
+                    }
                     reached.insert(id, grad);
                     continue;
                 }
             };
             let wanted: Vec<bool> = node.inputs.iter().map(Option::is_some).collect();
-            let released =
-                || error!(Autograd, "an earlier pass released its saved tensors; use `backward_retaining` there");
-            let grads = scope::within(Some(site), || rule.ok_or_else(released)?(grad.shaped()?, &wanted));
+            let released = || error!(Autograd, "{RELEASED}");
+            let grads = scope::within(site, || rule.ok_or_else(released)?(grad.shaped()?, &wanted));
             let grads = grads.inspect_err(scope::explain(site, &grad))?;
             for error in grads.iter().flatten().filter_map(|failed| failed.queued().err()) {
                 scope::raise(&error, site, node.device, &[&grad]);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::launch::{apply, generate, supported};
 use super::scope::{self, creation};
-use super::{Tensor, check, operation};
+use super::{Tensor, check, operation, read};
 use crate::actors::{Pending, connect};
 use crate::devices::{Block, HostBuffer, Payload};
 use crate::error::{Site, ensure};
@@ -48,7 +48,10 @@ impl Tensor {
     /// A tensor of a copy of these values.
     #[track_caller]
     pub fn from_slice<T: Element>(values: &[T], shape: impl AsRef<[usize]>, device: Device) -> Tensor {
-        creation("from_slice", device, || Ok(Self::from_vec(values.to_vec(), shape, device)))
+        creation("from_slice", device, || {
+            let shape = shape.as_ref();
+            Ok(Self::made(shape, T::DTYPE, device, |_| Ok(Self::from_vec(read::to_vec(values)?, shape, device))))
+        })
     }
 
     #[track_caller]
@@ -188,7 +191,8 @@ impl Tensor {
             if let Some(moved) = self.packed_to(device) {
                 return Ok(moved);
             }
-            let moved = match self.slot() {
+            let values = self.forced();
+            let moved = match values.slot() {
                 Ok((client, slot)) => {
                     Self::receive(self.spec(), device, || client.send(self.operand(slot), device, scope::site()))
                 }

@@ -33,7 +33,7 @@ impl Tensor {
         operation("with_gradient", &[&[self], inputs].concat(), || {
             let expected: Vec<_> = inputs.iter().map(|input| (input.spec().shape, input.device())).collect();
             Ok(self.detach().record_jointly(inputs, [], move |grad, [], _| {
-                let grads = scope::within(None, || rule(grad));
+                let grads = scope::users_code(|| rule(grad));
                 checked_gradients(grad, grads.into_iter().map(Some).collect(), &expected)
             }))
         })
@@ -114,10 +114,10 @@ pub fn recompute<M: Clone + Send + Sync + 'static>(
     let (ids, spec): (Vec<u64>, _) = (outside.iter().map(|node| node.id).collect(), output.spec());
     let rule: Rule = Arc::new(move |grad, _| {
         let floor = next_id();
-        let again = scope::within(None, || random::replaying(&draws, || block(&before.clone(), &inputs)));
+        let again = scope::users_code(|| random::replaying(&draws, || block(&before.clone(), &inputs)));
         let root = again.shaped()?.node.clone().filter(|_| again.spec() == spec);
         let mut reached = match root {
-            Some(root) => scope::within(None, || Walk::new(root, grad.clone(), floor, false).finish())?,
+            Some(root) => scope::users_code(|| Walk::new(root, grad.clone(), floor, false).finish())?,
             None => Default::default(),
         };
         reached.retain(|&id, _| id < floor);
@@ -126,5 +126,5 @@ pub fn recompute<M: Clone + Send + Sync + 'static>(
         Ok(ids.iter().map(|id| reached.remove(id)).collect())
     });
     let (site, kind) = (Site::here("recompute"), Kind::Saving(Mutex::new(Some(rule))));
-    scope::within(Some(site), || output.linked(kind, outside.into_iter().map(Some).collect()))
+    scope::within(site, || output.linked(kind, outside.into_iter().map(Some).collect()))
 }

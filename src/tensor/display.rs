@@ -24,14 +24,14 @@ impl fmt::Debug for Tensor {
         write!(
             f,
             "Tensor({:?}, {}, {}{}",
-            self.shape(),
+            &*self.layout().shape,
             self.encoding(),
             self.device(),
             if self.is_tracked() { ", tracked" } else { "" }
         )?;
-        match self.slot().map(|(client, slot)| client.failure(slot)) {
-            Ok(None) => f.write_str(")"),
-            Ok(Some(error)) | Err(error) => write!(f, ", failed: {error})"),
+        match self.known_failure() {
+            None => f.write_str(")"),
+            Some(error) => write!(f, ", failed: {error})"),
         }
     }
 }
@@ -40,7 +40,7 @@ impl fmt::Debug for Tensor {
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shortened = self.numel() > THRESHOLD;
-        let cut: Vec<bool> = self.shape().iter().map(|&size| shortened && size > 2 * EDGE).collect();
+        let cut: Vec<bool> = self.layout().shape.iter().map(|&size| shortened && size > 2 * EDGE).collect();
         let shown = edges(self.detach(), &cut);
         let cells = match cells(&shown, f.precision()) {
             Ok(cells) => cells,

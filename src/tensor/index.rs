@@ -146,7 +146,7 @@ pub(super) fn scatter(base: Tensor, dim: usize, indices: &Tensor, source: &Tenso
     let lands = base.shaped()?.numel() > 0 || indices.shaped()?.numel() == 0;
     ensure!(lands, Index, "every index is out of range for a dimension of size 0");
     let sum = apply_donating(Op::ScatterAdd { dim }, &[&base, indices, source], &[true])?;
-    Ok(sum.record(&[&base, source], [indices], move |input, grad, [indices]| {
+    Ok(sum.record(&[&base, source], [indices.saved_for(source)], move |input, grad, [indices]| {
         Ok(if input == 0 { grad.clone() } else { grad.gather(dim, indices) })
     }))
 }

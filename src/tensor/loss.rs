@@ -1,7 +1,7 @@
 //! Losses. They are computed and reduced in `f32`, and rounded once.
 
 use super::launch::apply;
-use super::{Tensor, operation};
+use super::{Tensor, label_means, operation};
 use crate::error::ensure;
 use crate::ops::{Dims, Op};
 use crate::{DType, Result};
@@ -85,7 +85,13 @@ impl Tensor {
                 apply(Op::CrossEntropyBackward { ignore }, &[grad, rows, labels, losses])
             });
             Ok(match options.reduction {
-                Reduction::Mean => (losses.sum_all() / list.cast(DType::I64).ne(ignore).sum_all()).cast(self.dtype()),
+                Reduction::Mean => {
+                    let total = losses.sum_all();
+                    let count = list.cast(DType::I64).ne(ignore).sum_all();
+                    let mean = (total / &count).cast(self.dtype());
+                    label_means::note(&mean, labels, count);
+                    mean
+                }
                 reduction => reduction.apply(losses.reshape(expected), self.dtype()),
             })
         })
@@ -113,13 +119,14 @@ impl Tensor {
             let (x, t, never, always) = (p.detach(), target.detach(), p.eq(0), p.eq(1));
             let yes = x.masked_fill(&never, 1).log().masked_fill(&never, -100).clamp_min(-100);
             let no = (-x.masked_fill(&always, 0)).log1p().masked_fill(&always, -100);
-            let losses = ((&t - 1) * no - t * yes).record(&[&p, &target], [&p, &target], |input, grad, [p, t]| {
-                Ok(match input {
-                    0 => grad * (p - t) / (p * (1.0 - p)).clamp_min(1e-12),
-                    // As in PyTorch, the target's gradient has no floor.
-                    _ => grad * ((-p).log1p() - p.log()),
-                })
-            });
+            let losses =
+                ((&t - 1) * no - t * yes).record(&[&p, &target], [&p, target.saved_for(&p)], |input, grad, [p, t]| {
+                    Ok(match input {
+                        0 => grad * (p - t) / (p * (1.0 - p)).clamp_min(1e-12),
+                        // As in PyTorch, the target's gradient has no floor.
+                        _ => grad * ((-p).log1p() - p.log()),
+                    })
+                });
             Ok(reduction.apply(losses, self.dtype()))
         })
     }
@@ -131,9 +138,10 @@ impl Tensor {
             let (logits, target) = self.against(target)?;
             let (x, t) = (logits.detach(), target.detach());
             let losses = (1.0 - t) * &x + (-&x).relu() + (-x.abs()).exp().log1p();
-            let losses = losses.record(&[&logits, &target], [&logits, &target], |input, grad, [x, t]| {
-                Ok(if input == 0 { grad * (x.sigmoid() - t) } else { -grad * x })
-            });
+            let losses =
+                losses.record(&[&logits, &target], [&logits, target.saved_for(&logits)], |input, grad, [x, t]| {
+                    Ok(if input == 0 { grad * (x.sigmoid() - t) } else { -grad * x })
+                });
             Ok(reduction.apply(losses, self.dtype()))
         })
     }

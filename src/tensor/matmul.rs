@@ -50,7 +50,8 @@ impl Tensor {
                 Some(bias) => apply(Op::Matmul, &[&rows, &weight.transpose(0, 1)])? + bias,
                 None => apply(Op::Matmul, &[&rows, &weight.detach().transpose(0, 1)])?,
             };
-            let y = y.record_jointly(&operands, [&rows, weight], |grad, [rows, weight], wanted| {
+            let saved = [rows.saved_for(weight), weight.saved_for(&rows)];
+            let y = y.record_jointly(&operands, saved, |grad, [rows, weight], wanted| {
                 let bias_grad = wanted.get(2).is_some_and(|&wanted| wanted).then(|| grad.sum(0));
                 let weight_grad = wanted[1].then(|| product(&grad.transpose(0, 1), rows)).transpose()?;
                 // This comes last, so that the gradient of the activation before the layer can join it in one kernel.
@@ -73,7 +74,7 @@ fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     }
     Ok(b.packed_product(a).unwrap_or_else(|| apply(Op::Matmul, &[a, b]))?.record(
         &[a, b],
-        [a, b],
+        [a.saved_for(b), b.saved_for(a)],
         |input, grad, [a, b]| match input {
             0 => product(grad, &b.transpose(-1, -2)),
             _ => product(&a.transpose(-1, -2), grad),

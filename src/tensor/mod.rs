@@ -16,7 +16,10 @@ mod custom_op;
 mod display;
 mod index;
 mod join;
+mod label_means;
 mod launch;
+mod lazy;
+mod leaf;
 mod loss;
 mod matmul;
 mod normalize;
@@ -43,12 +46,14 @@ pub use backward::Gradients;
 pub(crate) use backward::Pass;
 pub use custom::recompute;
 pub use custom_op::{Backward, CustomOp};
+pub(crate) use label_means::{LabelMean, noting_label_means};
+pub(crate) use leaf::{LeafHandle, LeafIds, Role};
 pub use loss::{CrossEntropyOptions, Reduction};
 pub(crate) use quantized::Packed;
 pub use quantized::QuantizedParts;
 pub(crate) use random::sharded;
 pub use read::Elements;
-pub(crate) use scope::operation;
+pub(crate) use scope::{on_behalf_of, operation, users_code};
 pub use slice::{Slice, Slices};
 pub use window::{ConvOptions, PoolOptions};
 
@@ -95,6 +100,8 @@ enum Location {
     Slot { client: Client, slot: Slot, is_donated: AtomicBool },
     /// Quantized, in tensors of its own.
     Packed(Box<Packed>),
+    /// It is queued when it is first used.
+    Lazy(Box<lazy::Lazy>),
     /// It failed before it could be queued.
     Failed { error: Error, device: Device, shape_known: bool },
 }
@@ -111,7 +118,11 @@ impl Drop for Storage {
 
 impl Tensor {
     /// The size of each dimension. A failed tensor keeps its shape where that is known, and otherwise has `[]`.
+    /// Asking for that shows the error as a warning, unless it has been seen; [`dims`](Self::dims) returns it.
     pub fn shape(&self) -> &[usize] {
+        if let Location::Failed { error, shape_known: false, .. } = &self.storage.location {
+            scope::warn_of_lost_shape(error);
+        }
         &self.layout().shape
     }
 
@@ -142,6 +153,7 @@ impl Tensor {
         match &self.storage.location {
             Location::Slot { client, .. } => client.device(),
             Location::Packed(packed) => packed.rows.device(),
+            Location::Lazy(lazy) => lazy.device,
             Location::Failed { device, .. } => *device,
         }
     }
@@ -149,8 +161,15 @@ impl Tensor {
     /// The tensor's error, if it is known to have failed. This does not wait, so it may miss a failure that depends
     /// on values, such as a bad index; [`wait`](Self::wait) does not.
     pub fn check(&self) -> Result<()> {
-        let (client, slot) = self.slot().map_err(Error::report)?;
-        client.failure(slot).map_or(Ok(()), |error| Err(error.report()))
+        self.known_failure().map_or(Ok(()), |error| Err(error.report()))
+    }
+
+    /// As [`check`](Self::check), without counting the error as seen.
+    pub(crate) fn known_failure(&self) -> Option<Error> {
+        match self.lazy() {
+            Some(lazy) => lazy.known_failure(),
+            None => self.slot().map_or_else(Some, |(client, slot)| client.failure(slot)),
+        }
     }
 
     fn new(location: Location, spec: &Spec) -> Self {
@@ -171,19 +190,21 @@ impl Tensor {
         Self::new(location, &Spec { dtype, shape: shape.unwrap_or_default() })
     }
 
-    /// For a quantized tensor it is the slot of the bytes, which tells of failures but cannot be an operand.
+    /// For a quantized tensor it is the slot of the bytes, which tells of failures but cannot be an operand. A lazy
+    /// tensor must be [forced](Self::forced) first.
     #[inline]
     fn slot(&self) -> Result<(&Client, Slot)> {
         match &self.storage.location {
             Location::Slot { client, slot, .. } => Ok((client, *slot)),
             Location::Packed(packed) => packed.rows.slot(),
+            Location::Lazy(_) => unreachable!("a lazy tensor has no slot"),
             Location::Failed { error, .. } => Err(error.clone()),
         }
     }
 
     /// The tensor's error, if it failed before it could be queued.
     pub(crate) fn queued(&self) -> Result<()> {
-        self.slot().map(drop)
+        if self.lazy().is_some() { Ok(()) } else { self.slot().map(drop) }
     }
 
     #[inline]

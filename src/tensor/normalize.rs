@@ -47,11 +47,15 @@ impl Tensor {
         let bias = bias.map(|bias| self.per_feature("bias", Some(bias), width, 0)).transpose()?;
         let inputs: Vec<&Tensor> = [&rows, &weight].into_iter().chain(&bias).collect();
         let [y, means, scales] = apply_all(Op::Norm(norm), &inputs)?;
-        let y =
-            y.record_jointly(&inputs, [&rows, &weight, &means, &scales], move |grad, [x, weight, means, scales], _| {
-                let [x, weight] = apply_all(Op::NormBackward(norm), &[grad, x, weight, means, scales])?;
-                Ok(vec![Some(x), Some(weight), Some(grad.clone())])
-            });
+        let needs_kernel = rows.is_tracked() || weight.is_tracked();
+        let saved = [&rows, &weight, &means, &scales].map(|tensor| tensor.saved_if(needs_kernel));
+        let y = y.record_jointly(&inputs, saved, move |grad, [x, weight, means, scales], _| {
+            if !needs_kernel {
+                return Ok(vec![None, None, Some(grad.clone())]);
+            }
+            let [x, weight] = apply_all(Op::NormBackward(norm), &[grad, x, weight, means, scales])?;
+            Ok(vec![Some(x), Some(weight), Some(grad.clone())])
+        });
         Ok(y.reshape(self.shape()))
     }
 
@@ -71,11 +75,13 @@ impl Tensor {
                 (self.per_feature("weight", weight, channels, 1)?, self.per_feature("bias", bias, channels, 0)?);
             let x = self.reshape(shape);
             let [y, mean, variance] = apply_all(Op::BatchNorm { eps }, &[&x, &weight, &bias])?;
+            let needs_kernel = x.is_tracked() || weight.is_tracked();
             let y = y.record_jointly(
                 &[&x, &weight, &bias],
-                [&x, &weight, &mean, &variance],
+                [&x, &weight, &mean, &variance].map(|tensor| tensor.saved_if(needs_kernel)),
                 move |grad, [x, weight, mean, variance], _| {
-                    Ok(match x.numel() {
+                    Ok(match grad.numel() {
+                        _ if !needs_kernel => vec![None, None, Some(grad.sum([0, 2]))],
                         0 => vec![Some(grad.clone()), Some(weight.zeros_like()), Some(weight.zeros_like())],
                         _ => apply_all::<3>(Op::BatchNormBackward { eps }, &[grad, x, weight, mean, variance])?
                             .map(Some)

@@ -31,7 +31,7 @@ pub struct QuantizedParts {
     pub values: Tensor,
     /// `f32`: `[.., blocks in a row]`, or `[]` if the tensor has one scale.
     pub scales: Tensor,
-    /// `f32`, in the shape of the scales. Only `q4_1`, `q5_1`, `q4_k` and `q5_k` have them.
+    /// `f32`, in the shape of the scales. Only `q4_1`, `q5_1`, `q2_k`, `q4_k` and `q5_k` have them.
     pub minimums: Option<Tensor>,
     /// `f32` of shape `[]`, if the scheme has two levels.
     pub global_scale: Option<Tensor>,

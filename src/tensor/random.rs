@@ -1,6 +1,5 @@
 //! Random tensors and dropout.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -9,7 +8,8 @@ use super::scope::creation;
 use super::{Tensor, operation};
 use crate::actors::connect;
 use crate::error::{ensure, error};
-use crate::ops::{Dims, Distribution, Draw, Dropout, Op};
+use crate::ops::{Dims, Distribution, Draw, Dropout, Op, Spec};
+use crate::scoped::Scoped;
 use crate::{DType, Device, Generator, Result};
 
 /// Where the draws of the block that a thread is in come from, or go.
@@ -24,22 +24,29 @@ enum Tape {
     Replaying(VecDeque<Draw>),
 }
 
-thread_local!(static TAPES: RefCell<Vec<Tape>> = const { RefCell::new(Vec::new()) });
+thread_local!(static TAPES: Scoped<Vec<Tape>> = const { Scoped::new() });
 
 fn with_tape<T>(tape: Tape, block: impl FnOnce() -> T) -> (T, Vec<Draw>) {
     struct Eject;
 
     impl Drop for Eject {
         fn drop(&mut self) {
-            TAPES.with_borrow_mut(Vec::pop);
+            TAPES.with(|tapes| tapes.with(Vec::pop));
         }
     }
 
-    TAPES.with_borrow_mut(|tapes| tapes.push(tape));
-    let (_eject, result) = (Eject, block());
-    let recorded =
-        |tapes: &Vec<Tape>| if let Some(Tape::Recording(draws)) = tapes.last() { draws.clone() } else { Vec::new() };
-    (result, TAPES.with_borrow(recorded))
+    TAPES.with(|tapes| {
+        if tapes.with(|_| ()).is_none() {
+            return tapes.during(Vec::new(), || with_tape(tape, block)).0;
+        }
+        tapes.with(|tapes| tapes.push(tape));
+        let _eject = Eject;
+        let result = block();
+        let recorded = |tapes: &mut Vec<Tape>| {
+            if let Some(Tape::Recording(draws)) = tapes.last() { draws.clone() } else { Vec::new() }
+        };
+        (result, tapes.with(recorded).unwrap_or_default())
+    })
 }
 
 pub(super) fn recording<T>(block: impl FnOnce() -> T) -> (T, Vec<Draw>) {
@@ -50,10 +57,18 @@ pub(super) fn replaying<T>(draws: &[Draw], block: impl FnOnce() -> T) -> T {
     with_tape(Tape::Replaying(draws.iter().copied().collect()), block).0
 }
 
-/// Runs `block` for some `rows` of a batch. In it, `generator` stands in for the devices' default ones, and a draw
-/// whose first dimension is a multiple of the rows starts at the first row's place.
+/// Runs `block` for some `rows` of a batch. In it, `generator` stands in for the devices' default ones; see
+/// [`draw_for_shard`].
 pub(crate) fn sharded<T>(generator: Generator, rows: Range<usize>, block: impl FnOnce() -> T) -> T {
     with_tape(Tape::Sharded { generator, rows }, block).0
+}
+
+/// What a draw is for, as far as that is known.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Activations,
+    Weights,
+    Unknown,
 }
 
 struct Request<'a> {
@@ -61,20 +76,31 @@ struct Request<'a> {
     is_default: bool,
     distribution: Distribution,
     shape: Dims,
+    purpose: Purpose,
+}
+
+/// A draw whose first dimension is a multiple of the rows starts at the first row's place, as it would in the whole
+/// batch. If the rows lie elsewhere in it, the shard gets numbers of its own. Any other draw is the same in every shard.
+fn draw_for_shard(whole: Draw, rows: &Range<usize>, &Request { shape, purpose, .. }: &Request) -> Draw {
+    let has_rows = |size: &usize| size.is_multiple_of(rows.len());
+    if purpose == Purpose::Weights || rows.start == 0 {
+        whole
+    } else if shape.first().is_some_and(has_rows) {
+        Draw { offset: (rows.start as u64).wrapping_mul((shape.elements() / rows.len()) as u64), ..whole }
+    } else if shape.iter().any(has_rows) || (purpose == Purpose::Activations && shape.elements() > 1) {
+        Draw { key: Generator::mix(whole.key, rows.start as u64), ..whole }
+    } else {
+        whole
+    }
 }
 
 /// The next draw on the tapes, innermost last, or else from the generator.
 fn next_draw(tapes: &mut [Tape], request: &Request) -> Result<Draw> {
-    let Request { generator, is_default, distribution, shape } = *request;
+    let Request { generator, is_default, distribution, .. } = *request;
     match tapes {
         [] => Ok(generator.reserve(distribution)),
         [.., Tape::Sharded { generator, rows }] if is_default => {
-            let per_row = if shape.first().is_some_and(|first| first.is_multiple_of(rows.len())) {
-                shape.elements() / rows.len()
-            } else {
-                0
-            };
-            Ok(Draw { offset: (rows.start as u64).wrapping_mul(per_row as u64), ..generator.reserve(distribution) })
+            Ok(draw_for_shard(generator.reserve(distribution), rows, request))
         }
         [outer @ .., Tape::Sharded { .. }] => next_draw(outer, request),
         [outer @ .., Tape::Recording(draws)] => next_draw(outer, request).inspect(|draw| draws.push(*draw)),
@@ -86,17 +112,29 @@ fn next_draw(tapes: &mut [Tape], request: &Request) -> Result<Draw> {
 }
 
 /// Reserves a draw from `generator`, or from the device's default one.
-fn reserve(generator: Option<&Generator>, distribution: Distribution, shape: Dims, device: Device) -> Result<Draw> {
+fn reserve(
+    generator: Option<&Generator>,
+    distribution: Distribution,
+    shape: Dims,
+    purpose: Purpose,
+    device: Device,
+) -> Result<Draw> {
     let is_default = generator.is_none();
     let generator = generator.map_or_else(|| connect(device).map(|client| client.generator()), Ok)?;
-    let request = Request { generator, is_default, distribution, shape };
-    let draw = TAPES.try_with(|tapes| next_draw(&mut tapes.borrow_mut(), &request));
-    draw.unwrap_or_else(|_| next_draw(&mut [], &request))
+    let request = Request { generator, is_default, distribution, shape, purpose };
+    let draw = TAPES.with(|tapes| tapes.with(|tapes| next_draw(tapes, &request)));
+    draw.unwrap_or_else(|| next_draw(&mut [], &request))
 }
 
-pub(super) fn reserve_dropout(generator: Option<&Generator>, p: f64, shape: Dims, device: Device) -> Result<Dropout> {
+pub(super) fn reserve_dropout(
+    generator: Option<&Generator>,
+    p: f64,
+    shape: Dims,
+    purpose: Purpose,
+    device: Device,
+) -> Result<Dropout> {
     ensure!((0.0..=1.0).contains(&p), Invalid, "the probability must be from 0 to 1, not {p}");
-    let draw = reserve(generator, Distribution::Uniform, shape, device)?;
+    let draw = reserve(generator, Distribution::Uniform, shape, purpose, device)?;
     Ok(Dropout { draw, probability: p as f32, scale: if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 } as f32 })
 }
 
@@ -108,7 +146,7 @@ fn sample(
 ) -> Result<Tensor> {
     let dtype = if matches!(distribution, Distribution::Integer { .. }) { DType::I64 } else { DType::F32 };
     Ok(Tensor::made(shape, dtype, device, |spec| {
-        let draw = reserve(generator, distribution, spec.shape, device)?;
+        let draw = reserve(generator, distribution, spec.shape, Purpose::Unknown, device)?;
         generate(Op::Random(Box::new(draw), Box::new(spec)), device)
     }))
 }
@@ -135,6 +173,22 @@ impl Tensor {
     #[track_caller]
     pub fn randint(range: Range<i64>, shape: impl AsRef<[usize]>, device: Device) -> Tensor {
         creation("randint", device, || sample(None, integers(range)?, shape.as_ref(), device))
+    }
+
+    /// What `finish` makes of a draw of `f32` from the device's default generator. The draw's place in the generator's
+    /// stream is taken now, but its values are made only if they are used.
+    #[track_caller]
+    pub(crate) fn drawn_lazily(
+        distribution: Distribution,
+        shape: &[usize],
+        device: Device,
+        finish: impl Fn(Tensor) -> Tensor + Send + Sync + 'static,
+    ) -> Tensor {
+        Self::made(shape, DType::F32, device, |spec: Spec| {
+            let draw = reserve(None, distribution, spec.shape, Purpose::Weights, device)?;
+            let random = move |spec| generate(Op::Random(Box::new(draw), Box::new(spec)), device);
+            Self::lazily(spec, device, move || finish(Self::made(&spec.shape, spec.dtype, device, random)))
+        })
     }
 
     /// Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`.
@@ -194,7 +248,8 @@ fn dropout(generator: Option<&Generator>, x: &Tensor, p: f64) -> Result<Tensor> 
     if p == 0.0 {
         return Ok(x.clone());
     }
-    let dropout = reserve_dropout(generator, p, x.spec().shape, x.device())?;
+    let purpose = if x.is_param() { Purpose::Weights } else { Purpose::Activations };
+    let dropout = reserve_dropout(generator, p, x.spec().shape, purpose, x.device())?;
     // The gradient draws the mask again, so nothing is saved.
     let mask = move |x: &Tensor| apply(Op::Dropout(Box::new(dropout)), &[x]);
     Ok(mask(x)?.record(&[x], [], move |_, grad, []| mask(grad)))

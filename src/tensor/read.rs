@@ -11,7 +11,7 @@ use crate::actors::{Item, Pending, may_block};
 use crate::devices::{Block, HostBuffer};
 use crate::error::{Site, ensure, error};
 use crate::ops::{self, Dims, Layout};
-use crate::{Element, Error, Result};
+use crate::{Client, Element, Error, Result};
 
 /// A tensor's values on the host, from [`Tensor::read`]. It dereferences to a slice, in row-major order.
 ///
@@ -152,8 +152,16 @@ impl Tensor {
         if self.packed().is_some() {
             return self.within_call(site, || Ok(self.dequantize())).request(site);
         }
+        self.ask(|client, operand| client.read(operand, site))
+    }
+
+    /// Puts a question about the values to the tensor's device.
+    fn ask<T>(&self, question: impl FnOnce(&Client, ops::Operand) -> Pending<T>) -> Pending<T> {
+        if self.lazy().is_some() {
+            return self.forced().ask(question);
+        }
         match self.slot() {
-            Ok((client, slot)) => client.read(self.operand(slot), site),
+            Ok((client, slot)) => question(client, ops::Operand::new(slot, self.view.clone())),
             Err(error) => Pending::ready(Err(error)),
         }
     }
@@ -161,30 +169,22 @@ impl Tensor {
     /// Asks for none of the elements, to learn whether the tensor failed.
     pub(crate) fn probe(&self, site: Site) -> Pending<HostBuffer> {
         let view = Some(Arc::new(Layout::dense(Dims::of(&[0]))));
-        match self.slot() {
-            Ok((client, slot)) => client.read(ops::Operand::new(slot, view), site),
-            Err(error) => Pending::ready(Err(error)),
-        }
+        self.ask(|client, operand| client.read(ops::Operand { view, ..operand }, site))
     }
 
     /// Asks when its device has computed it, and all that is queued before it. A failure is not reported.
     pub(crate) fn timestamp(&self, site: Site) -> Pending<Instant> {
-        match self.slot() {
-            Ok((client, slot)) => client.timestamp(self.operand(slot), site),
-            Err(error) => Pending::ready(Err(error)),
-        }
+        self.ask(|client, operand| client.timestamp(operand, site))
     }
 
     /// The actor lets go of the buffer before it answers, if this is the only handle.
     fn request_donating<T: Element>(self, site: Site) -> Pending<HostBuffer> {
         let is_plain = self.dtype() == T::DTYPE && self.packed().is_none();
-        match self.slot() {
-            // On an actor's thread the read would not be queued, and so would not take the reference.
-            Ok((client, slot)) if is_plain && may_block().is_ok() && self.donate() => {
-                client.read(ops::Operand { is_donated: true, ..self.operand(slot) }, site)
-            }
-            _ => self.request_as::<T>(site),
+        // On an actor's thread the read would not be queued, and so would not take the reference.
+        if is_plain && may_block().is_ok() && self.donate() {
+            return self.ask(|client, operand| client.read(ops::Operand { is_donated: true, ..operand }, site));
         }
+        self.request_as::<T>(site)
     }
 
     fn request_as<T: Element>(&self, site: Site) -> Pending<HostBuffer> {
@@ -195,18 +195,18 @@ impl Tensor {
     }
 
     fn request_item<T: Element>(&self, site: Site) -> Pending<Item> {
-        match self.check_readable::<T>(site, true).and_then(|()| self.slot()) {
-            Ok(_) if self.packed().is_some() => {
+        match self.check_readable::<T>(site, true) {
+            Ok(()) if self.packed().is_some() => {
                 self.within_call(site, || Ok(self.dequantize())).request_item::<T>(site)
             }
-            Ok((client, slot)) => client.read_item(self.operand(slot), site),
+            Ok(()) => self.ask(|client, operand| client.read_item(operand, site)),
             Err(error) => Pending::ready(Err(error)),
         }
     }
 
     fn check_readable<T: Element>(&self, site: Site, is_item: bool) -> Result<()> {
         let check = || {
-            self.slot()?;
+            self.queued()?;
             ensure!(self.dtype() == T::DTYPE, DType, "the tensor is {}, not {}; cast it first", self.dtype(), T::DTYPE);
             ensure!(!is_item || self.numel() == 1, Shape, "the tensor has {} elements, not one", self.numel());
             Ok(())
@@ -243,10 +243,14 @@ fn taken<T: Element>(data: HostBuffer) -> Result<Vec<T>> {
 }
 
 fn copied<T: Element>(data: &Block) -> Result<Vec<T>> {
-    let elements = elements(data)?;
+    to_vec(elements(data)?)
+}
+
+/// As the slice's own method, but running out of memory is an error.
+pub(super) fn to_vec<T: Element>(elements: &[T]) -> Result<Vec<T>> {
     let mut values = Vec::new();
     let reserved = values.try_reserve_exact(elements.len());
-    ensure!(reserved.is_ok(), OutOfMemory, "out of memory: cannot allocate {} bytes", data.bytes().len());
+    ensure!(reserved.is_ok(), OutOfMemory, "out of memory: cannot allocate {} bytes", size_of_val(elements));
     values.extend_from_slice(elements);
     Ok(values)
 }

@@ -4,13 +4,50 @@
 //! operation names what the user wrote.
 
 use std::cell::Cell;
+use std::panic;
 
 use super::{Location, Tensor, check};
 use crate::actors::{context, unreported};
 use crate::error::Site;
 use crate::{DType, Device, Error, Result};
 
-thread_local!(static SITE: Cell<Option<Site>> = const { Cell::new(None) });
+/// What a thread is in the middle of.
+#[derive(Clone, Copy)]
+enum Frame {
+    UsersCode,
+    /// A function of ours that queues many operations, such as a training step. They keep their names, and get the
+    /// line that it was called from.
+    Function(&'static panic::Location<'static>),
+    Operation(Site),
+}
+
+thread_local!(static FRAME: Cell<Frame> = const { Cell::new(Frame::UsersCode) });
+
+impl Frame {
+    /// What a call at `site` is put down to.
+    #[inline]
+    fn site(self, site: Site) -> Site {
+        match self {
+            Self::Operation(outer) => outer,
+            Self::Function(location) if !site.backward => Site { location, ..site },
+            Self::Function(_) | Self::UsersCode => site,
+        }
+    }
+
+    #[inline]
+    fn enter<T>(self, body: impl FnOnce() -> T) -> T {
+        struct Restore(Frame);
+
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                FRAME.set(self.0);
+            }
+        }
+
+        let _restore = Restore(FRAME.replace(self));
+        body()
+    }
+}
 
 /// The call that the thread is in.
 #[track_caller]
@@ -21,22 +58,31 @@ pub(super) fn site() -> Site {
 /// The call that the thread is in, or else `site`.
 #[inline]
 pub(super) fn outermost(site: Site) -> Site {
-    SITE.get().unwrap_or(site)
+    FRAME.get().site(site)
 }
 
-/// Runs `body` as part of a call, or of none.
+/// Runs `body` as part of an operation.
 #[inline]
-pub(super) fn within<T>(site: Option<Site>, body: impl FnOnce() -> T) -> T {
-    struct Restore(Option<Site>);
+pub(super) fn within<T>(site: Site, body: impl FnOnce() -> T) -> T {
+    Frame::Operation(site).enter(body)
+}
 
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            SITE.set(self.0);
-        }
+/// Gives the operations of `body` the line of `site`, so that errors and traces name the user's code and not ours.
+pub(crate) fn on_behalf_of<T>(site: Site, body: impl FnOnce() -> T) -> T {
+    Frame::Function(site.location).enter(body)
+}
+
+/// Runs a user's closure, whose operations have their own names and lines.
+pub(crate) fn users_code<T>(body: impl FnOnce() -> T) -> T {
+    Frame::UsersCode.enter(body)
+}
+
+/// A user who indexes the empty shape of a failed tensor gets a panic that says nothing of why it is empty.
+#[cold]
+pub(super) fn warn_of_lost_shape(error: &Error) {
+    if matches!(FRAME.get(), Frame::UsersCode) {
+        error.warn_if_unseen("a tensor's shape is given as [] because it has failed");
     }
-
-    let _restore = Restore(SITE.replace(site));
-    body()
 }
 
 /// What an operation can return.
@@ -96,13 +142,14 @@ pub(super) fn framed<T: Outcome>(
     device: Option<Device>,
     body: impl FnOnce() -> Result<T>,
 ) -> T {
-    let outer = SITE.get();
-    let result = within(outer.or(Some(site)), || {
+    let outer = FRAME.get();
+    let site = outer.site(site);
+    let result = within(site, || {
         operands.iter().try_for_each(|operand| operand.shaped().map(drop))?;
         body()
     });
     let outcome = result.unwrap_or_else(|error| T::from_failure(failure(error, operands, device)));
-    if outer.is_none() {
+    if !matches!(outer, Frame::Operation(_)) {
         outcome.for_each(|tensor| {
             if let Location::Failed { error, device, .. } = &tensor.storage.location {
                 raise(error, site, *device, operands);
@@ -114,14 +161,15 @@ pub(super) fn framed<T: Outcome>(
 
 #[cold]
 fn failure(error: Error, operands: &[&Tensor], device: Option<Device>) -> Tensor {
-    let error = operands.iter().find_map(|operand| operand.slot().err()).unwrap_or(error);
+    let error = operands.iter().find_map(|operand| operand.queued().err()).unwrap_or(error);
     let device = device.or(operands.first().map(|first| first.device())).unwrap_or_default();
     Tensor::failed(error, device, operands.first().map_or(DType::F32, |first| first.dtype()), None)
 }
 
 #[cold]
 pub(super) fn raise(error: &Error, site: Site, device: Device, operands: &[&Tensor]) {
-    let new = error.attribute(site, device, || operands.iter().map(|operand| operand.shape().to_vec()).collect());
+    let new =
+        error.attribute(site, device, || operands.iter().map(|operand| operand.layout().shape.to_vec()).collect());
     if new {
         tracing::warn!(%device, %error, "operation failed");
         check::on_failure(error);
@@ -132,7 +180,7 @@ pub(super) fn raise(error: &Error, site: Site, device: Device, operands: &[&Tens
 /// Gives its origin to an error that is about to be returned to the user directly.
 pub(super) fn explain(site: Site, tensor: &Tensor) -> impl Fn(&Error) {
     move |error| {
-        error.attribute(site, tensor.device(), || vec![tensor.shape().to_vec()]);
+        error.attribute(site, tensor.device(), || vec![tensor.layout().shape.to_vec()]);
         error.clone().report();
     }
 }

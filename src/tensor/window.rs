@@ -142,12 +142,12 @@ fn convolve(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOpt
     if x.dtype().is_integer() && inputs.iter().all(|input| input.dtype() == x.dtype()) {
         return convolve_integers(conv, &inputs);
     }
-    Ok(apply(Op::Conv(Box::new(conv)), &inputs)?.record(&inputs, [x, weight], move |input, grad, [x, weight]| {
-        match input {
-            0 => apply(Op::ConvBackwardInput(Box::new(conv), image_size(&x.spec())), &[grad, weight]),
-            1 => apply(Op::ConvBackwardWeight(Box::new(conv)), &[grad, x]),
-            _ => Ok(grad.sum([0, 2, 3])),
-        }
+    let y = apply(Op::Conv(Box::new(conv)), &inputs)?;
+    let image = image_size(&x.spec());
+    Ok(y.record(&inputs, [x.saved_for(weight), weight.saved_for(x)], move |input, grad, [x, weight]| match input {
+        0 => apply(Op::ConvBackwardInput(Box::new(conv), image), &[grad, weight]),
+        1 => apply(Op::ConvBackwardWeight(Box::new(conv)), &[grad, x]),
+        _ => Ok(grad.sum([0, 2, 3])),
     }))
 }
 

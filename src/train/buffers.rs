@@ -1,12 +1,37 @@
-//! Merges what the replicas' forward passes have made of their buffers, such as running statistics.
+//! Keeps the replicas' buffers alike, such as running statistics, after forward passes or the user have changed them.
 
 use std::collections::BTreeMap;
 
+use super::DataParallel;
 use super::buckets::Sum;
 use super::cluster::{Cluster, Failure};
 use super::collective::Group;
+use crate::nn::Module;
 use crate::ops::Spec;
 use crate::{DType, Tensor};
+
+impl<M: Module + Clone> DataParallel<M> {
+    /// Gives each buffer that the user has set on some replicas to the others.
+    pub(super) fn share_buffer_edits(&self) {
+        if self.replicas.len() == 1 {
+            return;
+        }
+        let lists: Vec<_> = self.replicas.iter().map(|replica| replica.model.buffers()).collect();
+        for number in 0..lists[0].len() {
+            let edits: Vec<Option<Tensor>> = lists
+                .iter()
+                .map(|list| &list[number].1)
+                .map(|buffer| buffer.take_edit().then(|| buffer.get()))
+                .collect();
+            let Some(first) = edits.iter().flatten().next() else { continue };
+            for ((replica, list), own) in self.replicas.iter().zip(&lists).zip(&edits) {
+                let buffer = list[number].1;
+                buffer.set(&own.as_ref().unwrap_or(first).to(replica.device()));
+                buffer.take_edit();
+            }
+        }
+    }
+}
 
 /// One replica's buffers before and after its forward passes, and the rows that it had.
 pub(super) struct Change<'a> {

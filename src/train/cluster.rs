@@ -9,12 +9,10 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::launcher;
 use crate::devices::{Block, HostBuffer};
 use crate::error::{ensure, error};
 use crate::{Error, ErrorKind, Result};
-
-/// What a launcher sets to the number of processes: Open MPI's `mpirun`, and MPICH's and Slurm's PMI.
-const SIZE_VARIABLES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
 
 /// How the ranks reach each other. All of them make the same calls in the same order.
 pub(super) trait Link: Send + Sync {
@@ -62,17 +60,17 @@ impl Cluster {
     ///
     /// # Errors
     ///
-    /// If it did, and the build lacks the cargo feature `mpi`: each would then train alone, unaware of the rest.
+    /// If it did, but they cannot be joined: the build lacks the cargo feature `mpi`, or the launcher is not MPI's. Each
+    /// would then train alone, unaware of the rest.
     pub fn current() -> Result<Self> {
-        let size = |name: &&str| std::env::var(name).ok()?.parse::<usize>().ok();
-        // Under PMIx, Slurm gives only the rank.
-        let slurm = || std::env::var_os("PMIX_RANK").and_then(|_| size(&"SLURM_STEP_NUM_TASKS"));
-        match SIZE_VARIABLES.iter().find_map(size).or_else(slurm) {
-            None | Some(0 | 1) => Ok(Self::default()),
+        #[cfg(target_os = "linux")]
+        launcher::warn_if_bound();
+        match launcher::size()? {
+            0 | 1 => Ok(Self::default()),
             #[cfg(feature = "mpi")]
-            Some(size) => super::mpi::join(size).map(|link| Self(Some(link))),
+            size => super::mpi::join(size).map(|link| Self(Some(link))),
             #[cfg(not(feature = "mpi"))]
-            Some(size) => {
+            size => {
                 Err(error!(Invalid, "this is one of {size} MPI processes, but the build lacks the cargo feature `mpi`"))
             }
         }

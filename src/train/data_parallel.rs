@@ -7,15 +7,17 @@ use std::fmt::Write;
 use std::time::{Duration, Instant};
 
 use super::cluster::Failure;
+use super::loss_scale::LossScale;
 use super::replica::Replica;
-use super::sharding::{self, Share};
+use super::sharding::Share;
 use super::stepping::Deferred;
-use super::{Batch, Cluster, Group, IntoLoss, Optimizer, Shard, Sharding, batch};
+use super::{Batch, Cluster, Group, IntoLoss, Optimizer, Shard, Sharding};
 use crate::actors::Watchdog;
 use crate::error::{Site, ensure};
 use crate::library::safetensors::Snapshot;
 use crate::nn::Module;
-use crate::{DType, Device, Priority, Result, Tensor, get_client};
+use crate::tensor::on_behalf_of;
+use crate::{DType, Device, Priority, Result, get_client};
 
 const STALL_LIMIT: Duration = Duration::from_secs(600);
 const SKIP_LIMIT: u32 = 5;
@@ -23,8 +25,14 @@ const SKIP_LIMIT: u32 = 5;
 /// A model and its optimizer, replicated on a list of devices.
 ///
 /// Each step shards the batch, runs the loss closure on every replica, sums the gradients and updates every replica
-/// alike. Replicas on one kind of device stay bit-identical, and all follow a single device to rounding. Batch norm is
-/// an exception: it normalizes each shard by itself, and the running statistics are averaged.
+/// alike. Replicas on one kind of device stay bit-identical, and all follow a single device to rounding, except for:
+///
+/// - anything that mixes a batch's rows, which sees only its shard's: batch norm, in-batch negatives, or a loss that is
+///   not a mean, such as a sum or the root of a mean;
+/// - a loss whose terms are means over different things, unless it is a [`Loss`](super::Loss) that says what counts;
+/// - buffers that are not means: floats are averaged over the shards by rows, and integers are the first shard's;
+/// - random numbers for a tensor whose first dimension is not the batch's rows, and those that only some shards draw;
+/// - which steps overflow in `f16`.
 ///
 /// ```
 /// use consort::nn::Linear;
@@ -59,6 +67,8 @@ pub struct DataParallel<M> {
     pub(super) elastic: bool,
     pub(super) measured: bool,
     pub(super) dtype: Option<DType>,
+    /// It is used only in `f16`.
+    pub(super) loss_scale: LossScale,
     pub(super) deferred: Option<Deferred<M>>,
     /// When the devices finished the last step.
     pub(super) idle_since: Instant,
@@ -73,7 +83,8 @@ pub struct Step {
     pub number: u64,
     /// The loss of the whole batch, before the update.
     pub loss: f32,
-    /// The shards' weights added up. If it is 0, nothing counted: the loss is NaN and there was no update.
+    /// The shards' weights added up: their rows, less the share of labels that are ignored, or as the [`Loss`](super::Loss)
+    /// says. If it is 0, nothing counted: the loss is NaN and there was no update.
     pub weight: f64,
     /// The gradients' global norm before clipping, if the optimizer clips.
     pub grad_norm: Option<f64>,
@@ -97,14 +108,22 @@ impl<M: Module + Clone> DataParallel<M> {
     /// # Errors
     ///
     /// If there is no device, one is named twice or unavailable, or the optimizer's settings are invalid.
+    #[track_caller]
     pub fn new(model: M, optimizer: impl Into<Optimizer>, devices: &[Device]) -> Result<Self> {
         let (group, mut optimizer) = (Group::new(devices)?, optimizer.into());
         optimizer.finish_step()?;
         optimizer.check_settings()?;
-        let replicas = devices.iter().map(|&device| Replica::new(&model, &optimizer, device, Share::new(1.0)));
+        let replicas = on_behalf_of(Site::here("new"), || {
+            // Initial weights are made once, and not for each replica.
+            model.parameters().iter().for_each(|(_, param)| drop(param.forced()));
+            devices
+                .iter()
+                .map(|&device| Replica::new(&model, &optimizer, device, Share::new(1.0)))
+                .collect::<Result<_>>()
+        })?;
         Ok(Self {
             _watchdog: watch(devices, STALL_LIMIT)?,
-            replicas: replicas.collect::<Result<_>>()?,
+            replicas,
             seed: get_client(devices[0])?.generator().next_seed(),
             group,
             cluster: Cluster::default(),
@@ -114,6 +133,7 @@ impl<M: Module + Clone> DataParallel<M> {
             elastic: false,
             measured: false,
             dtype: None,
+            loss_scale: LossScale::default(),
             deferred: None,
             idle_since: Instant::now(),
         })
@@ -147,6 +167,9 @@ impl<M: Module + Clone> DataParallel<M> {
 
     /// Gives the closures a copy of the model with its weights in `dtype`, such as `bf16`. The model's own weights, in
     /// `f32`, get the gradients and the updates. Cast float inputs to [`Shard::dtype`], and the logits to `f32`.
+    ///
+    /// In `f16` the loss is scaled, so that small gradients do not vanish. A step that overflows is [skipped](Step::skipped),
+    /// and halves the scale; it does not count toward the [`skip_limit`](Self::skip_limit) while the scale is above 1.
     pub fn compute_dtype(self, dtype: DType) -> Result<Self> {
         ensure!(dtype.is_float(), DType, "a model can compute only in floats, not in {dtype}");
         Ok(Self { dtype: Some(dtype), ..self })
@@ -184,6 +207,11 @@ impl<M: Module + Clone> DataParallel<M> {
         self.replace(&model, &optimizer)?;
         self.seed = self.cluster.exchange("the seed", self.seed)?[0];
         Ok(())
+    }
+
+    /// What the loss is multiplied by for the backward pass.
+    pub(super) fn loss_factor(&self) -> f64 {
+        if self.dtype == Some(DType::F16) { self.loss_scale.factor() } else { 1.0 }
     }
 
     /// Gives every replica these values, or none.
@@ -230,6 +258,7 @@ impl<M: Module + Clone> DataParallel<M> {
 
     /// The trained model: the first replica whose device has not been lost.
     pub fn model(&self) -> &M {
+        self.share_buffer_edits();
         &self.survivor().model
     }
 
@@ -242,6 +271,7 @@ impl<M: Module + Clone> DataParallel<M> {
 
     /// Each device's copy of the model.
     pub fn replicas(&self) -> impl ExactSizeIterator<Item = &M> {
+        self.share_buffer_edits();
         self.replicas.iter().map(|replica| &replica.model)
     }
 
@@ -345,34 +375,6 @@ impl<M: Module + Clone> DataParallel<M> {
         loss: impl FnMut(&M, &Shard<B>) -> L,
     ) -> impl Future<Output = Result<Step>> {
         self.take_step_async(std::slice::from_ref(batch), loss, Site::here("step"))
-    }
-
-    /// Runs `forward` on each shard of a batch, with the replicas untracked and in evaluation mode. It returns
-    /// something for each of the shard's rows, and these are joined, in order, on the first device. Nothing waits, and
-    /// other ranks take no part.
-    pub fn evaluate<B: Batch>(&self, batch: &B, mut forward: impl FnMut(&M, &Shard<B>) -> Tensor) -> Result<Tensor> {
-        let weights: Vec<f64> = self.replicas.iter().map(|replica| replica.share.weight).collect();
-        let cut = |(replica, rows): (&Replica<M>, _)| Shard::cut(batch, rows, 0, replica.device(), self.dtype);
-        let shards: Vec<_> = self.replicas.iter().zip(sharding::cut(batch::rows(batch)?, &weights)).map(cut).collect();
-        let mut parts = Vec::new();
-        for (replica, shard) in
-            self.replicas.iter().zip(&shards).filter_map(|(replica, shard)| Some((replica, shard.as_ref()?)))
-        {
-            let mut model =
-                self.dtype.map_or_else(|| replica.model.detached(), |dtype| replica.rounded(dtype).detached());
-            model.eval();
-            let (part, rows) = (forward(&model, shard), shard.rows);
-            part.check()?;
-            let fits = part.shape().first() == Some(&rows);
-            ensure!(
-                fits,
-                Shape,
-                "evaluation must give a result for each of the shard's {rows} rows, not {:?}",
-                part.shape()
-            );
-            parts.push(part.to(self.devices()[0]));
-        }
-        Ok(Tensor::cat(&parts, 0))
     }
 }
 

@@ -18,11 +18,11 @@ use super::replica::buffers;
 use super::tally::Tally;
 use super::timing::Stamps;
 use super::verdict::nothing_of;
-use super::worker::{Worker, used_params};
+use super::worker::{Weighting, Worker, used_params};
 use super::{Batch, DataParallel, IntoLoss, Shard, batch, sharding};
 use crate::error::{Site, error};
 use crate::nn::Module;
-use crate::tensor::sharded;
+use crate::tensor::{noting_label_means, sharded, users_code};
 use crate::{Generator, Result, Tensor};
 
 /// All that the replicas need for their updates.
@@ -82,6 +82,7 @@ impl<M: Module + Clone> DataParallel<M> {
             known_weight: ranks.iter().map(|rank| rank.known_weight).sum(),
             names: buckets.iter().flat_map(|bucket| &bucket.0).map(|&number| params[number].name.clone()).collect(),
             clip_norm: optimizer.clip_norm,
+            loss_factor: self.loss_factor(),
         };
 
         let clock_out = |worker: &Worker<M>| Some((worker.started?, worker.losses.last()?.timestamp(site)));
@@ -142,8 +143,10 @@ impl<M: Module + Clone> DataParallel<M> {
         let (weights, own) = self.open_step(sizes)?;
         let mut workers =
             self.replicas.iter().map(|replica| Worker::new(replica, self.dtype)).collect::<Result<Vec<_>>>()?;
-        let (generator, all_rows, mut done) =
-            (Generator::stream(self.seed, self.steps_queued()), sizes.iter().sum(), 0);
+        let generator = Generator::stream(self.seed, self.steps_queued());
+        let mut weighting =
+            Weighting { all_rows: sizes.iter().sum(), labels_per_row: None, loss_factor: self.loss_factor() };
+        let mut done = 0;
         for (batch, &size) in batches.iter().zip(sizes) {
             for number in (0..params).rev().filter(|_| done > 0) {
                 let _span = tracing::debug_span!("backward").entered();
@@ -160,11 +163,17 @@ impl<M: Module + Clone> DataParallel<M> {
                     worker.started.get_or_insert_with(Instant::now);
                     let rows = shard.first_row..shard.first_row + shard.rows;
                     let _span = tracing::debug_span!("forward").entered();
-                    let value = sharded(generator.clone(), rows, || loss(&worker.model, &shard).into_loss())?;
-                    losses.push((worker, value, shard.rows));
+                    let run = || users_code(|| loss(&worker.model, &shard).into_loss());
+                    let (value, means) = noting_label_means(|| sharded(generator.clone(), rows, run));
+                    losses.push((worker, value?.with_means(means), shard.rows));
                 }
             }
-            losses.into_iter().try_for_each(|(worker, loss, rows)| worker.begin_backward(loss, rows, all_rows))?;
+            if weighting.labels_per_row.is_none() {
+                let own = losses.iter().find_map(|(_, loss, rows)| Some((loss.labels().filter(|&n| n > 0)?, *rows)));
+                let first = self.cluster.exchange("the labels in a row", own)?.into_iter().flatten().next();
+                weighting.labels_per_row = first.map(|(labels, rows)| labels as f64 / rows as f64);
+            }
+            losses.into_iter().try_for_each(|(worker, loss, rows)| worker.begin_backward(loss, rows, weighting))?;
             done += size;
         }
         Ok(workers)

@@ -1,4 +1,4 @@
-//! Ctrl-C and SIGTERM, as requests to stop.
+//! Ctrl-C, SIGTERM and SIGHUP, as requests to stop.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -14,7 +14,8 @@ use crate::error::error;
 pub struct Interrupt(Arc<AtomicUsize>);
 
 impl Interrupt {
-    /// From now on, Ctrl-C and SIGTERM only set this flag. A second Ctrl-C ends the process at once.
+    /// From now on, Ctrl-C, SIGTERM and SIGHUP only set this flag. A second Ctrl-C ends the process at once. Under
+    /// `nohup`, SIGHUP stays ignored.
     pub fn catch() -> Result<Self> {
         let (signal, pressed) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
         let register = || {
@@ -22,6 +23,7 @@ impl Interrupt {
             flag::register(SIGINT, pressed.clone())?;
             [SIGINT, SIGTERM]
                 .into_iter()
+                .chain(hangup())
                 .try_for_each(|number| flag::register_usize(number, signal.clone(), number as usize).map(drop))
         };
         register().map_err(|cause| error!(Invalid, "cannot catch signals: {cause}"))?;
@@ -32,4 +34,21 @@ impl Interrupt {
     pub fn exit_code(&self) -> Option<u8> {
         Some(self.0.load(Ordering::Relaxed) as u8).filter(|&signal| signal != 0).map(|signal| 128 + signal)
     }
+}
+
+/// SIGHUP, unless the process has been told to ignore it.
+#[cfg(unix)]
+fn hangup() -> Option<i32> {
+    // SAFETY: an action is plain data, and with no new one given, the call only writes the current one.
+    let action = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &raw mut action);
+        action
+    };
+    (action.sa_sigaction != libc::SIG_IGN).then_some(libc::SIGHUP)
+}
+
+#[cfg(not(unix))]
+fn hangup() -> Option<i32> {
+    None
 }

@@ -6,11 +6,13 @@ use std::fmt;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
 
-use crossbeam_channel::Receiver;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::actors::fork;
 use crate::error::{ensure, error};
 use crate::ops::philox;
 use crate::{Error, ErrorKind, Generator, Result};
@@ -121,7 +123,8 @@ pub struct DataLoader<B> {
 }
 
 struct Worker<B> {
-    batches: Receiver<Result<B>>,
+    /// The lock is never contended. It lets a loader be `Sync`.
+    batches: Mutex<Receiver<Result<B>>>,
     thread: JoinHandle<()>,
 }
 
@@ -219,9 +222,10 @@ impl<B: Send + 'static> DataLoader<B> {
     }
 
     fn start(&mut self) -> Result<()> {
+        fork::watch();
         for number in 0..self.workers {
             let (make, plan, from, workers) = (self.make.clone(), self.plan, self.position, self.workers);
-            let (sender, batches) = crossbeam_channel::bounded(AHEAD);
+            let (sender, batches) = mpsc::sync_channel(AHEAD);
             let thread = std::thread::Builder::new().name(format!("loader-{number}")).spawn(move || {
                 let all = std::iter::successors(plan.next(from), |&(.., after)| plan.next(after));
                 let _ = all
@@ -231,7 +235,7 @@ impl<B: Send + 'static> DataLoader<B> {
             });
             let thread = thread.map_err(|cause| error!(Engine, "cannot start a thread to load data: {cause}"));
             let thread = thread.inspect_err(|_| self.stop())?;
-            self.running.push_back(Worker { batches, thread });
+            self.running.push_back(Worker { batches: batches.into(), thread });
         }
         Ok(())
     }
@@ -239,6 +243,9 @@ impl<B: Send + 'static> DataLoader<B> {
 
 impl<B> DataLoader<B> {
     fn stop(&mut self) {
+        if fork::is_child() {
+            return std::mem::forget(std::mem::take(&mut self.running));
+        }
         // A worker ends when nobody takes its batches.
         let threads: Vec<_> = self.running.drain(..).map(|worker| worker.thread).collect();
         threads.into_iter().for_each(|thread| drop(thread.join()));
@@ -278,8 +285,12 @@ impl<B: Send + 'static> Iterator for DataLoader<B> {
             return Some(Err(error));
         }
         self.position = after;
+        if let Err(error) = fork::check() {
+            return Some(Err(error));
+        }
         let Some(worker) = self.running.pop_front() else { return Some(guarded(&self.make, at, size)) };
-        let batch = worker.batches.recv().unwrap_or_else(|_| Err(error!(Engine, "a thread that loads data has ended")));
+        let batch =
+            worker.batches.lock().recv().unwrap_or_else(|_| Err(error!(Engine, "a thread that loads data has ended")));
         self.running.push_back(worker);
         Some(batch)
     }

@@ -2,18 +2,25 @@
 //!
 //! A step is one instruction that reads every gradient, so it runs only if none has failed. It is given the weights
 //! and the state by value, and so updates them in place; if it does not run, the actor hands them back unchanged.
+//!
+//! Over several devices, each first rehearses its instruction with a verdict that changes nothing. That takes all the
+//! memory that the real one needs, and the real ones run only if every rehearsal has.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use serde::{Deserialize, Serialize};
 
 use super::algorithms::Algorithm;
 use super::params::Trainable;
 use super::receipt::Receipt;
-use super::verdict::{self, nothing_of};
+use super::verdict::{self, ADVICE, nothing_of};
 use super::{AdamW, ParamGroup, Schedule, Sgd};
 use crate::error::{Site, ensure, error};
 use crate::nn::{Module, Param, ParamId};
+use crate::ops::UpdateRule;
+use crate::tensor::{LeafHandle, LeafIds, Role, on_behalf_of, operation};
+use crate::warning::warn_once;
 use crate::{DType, Device, Gradients, Result, Tensor};
 
 /// An algorithm, and its state for each parameter that it has updated.
@@ -45,6 +52,8 @@ pub struct Optimizer {
     updates: u64,
     state: HashMap<ParamId, State>,
     unfinished: Option<Unfinished>,
+    /// The leaves in the last step's gradients that were parameters of no optimizer's.
+    strays: HashSet<u64>,
 }
 
 /// A step that has been queued, and not confirmed.
@@ -54,6 +63,8 @@ struct Unfinished {
     updates: Vec<Queued>,
     /// Of the parameters, in the order of their sums of squares.
     names: Vec<String>,
+    /// The leaves whose gradients each parameter was given.
+    sources: HashMap<ParamId, LeafIds>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -75,8 +86,8 @@ impl From<AdamW> for Optimizer {
     }
 }
 
-pub(super) const NO_GRADIENTS: &str =
-    "no parameter has a gradient: all are frozen or unused, or the gradients are of another model or an earlier step";
+pub(super) const NO_GRADIENTS: &str = "no parameter has a gradient: all are frozen, unused or left out of `module!`, or the \
+                                       gradients are of another model or an earlier step";
 
 /// A gradient for each parameter that has one.
 pub(super) type ByParam = BTreeMap<ParamId, Tensor>;
@@ -84,7 +95,8 @@ pub(super) type ByParam = BTreeMap<ParamId, Tensor>;
 /// A step that has been queued on one device.
 #[derive(Clone, Debug)]
 pub(super) struct Queued {
-    params: Vec<ParamId>,
+    /// Each with its new leaf.
+    params: Vec<(ParamId, Option<LeafHandle>)>,
     pub receipt: Receipt,
 }
 
@@ -95,8 +107,17 @@ impl Optimizer {
     }
 
     fn of(algorithm: Algorithm) -> Self {
-        let (schedule, groups, clip_norm, updates, state) = Default::default();
-        Self { algorithm, first_rate: algorithm.rate(), schedule, groups, clip_norm, updates, state, unfinished: None }
+        Self {
+            algorithm,
+            first_rate: algorithm.rate(),
+            schedule: Schedule::default(),
+            groups: Vec::new(),
+            clip_norm: None,
+            updates: 0,
+            state: HashMap::new(),
+            unfinished: None,
+            strays: HashSet::new(),
+        }
     }
 
     /// Multiplies the learning rate by the schedule's factor, at each update.
@@ -177,7 +198,7 @@ impl Optimizer {
     /// # Errors
     ///
     /// If any gradient has failed, or none belongs to the model, or one that is to be clipped is not finite. The model
-    /// and the optimizer are then unchanged.
+    /// and the optimizer are then unchanged, on every device, and the same gradients can be given again.
     #[track_caller]
     pub fn step(&mut self, model: &mut impl Module, grads: &Gradients) -> Result<()> {
         self.step_deferred(model, grads)?;
@@ -205,7 +226,8 @@ impl Optimizer {
     #[track_caller]
     pub fn step_deferred(&mut self, model: &mut impl Module, grads: &Gradients) -> Result<()> {
         self.finish_step()?;
-        self.start(model, grads, Site::here("step"))
+        let site = Site::here("step");
+        on_behalf_of(site, || self.start(model, grads, site))
     }
 
     /// As [`step`](Self::step), on any executor. If the future is dropped once the step has been queued, that is a
@@ -215,7 +237,7 @@ impl Optimizer {
         let site = Site::here("step");
         async move {
             self.finish_step_async().await?;
-            self.start(model, grads, site)?;
+            on_behalf_of(site, || self.start(model, grads, site))?;
             self.finish_step_async().await
         }
     }
@@ -226,14 +248,25 @@ impl Optimizer {
     ///
     /// As for [`step`](Self::step).
     pub fn finish_step(&mut self) -> Result<()> {
-        let Some(Unfinished { updates, names }) = self.unfinished.take() else { return Ok(()) };
+        let Some(Unfinished { updates, names, mut sources }) = self.unfinished.take() else { return Ok(()) };
         let before = self.updates;
         let verdicts: Vec<_> = updates.iter().map(|update| self.confirm(update)).collect();
         self.updates = self.updates.min(before + 1);
-        match &verdicts.into_iter().collect::<Result<Vec<_>>>()?[0][..] {
+        let was_taken = self.updates > before;
+        let outcome = verdicts.into_iter().collect::<Result<Vec<_>>>().and_then(|verdicts| match &verdicts[0][..] {
             [] => Ok(()),
-            [_, squares @ ..] => verdict::norm(squares, &names).map(drop).map_err(|cause| error!(NonFinite, "{cause}")),
+            [_, squares @ ..] => {
+                verdict::norm(squares, &names).map(drop).map_err(|cause| error!(NonFinite, "{cause}{ADVICE}"))
+            }
+        });
+        if was_taken {
+            return outcome.map_err(|error| error.with_note("the step was taken on the other devices"));
         }
+        for (id, leaf) in updates.iter().flat_map(|update| &update.params) {
+            leaf.iter().zip(sources.remove(id)).for_each(|(leaf, sources)| leaf.stand_for(sources));
+        }
+        self.state.retain(|_, state| state.steps > 0);
+        outcome
     }
 
     async fn finish_step_async(&mut self) -> Result<()> {
@@ -243,92 +276,151 @@ impl Optimizer {
         self.finish_step()
     }
 
-    #[track_caller]
     fn start(&mut self, model: &mut impl Module, grads: &Gradients, site: Site) -> Result<()> {
         let params = Trainable::all(model)?;
         self.check(&params)?;
-        let mut by_device = BTreeMap::<Device, Vec<(Trainable, Tensor)>>::new();
-        for param in params {
-            let parts = param.leaves.iter().filter_map(|&leaf| grads.of_leaf(leaf));
+        let mut by_device = BTreeMap::<Device, ByParam>::new();
+        let mut sources = HashMap::new();
+        for param in &params {
+            let leaves: LeafIds = param.leaves.iter().copied().filter(|&leaf| grads.of_leaf(leaf).is_some()).collect();
+            let parts = leaves.iter().filter_map(|&leaf| grads.of_leaf(leaf));
             parts.clone().try_for_each(|grad| grad.queued().map_err(crate::Error::report))?;
             if let Some(grad) = parts.cloned().reduce(|total, grad| total + grad) {
-                by_device.entry(grad.device()).or_default().push((param, grad));
+                by_device.entry(grad.device()).or_default().insert(param.id, grad);
+                sources.insert(param.id, leaves);
             }
         }
         ensure!(!by_device.is_empty(), Autograd, "{NO_GRADIENTS}");
+        self.warn_of_strays(&params, grads);
+
+        by_device.values().for_each(|grads| self.make_state(grads));
         // No one instruction sees all the gradients of a model that spans devices, so a verdict joins them.
-        let verdict = (self.clip_norm.is_some() || by_device.len() > 1).then(|| self.verdict(&by_device));
-        let (mut updates, mut names) = (Vec::new(), Vec::new());
-        for (device, grads) in by_device {
-            let mut by_param = ByParam::new();
-            for (param, grad) in grads {
-                names.push(param.name);
-                by_param.insert(param.id, grad);
-            }
-            updates.push(self.queue(model, by_param, verdict.as_ref().map(|verdict| verdict.to(device)), site));
+        let mut verdict = (self.clip_norm.is_some() || by_device.len() > 1).then(|| self.verdict(&by_device, &params));
+        if by_device.len() > 1 {
+            verdict = verdict.map(|verdict| self.rehearse(model, &by_device, verdict));
         }
-        self.unfinished = Some(Unfinished { updates, names });
+        let queue =
+            |(&device, grads)| self.queue(model, grads, verdict.as_ref().map(|all| all.to(device)).as_ref(), site);
+        let updates = by_device.iter().map(queue).collect();
+        let measured = by_device.values().flat_map(|grads| params.iter().filter(|param| grads.contains_key(&param.id)));
+        let names = measured.map(|param| param.name.clone()).collect();
+        self.unfinished = Some(Unfinished { updates, names, sources });
         Ok(())
     }
 
-    /// The factor of the gradients, and then their sums of squares. Unless it clips, it looks at none of their values.
-    fn verdict(&self, by_device: &BTreeMap<Device, Vec<(Trainable, Tensor)>>) -> Tensor {
+    /// An update gives a parameter a new leaf. So one that has its first leaf in two steps running is trained by nobody.
+    fn warn_of_strays(&mut self, params: &[Trainable], grads: &Gradients) {
+        let before = std::mem::take(&mut self.strays);
+        if grads.untrained.is_empty() {
+            return;
+        }
+        let own: HashSet<u64> = params.iter().flat_map(|param| param.leaves.clone()).collect();
+        let strays = grads.untrained.iter().filter(|(leaf, _)| !own.contains(leaf));
+        self.strays = strays.clone().map(|&(leaf, _)| leaf).collect();
+        if let Some(origin) = strays.filter(|(leaf, _)| before.contains(leaf)).map(|(_, origin)| origin).min() {
+            warn_once(origin.to_string(), || {
+                format!(
+                    "the parameter that was made at {origin} gets gradients, but no optimizer updates it; list its \
+                     field in `module!`, or freeze it"
+                )
+            });
+        }
+    }
+
+    /// The factor of the gradients, and then their sums of squares, by device and then in the order of `params`. Unless
+    /// it clips, it looks at none of their values.
+    fn verdict(&self, by_device: &BTreeMap<Device, ByParam>, params: &[Trainable]) -> Tensor {
         let home = *by_device.keys().next().expect("some parameter has a gradient");
-        let measured = |(_, grad): &(_, Tensor)| if self.clip_norm.is_some() { grad.clone() } else { nothing_of(grad) };
-        let squares = by_device.values().map(|grads| grads.iter().map(measured).collect::<Vec<_>>());
-        let squares = Tensor::cat(&squares.map(|grads| Tensor::sum_squares(&grads).to(home)).collect::<Vec<_>>(), 1);
+        let measured = |grad: &Tensor| if self.clip_norm.is_some() { grad.clone() } else { nothing_of(grad) };
+        let squares = |grads: &ByParam| {
+            let grads: Vec<Tensor> = params.iter().filter_map(|param| grads.get(&param.id)).map(measured).collect();
+            Tensor::sum_squares(&grads).to(home)
+        };
+        let squares = Tensor::cat(&by_device.values().map(squares).collect::<Vec<_>>(), 1);
         let one = Tensor::ones([1], DType::F32, home);
         let factor = verdict::factor(&squares, one, self.clip_norm, &verdict::are_finite(&squares));
         Tensor::cat(&[factor, squares.reshape(squares.numel())], 0)
     }
 
-    /// `grads` and the verdict are on one device.
-    #[track_caller]
+    /// The same verdict, which fails if any device could not take its step.
+    fn rehearse(&mut self, model: &mut impl Module, by_device: &BTreeMap<Device, ByParam>, verdict: Tensor) -> Tensor {
+        let mut parts = vec![verdict.clone()];
+        for (&device, grads) in by_device {
+            let refusal = Tensor::full(verdict.shape(), -1, DType::F32, device);
+            parts.push(nothing_of(&self.update(model, grads, Some(&refusal)).0).to(verdict.device()));
+        }
+        Tensor::cat(&parts, 0)
+    }
+
+    /// Gives these parameters their state, beside their gradients.
+    pub(super) fn make_state(&mut self, grads: &ByParam) {
+        let count = self.algorithm.rule(0).tensors() - 1;
+        for (&id, grad) in grads {
+            let state = self.state.entry(id).or_default();
+            let zeros = |_| {
+                operation("optimizer state", &[grad], || Ok(Tensor::zeros(grad.shape(), DType::F32, grad.device())))
+            };
+            state.tensors = match state.steps {
+                0 => (0..count).map(zeros).collect(),
+                _ => state.tensors.iter().map(|tensor| tensor.to(grad.device())).collect(),
+            };
+        }
+    }
+
+    /// `grads` and the verdict are on one device, and the [state](Self::make_state) has been made.
     pub(super) fn queue(
         &mut self,
         model: &mut impl Module,
-        grads: ByParam,
-        verdict: Option<Tensor>,
+        grads: &ByParam,
+        verdict: Option<&Tensor>,
         site: Site,
     ) -> Queued {
-        if let Some(verdict) = verdict.as_ref().filter(|_| grads.is_empty()) {
-            return Queued { params: Vec::new(), receipt: Receipt::of(verdict, site) };
-        }
-        let mut places = BTreeMap::<ParamId, (Algorithm, Vec<&mut Param>)>::new();
+        let (receipt, params) = match verdict {
+            Some(verdict) if grads.is_empty() => (verdict.clone(), Vec::new()),
+            _ => self.update(model, grads, verdict),
+        };
+        Queued { params, receipt: Receipt::of(&receipt, site) }
+    }
+
+    /// Queues the instruction. Returns its receipt, and the parameters' new leaves.
+    fn update(
+        &mut self,
+        model: &mut impl Module,
+        grads: &ByParam,
+        verdict: Option<&Tensor>,
+    ) -> (Tensor, Vec<(ParamId, Option<LeafHandle>)>) {
+        let mut places = BTreeMap::<ParamId, (UpdateRule, Vec<&mut Param>)>::new();
         for (name, param) in model.parameters_mut().into_iter().filter(|(_, param)| grads.contains_key(&param.id())) {
-            places.entry(param.id()).or_insert_with(|| (self.settings(&name), Vec::new())).1.push(param);
+            let rule = || self.settings(&name).rule(self.state[&param.id()].steps);
+            places.entry(param.id()).or_insert_with(|| (rule(), Vec::new())).1.push(param);
         }
-        let (mut rules, mut inputs) = (Vec::new(), Vec::new());
-        for ((id, grad), (settings, ties)) in grads.iter().zip(places.values_mut()) {
-            let state = self.state.entry(*id).or_default();
-            let rule = settings.rule(state.steps);
+        let mut values = Vec::new();
+        for ((id, grad), (_, ties)) in grads.iter().zip(places.values_mut()) {
             // The gradient stands in while the weights are away, so that theirs is the only handle.
-            inputs.extend(
-                ties.iter_mut().map(|param| std::mem::replace(&mut param.value, grad.clone())).reduce(|a, _| a),
-            );
-            if state.steps == 0 {
-                state.tensors =
-                    (1..rule.tensors()).map(|_| Tensor::zeros(grad.shape(), DType::F32, grad.device())).collect();
-            }
-            inputs.extend(state.tensors.drain(..).map(|tensor| tensor.to(grad.device())));
-            rules.push(rule);
+            let weights = ties.iter_mut().map(|param| std::mem::replace(&mut param.value, grad.clone()));
+            values.extend(weights.reduce(|first, _| first));
+            values.append(&mut self.state.entry(*id).or_default().tensors);
         }
-        let grads: Vec<Tensor> = grads.into_values().collect();
-        let (updated, receipt) = Tensor::update(rules.clone(), inputs, &grads, verdict.as_ref());
-        let mut updated = updated.into_iter();
-        for ((id, (_, ties)), rule) in places.iter_mut().zip(rules) {
-            let weights = Param::leaf(&updated.next().expect("one for each parameter"), true);
-            ties.iter_mut().for_each(|param| param.value = weights.clone());
-            self.state.entry(*id).or_default().tensors.extend(updated.by_ref().take(rule.tensors() - 1));
+        let rules = places.values().map(|&(rule, _)| rule).collect();
+        let grads: Vec<Tensor> = grads.values().cloned().collect();
+        // `CONSORT_CHECK=panic` can unwind from here, and the model must get its weights back even then.
+        let receipt = catch_unwind(AssertUnwindSafe(|| Tensor::update(rules, &mut values, &grads, verdict)));
+        let mut values = values.into_iter();
+        let mut leaves = Vec::new();
+        for (id, (rule, ties)) in places {
+            let weights = values.next().expect("one for each parameter").as_leaf(Role::Param);
+            ties.into_iter().for_each(|param| param.value = weights.clone());
+            self.state.entry(id).or_default().tensors.extend(values.by_ref().take(rule.tensors() - 1));
+            leaves.push((id, weights.leaf_handle()));
         }
-        Queued { params: places.into_keys().collect(), receipt: Receipt::of(&receipt, site) }
+        (receipt.unwrap_or_else(|panic| resume_unwind(panic)), leaves)
     }
 
     /// Waits for a step, and counts it if it happened. Returns its verdict, which is empty if it had none.
     pub(super) fn confirm(&mut self, step: &Queued) -> Result<Vec<f32>> {
         let verdict = step.receipt.wait()?;
         if !verdict.first().is_some_and(|&factor| factor < 0.0) {
-            step.params.iter().for_each(|&id| self.state.entry(id).or_default().steps += 1);
+            step.params.iter().for_each(|&(id, _)| self.state.entry(id).or_default().steps += 1);
             self.updates += 1;
         }
         Ok(verdict)

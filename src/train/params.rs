@@ -4,12 +4,11 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use crate::Result;
 use crate::error::ensure;
 use crate::nn::{Module, ParamId};
 use crate::ops::Dims;
+use crate::tensor::LeafIds;
 
 /// Parameters, chosen by name, that an [`Optimizer`](super::Optimizer) treats differently from the rest.
 ///
@@ -62,7 +61,7 @@ pub(super) struct Trainable {
     pub name: String,
     pub shape: Dims,
     /// Its nodes in the graph of gradients.
-    pub leaves: SmallVec<[u64; 1]>,
+    pub leaves: LeafIds,
 }
 
 impl Trainable {
@@ -76,18 +75,21 @@ impl Trainable {
                 Invalid,
                 "{first_name} and {name} are tied, but only one was set or frozen; change both, or use `untied`"
             );
-            match (param.leaf_id(), all.get_mut(place)) {
-                (Some(leaf), Some(tied)) if !tied.leaves.contains(&leaf) => tied.leaves.push(leaf),
-                (Some(leaf), None) => {
-                    all.push(Self {
-                        id: param.id(),
-                        name: name.clone(),
-                        shape: param.spec().shape,
-                        leaves: [leaf].into(),
-                    });
-                }
-                _ => {}
+            if param.is_frozen() {
+                continue;
             }
+            if place == all.len() {
+                all.push(Self {
+                    id: param.id(),
+                    name: name.clone(),
+                    shape: param.spec().shape,
+                    leaves: LeafIds::new(),
+                });
+            }
+            let leaves = &mut all[place].leaves;
+            leaves.extend(param.leaf_ids());
+            leaves.sort_unstable();
+            leaves.dedup();
         }
         Ok(all)
     }

@@ -5,13 +5,14 @@ use std::ops::Range;
 use super::buffers::are_alike;
 use super::cluster::Failure;
 use super::replica::{Replica, buffers, set_buffers};
+use super::verdict::ADVICE;
 use super::{Batch, DataParallel, Group, Step};
 use crate::actors::Pending;
 use crate::actors::unreported::{self, Caller};
 use crate::devices::HostBuffer;
 use crate::error::{Site, ensure, error};
-use crate::nn::Module;
-use crate::{Device, Error, Result, Tensor};
+use crate::nn::{Module, audited_clone};
+use crate::{Device, Error, ErrorKind, Result, Tensor};
 
 /// What a step needs in order to leave things as they were.
 pub(super) struct Undo<M> {
@@ -66,7 +67,16 @@ impl<M: Module + Clone> DataParallel<M> {
             let error = Error::new(error.kind(), format!("the step was taken, but not on every replica: {error}"));
             return Setback { error, is_worth_retrying: false };
         }
-        Setback { error, is_worth_retrying }
+        Setback { error: self.blame_unlisted(error), is_worth_retrying }
+    }
+
+    /// A layer that is left out of `module!` keeps its device and its dtype, so it fails beside those that do not.
+    pub(super) fn blame_unlisted(&self, error: Error) -> Error {
+        let is_suspect = matches!(error.kind(), ErrorKind::Device | ErrorKind::DType | ErrorKind::Autograd);
+        match is_suspect.then(|| audited_clone(&self.replicas[0].model).1).flatten() {
+            Some(unlisted) => error.with_note(unlisted),
+            None => error,
+        }
     }
 
     /// The gradients were good and the old weights are gone, so the replicas that missed the update copy it.
@@ -85,7 +95,8 @@ impl<M: Module + Clone> DataParallel<M> {
             ensure!(
                 count < self.skip_limit,
                 NonFinite,
-                "{cause} at step {}, and {count} in a row have been skipped",
+                "{} at step {}, and {count} in a row have been skipped{ADVICE}",
+                cause.trim_end_matches(ADVICE),
                 step.number
             );
         }

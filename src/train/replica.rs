@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::Optimizer;
 use super::sharding::Share;
 use crate::nn::Module;
+use crate::tensor::Role;
 use crate::{Client, DType, Device, Result, Tensor, get_client};
 
 #[derive(Clone, Debug)]
@@ -22,6 +23,7 @@ impl<M: Module + Clone> Replica<M> {
     pub(super) fn new(model: &M, optimizer: &Optimizer, device: Device, share: Share) -> Result<Self> {
         let (client, model, optimizer) = (get_client(device)?, model.to_device(device), optimizer.to_device(device));
         model.state_dict().values().chain(optimizer.tensors()).try_for_each(|x| x.wait())?;
+        set_buffers(&model, &buffers(&model));
         Ok(Self { client, model, optimizer, share, behind: false })
     }
 
@@ -48,7 +50,7 @@ impl<M: Module + Clone> Replica<M> {
         for (_, param) in params {
             let round = || {
                 let value = converted.remove(&param.id()).unwrap_or_else(|| param.detach());
-                if param.scheme().is_some() || param.is_frozen() { value } else { value.requires_grad() }
+                if param.scheme().is_some() || param.is_frozen() { value } else { value.as_leaf(Role::Param) }
             };
             param.value = rounded.entry(param.id()).or_insert_with(round).clone();
         }
@@ -60,6 +62,10 @@ pub(super) fn buffers(model: &impl Module) -> Vec<Tensor> {
     model.buffers().iter().map(|(_, buffer)| buffer.get()).collect()
 }
 
+/// Unlike a user's edit, this reaches no other replica.
 pub(super) fn set_buffers(model: &impl Module, values: &[Tensor]) {
-    model.buffers().iter().zip(values).for_each(|((_, buffer), value)| buffer.set(value));
+    for ((_, buffer), value) in model.buffers().into_iter().zip(values) {
+        buffer.set(value);
+        buffer.take_edit();
+    }
 }

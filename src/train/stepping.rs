@@ -15,11 +15,18 @@ use super::recovery::{Setback, Spare, Undo};
 use super::replica::set_buffers;
 use super::tally::{Tally, Totals};
 use super::timing::{self, Stamps};
+use super::verdict::ADVICE;
 use super::{Batch, DataParallel, IntoLoss, Shard, Step};
-use crate::Result;
 use crate::actors::context;
 use crate::error::{Site, ensure};
 use crate::nn::Module;
+use crate::tensor::on_behalf_of;
+use crate::warning::warn_once;
+use crate::{DType, Result};
+
+const MISWEIGHTED: &str = "weights its shards by their rows, but its loss includes a cross-entropy whose labels are \
+                           ignored unevenly, so the result depends on the devices; return `Loss::counted` with the number \
+                           of labels that count";
 
 /// A step that has not been returned to the caller.
 pub(super) enum Deferred<M> {
@@ -49,7 +56,8 @@ pub(super) struct Running<M> {
 /// A step that has been taken.
 struct Taken {
     step: Step,
-    /// The host had to put some replica's weights or buffers right, so passes that were queued meanwhile are stale.
+    /// The host had to put some replica's weights or buffers right, or has changed the loss scale, so passes that
+    /// were queued meanwhile are stale.
     was_amended: bool,
 }
 
@@ -184,10 +192,12 @@ impl<M: Module + Clone> DataParallel<M> {
         site: Site,
     ) -> Result<Passes<M>, Setback> {
         let (started, first_call) = (Instant::now(), context::caller());
+        on_behalf_of(site, || self.share_buffer_edits());
         let caught_up = self.catch_up();
         let mut undo = self.undo_point();
-        let gradients =
-            caught_up.map_err(Failure::from).and_then(|()| self.gradients(batches, loss, &undo.buffers, site));
+        let gradients = caught_up
+            .map_err(Failure::from)
+            .and_then(|()| on_behalf_of(site, || self.gradients(batches, loss, &undo.buffers, site)));
         undo.calls.push(first_call..context::caller());
         match gradients {
             Ok(gradients) => {
@@ -205,7 +215,10 @@ impl<M: Module + Clone> DataParallel<M> {
         let mut updates = Vec::new();
         for (replica, own) in self.replicas.iter_mut().zip(replicas) {
             set_buffers(&replica.model, &own.buffers);
-            updates.push(replica.optimizer.queue(&mut replica.model, own.sums, Some(own.verdict), site));
+            updates.push(on_behalf_of(site, || {
+                replica.optimizer.make_state(&own.sums);
+                replica.optimizer.queue(&mut replica.model, &own.sums, Some(&own.verdict), site)
+            }));
         }
         undo.calls.push(first_call..context::caller());
         let running = Running { updates, tally, stamps, learning_rate, undo, started, site };
@@ -224,7 +237,7 @@ impl<M: Module + Clone> DataParallel<M> {
         // Elastic training needs every replica's update, and other training any.
         let verdict = verdicts.iter().find(|verdict| verdict.is_err() == undo.covers_update()).unwrap_or(&verdicts[0]);
         let totals = verdict.clone().and_then(|verdict| tally.totals(&verdict[1..]));
-        let Totals { loss, weight, grad_norm, skipped } = match totals {
+        let Totals { loss, weight, grad_norm, skipped, is_misweighted } = match totals {
             Ok(totals) => totals,
             Err(error) => return Err(self.recover(error.into(), undo, false)),
         };
@@ -242,14 +255,23 @@ impl<M: Module + Clone> DataParallel<M> {
         let first_call = context::caller();
         let ending =
             self.catch_up().map_err(Failure::from).and_then(|()| self.cluster.exchange("the end of a step", ()));
+        // A loss that is not finite owes nothing to the scale.
+        let has_overflowed = skipped.is_some() && loss.is_finite() && tally.loss_factor > 1.0;
         if ending.is_ok() || !undo.covers_update() {
-            self.steps += 1;
-            self.skipped = if skipped.is_some() { self.skipped + 1 } else { 0 };
+            self.count_step(skipped.is_some(), has_overflowed);
         }
         if let Err(failure) = ending {
             undo.calls.push(first_call..context::caller());
             return Err(self.recover(failure, undo, true));
         }
+
+        if is_misweighted {
+            warn_once(site.location.to_string(), || format!("the step at {} {MISWEIGHTED}", site.location));
+        }
+        let skipped = skipped.map(|cause| match has_overflowed {
+            true => format!("{cause} in f16 with a loss scale of {}, so the scale is halved", tally.loss_factor),
+            false => cause + ADVICE,
+        });
 
         let times = timing::read(stamps, [began, self.idle_since], self.steps, site);
         let slowest = (0..times.passes.len()).max_by_key(|&rank| times.passes[rank].1).unwrap_or(0);
@@ -270,7 +292,21 @@ impl<M: Module + Clone> DataParallel<M> {
             communication: times.communication,
             slowest: self.replicas[slowest].device(),
         };
-        Ok(Taken { step, was_amended: had_to_catch_up || had_to_restore })
+        Ok(Taken { step, was_amended: had_to_catch_up || had_to_restore || self.loss_factor() != tally.loss_factor })
+    }
+
+    fn count_step(&mut self, was_skipped: bool, has_overflowed: bool) {
+        self.steps += 1;
+        if has_overflowed {
+            self.loss_scale.halve();
+        } else if was_skipped {
+            self.skipped += 1;
+        } else {
+            self.skipped = 0;
+            if self.dtype == Some(DType::F16) {
+                self.loss_scale.count_step();
+            }
+        }
     }
 }
 

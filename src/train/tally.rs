@@ -8,8 +8,9 @@ use crate::error::ensure;
 use crate::{DType, Device, Result, Tensor};
 
 /// A tally has the loss, the weight that was counted on the device, and the sum of the counts that are no weights. Then
-/// come the gradients' [sums of squares](Tensor::sum_squares).
-const SCALARS: usize = 3;
+/// come two sums over the shards whose losses have lost their counts of labels: of those counts, and of their squares
+/// over the rows. Last are the gradients' [sums of squares](Tensor::sum_squares).
+const SCALARS: usize = 5;
 
 /// What the host knows of a step before the device has answered.
 #[derive(Debug)]
@@ -20,6 +21,8 @@ pub(super) struct Tally {
     /// Of the parameters that have gradients, in the order of their sums of squares.
     pub names: Vec<String>,
     pub clip_norm: Option<f64>,
+    /// What the gradients have been multiplied by.
+    pub loss_factor: f64,
 }
 
 /// What a tally says.
@@ -28,6 +31,8 @@ pub(super) struct Totals {
     pub weight: f64,
     pub grad_norm: Option<f64>,
     pub skipped: Option<String>,
+    /// Shards have counted by their rows, though the labels that count were not in proportion to those.
+    pub is_misweighted: bool,
 }
 
 /// One replica's part of the loss and of the counted weight.
@@ -35,17 +40,25 @@ pub(super) struct Losses {
     /// Vectors of one element, or of none.
     shares: Vec<Tensor>,
     counts: Vec<Tensor>,
+    /// The two sums of the counts that have been lost.
+    lost: Option<Tensor>,
     device: Device,
 }
 
 impl Losses {
     pub(super) fn new(device: Device) -> Self {
-        Self { shares: Vec::new(), counts: Vec::new(), device }
+        Self { shares: Vec::new(), counts: Vec::new(), lost: None, device }
     }
 
     pub(super) fn add(&mut self, share: &Tensor, count: Option<Tensor>) {
         self.shares.push(share.detach().reshape(1).to(self.device));
         self.counts.extend(count.map(|count| count.reshape(1).to(self.device)));
+    }
+
+    pub(super) fn add_lost_count(&mut self, count: &Tensor, rows: usize) {
+        let count = count.cast(DType::F32).reshape(1).to(self.device);
+        let sums = Tensor::cat(&[count.clone(), count.pow(2) / rows], 0);
+        self.lost = self.lost.take().into_iter().chain([sums]).reduce(|total, sums| total + sums);
     }
 
     /// Makes the tally fail if this tensor has.
@@ -73,6 +86,7 @@ impl Losses {
             let is_weight = counts.ge(0).logical_and(counts.lt(f32::INFINITY));
             parts.extend([counts.sum_keepdim(0), counts.masked_fill(&is_weight, 0).sum_keepdim(0)]);
         }
+        parts.push(self.lost.clone().unwrap_or_else(|| zeros(2)));
         if !grads.is_empty() {
             parts.push(Tensor::sum_squares(grads).reshape(2 * grads.len()));
         }
@@ -93,23 +107,27 @@ impl Tally {
         let are_finite = verdict::are_finite(&squares);
         let applies = are_finite.logical_and(&counts).logical_and(sum.narrow(0, 2, 1).eq(0));
         // Each loss was scaled by the rows, because the sum of the weights was not known yet.
-        let correction = self.rows as f32 / counts.where_cond(weight, 1.0);
+        let correction = (self.rows as f64 / self.loss_factor) as f32 / counts.where_cond(weight, 1.0);
         (are_finite, verdict::factor(&squares, correction, self.clip_norm, &applies))
     }
 
     /// Reads the summed tallies on the host.
     pub(super) fn totals(&self, sum: &[f32]) -> Result<Totals> {
-        let ([loss, counted, invalid], squares) = sum.split_first_chunk().expect("a tally has its scalars");
+        let ([loss, counted, invalid, lost, lost_squares], squares) =
+            sum.split_first_chunk().expect("a tally has its scalars");
         ensure!(*invalid == 0.0, Invalid, "a loss's weight must be finite and not negative, not {invalid}");
         let weight = self.known_weight + f64::from(*counted);
         let correction = self.rows as f64 / weight;
         let norm = verdict::norm(squares, &self.names);
-        let scale = if weight > 0.0 { correction } else { 1.0 };
+        let scale = if weight > 0.0 { correction } else { 1.0 } / self.loss_factor;
+        // This is 1 if every shard has as many labels for each row, and otherwise more.
+        let unevenness = f64::from(*lost_squares) * self.rows as f64 / f64::from(*lost).powi(2);
         Ok(Totals {
             loss: (f64::from(*loss) * correction) as f32,
             weight,
             grad_norm: self.clip_norm.and(norm.as_ref().ok()).map(|norm| norm * scale),
             skipped: norm.err(),
+            is_misweighted: unevenness > 1.0 + 1e-5,
         })
     }
 }

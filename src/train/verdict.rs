@@ -6,6 +6,9 @@
 use crate::ops::SHRINK;
 use crate::{DType, Tensor};
 
+/// It follows the name of a parameter whose gradient is not finite, which is seldom where the fault is.
+pub(super) const ADVICE: &str = "; run with CONSORT_CHECK=nan to find the operation that is the cause";
+
 /// Whether all the gradients are finite, as one boolean.
 pub(super) fn are_finite(squares: &Tensor) -> Tensor {
     squares.narrow(0, 1, 1).sum(1).lt(f32::INFINITY)

@@ -32,6 +32,15 @@ pub(super) struct Worker<'a, M: Clone> {
     pub started: Option<Instant>,
 }
 
+/// How a step turns each shard's mean loss into its part of the whole.
+#[derive(Clone, Copy)]
+pub(super) struct Weighting {
+    pub all_rows: usize,
+    /// How many labels weigh as much as a row: those in a row of the first loss that is a mean over labels.
+    pub labels_per_row: Option<f64>,
+    pub loss_factor: f64,
+}
+
 /// Which parameters one batch's loss depends on, and whether it counts, if only the device knows.
 struct Reach {
     params: Vec<bool>,
@@ -73,8 +82,10 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
 
     /// The sum of the weights is not known yet, so a loss is scaled by `all_rows` for now. The mean of nothing is NaN,
     /// and must stay out of the loss and the gradients; a failure must not.
-    pub(super) fn begin_backward(&mut self, loss: Loss, rows: usize, all_rows: usize) -> Result<()> {
-        let weight = loss.weight(rows)?;
+    pub(super) fn begin_backward(&mut self, loss: Loss, rows: usize, weighting: Weighting) -> Result<()> {
+        let Weighting { all_rows, labels_per_row, loss_factor } = weighting;
+        let weight = loss.weight(rows, labels_per_row.unwrap_or(1.0))?;
+        loss.lost_count().inspect(|count| self.losses.add_lost_count(count, rows));
         let mean = loss.value.cast(DType::F32);
         self.rows += rows;
         let share = match weight {
@@ -88,15 +99,16 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
                 self.losses.add(&share, None);
                 share
             }
-            Weight::Counted(count) => {
+            Weight::Counted(ref count) | Weight::Labels(ref count) => {
                 let count = count.reshape(mean.shape()).to(mean.device());
                 let counts = count.gt(0);
                 let share = mean * (&count / all_rows as f64);
                 self.losses.add(&counts.where_cond(share.detach(), 0.0), Some(count));
-                self.counts = Some(counts.reshape(1).to(self.replica.device()));
+                self.counts = matches!(weight, Weight::Counted(_)).then(|| counts.reshape(1).to(self.replica.device()));
                 share
             }
         };
+        let share = if loss_factor == 1.0 { share } else { share * loss_factor };
         self.pass = share.is_tracked().then(|| share.backward_lazily()).transpose()?;
         let is_reached =
             |param: &Trainable| self.pass.iter().any(|pass| param.leaves.iter().any(|&leaf| pass.reaches(leaf)));

@@ -20,6 +20,12 @@ fn start(folder: &TempDir, arguments: &str, steps: usize) -> Child {
     child
 }
 
+#[cfg(unix)]
+fn send(signal: &str, child: &Child) {
+    let mut kill = std::process::Command::new("sh");
+    assert!(kill.args(["-c", &format!("kill {signal} {}", child.id())]).status().unwrap().success());
+}
+
 fn resume(folder: &TempDir, arguments: &str) -> Vec<serde_json::Value> {
     let output = crate::consort(folder.path(), &format!("train --json {arguments}"));
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -46,18 +52,67 @@ fn a_run_that_is_killed_again_and_again_ends_bit_equal_to_one_that_is_not() {
 
 #[cfg(unix)]
 #[test]
-fn ctrl_c_and_sigterm_save_before_the_exit() {
-    for (signal, code) in [("-INT", 130), ("-TERM", 143)] {
+fn ctrl_c_sigterm_and_sighup_save_before_the_exit() {
+    for (signal, code) in [("-INT", 130), ("-TERM", 143), ("-HUP", 129)] {
         let folder = tempfile::tempdir().unwrap();
         let mut child = start(&folder, "--steps 100000000 --checkpoint run --checkpoint-every 100000000", 3);
-        let mut kill = std::process::Command::new("sh");
-        assert!(kill.args(["-c", &format!("kill {signal} {}", child.id())]).status().unwrap().success());
+        send(signal, &child);
         assert_eq!(child.wait().unwrap().code(), Some(code));
         let saved = resume(&folder, "--steps 0 --checkpoint run")[0]["steps"].as_u64().unwrap();
         let next = resume(&folder, &format!("--steps {} --checkpoint run --devices cpu", saved + 1));
         let want = train(&folder, &format!("--steps {}", saved + 1)).0[saved as usize];
         assert!(saved >= 3 && next[0]["step"] == saved + 1 && (next[0]["loss"].as_f64().unwrap() - want).abs() < 1e-5);
     }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_run_under_nohup_goes_on_after_sighup() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", r#"trap '' HUP; exec "$0" train --json --steps 2000 --checkpoint run"#]);
+    let mut child = shell.arg(command().get_program()).current_dir(&folder).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    lines.next();
+    send("-HUP", &child);
+    assert!(lines.count() == 2000 && child.wait().unwrap().success());
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_writes_the_trace_so_far() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut child = start(&folder, "--steps 100000000 --trace run.json", 3);
+    send("-INT", &child);
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    let summary = crate::consort(folder.path(), "profile run.json");
+    assert!(summary.status.success() && String::from_utf8(summary.stdout).unwrap().contains("linear"));
+}
+
+#[test]
+fn an_output_never_replaces_another_file_of_the_run() {
+    let folder = crate::plain_data();
+    train(&folder, "--steps 1 --checkpoint run --save kept");
+    #[cfg(unix)]
+    std::os::unix::fs::symlink("new", folder.path().join("link")).unwrap();
+    let files = ["kept", "run/checkpoint.safetensors", "train-labels-idx1-ubyte"];
+    let contents = || files.map(|file| fs::read(folder.path().join(file)).unwrap());
+    let before = contents();
+    for (arguments, flags) in [
+        ("--save kept --trace kept", ["--save", "--trace"]),
+        ("--save new --trace ./run/../new", ["--save", "--trace"]),
+        #[cfg(unix)]
+        ("--save link --trace new", ["--save", "--trace"]),
+        ("--init kept --trace kept", ["--init", "--trace"]),
+        ("--checkpoint run --save run/checkpoint.safetensors", ["--checkpoint", "--save"]),
+        ("--checkpoint run --trace run/checkpoint.safetensors", ["--checkpoint", "--trace"]),
+        ("--checkpoint new --save new", ["--checkpoint", "--save"]),
+        ("--data . --save train-labels-idx1-ubyte", ["--data", "--save"]),
+    ] {
+        assert_refused(&folder, &format!("--steps 2 {arguments}"), &flags);
+        assert!(contents() == before && !folder.path().join("new").exists(), "{arguments}");
+    }
+    train(&folder, "--steps 1 --init kept --save kept --trace run/trace.json");
 }
 
 #[test]
@@ -107,4 +162,26 @@ fn a_checkpoint_of_another_run_is_refused_and_left_untouched() {
 fn a_build_without_mpi_refuses_to_be_one_of_several_ranks() {
     let output = command().arg("train").env("OMPI_COMM_WORLD_SIZE", "2").output().unwrap();
     assert!(!output.status.success() && String::from_utf8(output.stderr).unwrap().contains("`mpi`"));
+}
+
+#[test]
+fn one_of_several_tasks_never_trains_alone_in_silence() {
+    let run = |variables: &[(&str, &str)]| {
+        let output = command().args(["train", "--steps", "1"]).envs(variables.iter().copied()).output().unwrap();
+        (output.status.success(), String::from_utf8(output.stderr).unwrap())
+    };
+    let refused: [&[(&str, &str)]; 5] = [
+        &[("SLURM_STEP_NUM_TASKS", "4")],
+        &[("PMIX_RANK", "0")],
+        &[("PMI_RANK", "1")],
+        &[("PMI_SIZE", "many")],
+        &[("WORLD_SIZE", "2"), ("RANK", "0")],
+    ];
+    for variables in refused {
+        let (succeeded, message) = run(variables);
+        assert!(!succeeded && message.contains(variables[0].0) && message.contains("mpirun"), "{message}");
+    }
+    assert!(
+        run(&[("SLURM_STEP_NUM_TASKS", "1"), ("PMIX_RANK", "0")]).0 && run(&[("WORLD_SIZE", "1"), ("RANK", "0")]).0
+    );
 }

@@ -67,3 +67,15 @@ fn ranks_that_disagree_stop_with_a_message() {
         assert!(output.status.code() == Some(1) && output.stdout.is_empty() && message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn a_rank_that_is_bound_to_one_of_several_cores_says_so() {
+    assert!(std::thread::available_parallelism().unwrap().get() > 1, "this test needs two cores");
+    for (binding, is_warned) in [("core", true), ("none", false)] {
+        let mut launcher = Command::new("mpirun");
+        launcher.args(["--allow-run-as-root", "-n", "1", "--bind-to", binding]).arg(command().get_program());
+        let output = launcher.args(["train", "--steps", "1"]).output().unwrap();
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success() && message.contains("--bind-to none") == is_warned, "{message}");
+    }
+}

@@ -152,6 +152,8 @@ fn an_impossible_shape_fails_alone() {
 fn dropped_forward_passes_leave_no_memory_behind() {
     let device = reserved(10);
     let (layer, x) = (Linear::new(8, 8, device), wave(&[4, 8], 0, device));
+    // The first use makes the weights.
+    drop(layer.forward(&x));
     let before = live_bytes(device);
     for pass in 1..=10_000 {
         assert!(layer.forward(&x).tanh().sum_all().is_tracked());

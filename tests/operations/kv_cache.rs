@@ -1,9 +1,10 @@
 //! The cache of keys and values: appending in place, growing, and surviving mistakes.
 
+use consort::faults::Fault;
 use consort::nn::{KvCache, MultiHeadAttention};
-use consort::{AttentionOptions, DType, Device, ErrorKind, Tensor};
+use consort::{AttentionOptions, DType, Device, ErrorKind, Job, Tensor, get_client};
 
-use crate::values::{assert_close, failure, floats, live_bytes, peak_bytes, tested, wave};
+use crate::values::{assert_close, failure, floats, live_bytes, peak_bytes, reserved, tested, wave};
 
 #[test]
 fn appending_never_copies_the_cache() {
@@ -67,4 +68,92 @@ fn a_layer_decodes_as_it_attends_at_once_even_after_a_bad_mask() {
         layer.forward_cached(&new, &mut cache, causal.clone())
     });
     assert_close(&Tensor::cat(&pieces, 1), &floats(&layer.forward(&x, &x, &x, causal)));
+}
+
+/// A cache with the first `len` of 200 tokens, and a check that appending up to some token gives them all.
+fn filled(len: usize, device: Device) -> (KvCache, Tensor, impl Fn(&mut KvCache, usize)) {
+    let all = wave(&[1, 2, 200, 64], 0, device);
+    let tokens = all.clone();
+    let append_until = move |cache: &mut KvCache, end: usize| {
+        let new = all.slice((.., .., cache.len()..end));
+        let (keys, values) = cache.append(&new, &new);
+        let want = floats(&all.narrow(2, 0, end));
+        assert!(floats(&keys) == want && floats(&values) == want);
+    };
+    let mut cache = KvCache::new();
+    append_until(&mut cache, len);
+    (cache, tokens, append_until)
+}
+
+#[test]
+fn the_earlier_tokens_outlast_a_growth_or_a_copy_that_the_budget_refuses() {
+    let client = get_client(reserved(61)).unwrap();
+    for (added, has_snapshot) in [(10, false), (1, true)] {
+        let (mut cache, tokens, append_until) = filled(60, client.device());
+        let _snapshot = has_snapshot.then(|| cache.clone());
+        client.set_memory_budget(live_bytes(client.device()) + 4096);
+        let new = tokens.narrow(2, 60, added);
+        let failed = [(); 2].map(|()| cache.append(&new, &new));
+        assert_eq!(failure(&failed[1].0).kind(), ErrorKind::OutOfMemory);
+        assert_eq!(failure(&failed[1].1).kind(), ErrorKind::OutOfMemory);
+        let failed = has_snapshot.then_some(failed);
+        if !has_snapshot {
+            // What still fits needs no more memory.
+            cache.truncate(59);
+            let (keys, values) = cache.append(&tokens.narrow(2, 59, 1), &tokens.narrow(2, 59, 1));
+            keys.wait().and_then(|()| values.wait()).unwrap();
+        }
+        client.set_memory_budget(None);
+        cache.truncate(60);
+        append_until(&mut cache, 200);
+        assert!(failed.iter().flatten().all(|(keys, _)| keys.wait().is_err()));
+    }
+}
+
+#[test]
+fn tokens_that_fail_on_the_device_fail_the_cache_until_they_are_truncated() {
+    let (mut cache, tokens, append_until) = filled(5, tested());
+    let bad = tokens.index_select(2, &Tensor::from_vec(vec![999i64], [1], tested()));
+    let good = tokens.narrow(2, 0, 1);
+    drop(cache.append(&bad, &good));
+    for len in [6, 7, 6] {
+        cache.truncate(len);
+        assert_eq!(failure(&cache.append(&good, &good).0).kind(), ErrorKind::Index);
+    }
+    cache.truncate(5);
+    append_until(&mut cache, 9);
+}
+
+#[test]
+fn an_append_to_an_overloaded_device_can_be_tried_again() {
+    let device = Device::Cpu(62);
+    let (mut cache, tokens, append_until) = filled(5, device);
+    let token = tokens.narrow(2, 5, 1);
+    get_client(device).unwrap().set_queue_bounds(1, 1 << 30).unwrap();
+    let stall = Fault::stall().on("neg").inject(device);
+    let job = Job::new().run(async {
+        let _held = -&token;
+        let refused = std::iter::repeat_with(|| cache.append(&token, &token).1).find_map(|values| values.check().err());
+        drop(stall);
+        Err::<(), _>(refused.unwrap())
+    });
+    assert_eq!(pollster::block_on(job).unwrap_err().kind(), ErrorKind::Overloaded);
+    cache.truncate(6);
+    append_until(&mut cache, 9);
+}
+
+#[test]
+fn gradients_flow_through_a_cache_that_grows() {
+    let tokens = wave(&[1, 1, 70, 2], 0, tested()).requires_grad();
+    let weights = wave(&[1, 1, 68, 2], 1, tested());
+    let mut cache = KvCache::new();
+    let append = |cache: &mut KvCache, start, count| {
+        cache.append(&tokens.narrow(2, start, count), &weights.narrow(2, 0, count)).0
+    };
+    drop(append(&mut cache, 0, 60));
+    cache.truncate(58);
+    drop(append(&mut cache, 60, 1));
+    let grads = (append(&mut cache, 61, 9) * &weights).sum_all().backward().unwrap();
+    let parts = [weights.narrow(2, 0, 58), weights.narrow(2, 0, 2).zeros_like(), weights.narrow(2, 58, 10)];
+    assert_eq!(floats(grads.get(&tokens).unwrap()), floats(&Tensor::cat(&parts, 2)));
 }

@@ -4,7 +4,7 @@ use consort::nn::{BatchNorm2d, Dropout, Embedding, Linear, Module};
 use consort::train::{Optimizer, Sgd};
 use consort::{DType, Device, ErrorKind, Result, Tensor, module};
 
-use crate::values::{assert_close, failure, floats, tested, wave};
+use crate::values::{assert_close, failure, floats, list, tested, wave};
 
 #[derive(Clone)]
 struct Block {
@@ -167,4 +167,16 @@ fn weights_that_do_not_fit_are_named_and_change_nothing() {
          blocks.1.extra.bias is [3], not [4]"
     );
     assert_eq!(state(&model), before);
+}
+
+#[test]
+fn batch_norm_weights_need_no_count_of_batches() {
+    let mut model = [BatchNorm2d::new(2, tested())];
+    let mut weights = model.state_dict();
+    weights.remove("0.num_batches_tracked");
+    weights.insert("0.running_mean".into(), list(&[1.0, 2.0]));
+    model.load_state_dict(&weights).unwrap();
+    assert_eq!(floats(&model[0].running_mean.get()), [1.0, 2.0]);
+    weights.remove("0.running_var");
+    assert!(model.load_state_dict(&weights).unwrap_err().to_string().ends_with("missing 0.running_var"));
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use consort::library::safetensors;
 use consort::nn::{Linear, Module};
 use consort::train::{AdamW, Checkpoints, DataLoader, DataParallel, Optimizer, Position, Schedule, Sgd, Shard};
-use consort::{Device, Tensor};
+use consort::{DType, Device, Tensor};
 
 use crate::equivalence::Language;
 use crate::harness::*;
@@ -167,4 +167,72 @@ fn a_checkpoint_of_format_1_resumes_as_it_did_when_it_was_written() {
     let want: Vec<f32> =
         serde_json::from_slice(&fs::read(fixtures.join("checkpoint-1-continued.json")).unwrap()).unwrap();
     assert_close(&fixture_run(folder.path(), 8), &want);
+}
+
+/// Saves a value with a new trainer, and gives what another one resumes with.
+fn saved_and_resumed<P: serde::Serialize + serde::de::DeserializeOwned>(progress: &P) -> consort::Result<P> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut trainer = trainer(&fresh::<1>());
+    let mut checkpoints = Checkpoints::new(folder.path());
+    checkpoints.resume::<_, P>(&mut trainer).unwrap();
+    checkpoints.save(&trainer, progress).and_then(|()| checkpoints.wait())?;
+    drop(checkpoints);
+    Ok(Checkpoints::new(folder.path()).resume(&mut trainer).unwrap().unwrap())
+}
+
+#[test]
+fn progress_comes_back_bit_for_bit_or_is_refused_when_it_is_saved() {
+    assert_eq!(saved_and_resumed(&(3u64, f32::INFINITY)).unwrap(), (3, f32::INFINITY));
+    let others = (Some(f64::NEG_INFINITY), u128::MAX, i64::MIN, 'é', Err::<(), _>("x".to_owned()), None::<u8>);
+    assert_eq!(saved_and_resumed(&others).unwrap(), others);
+
+    let edges = [-0.0, f64::MIN_POSITIVE / 8.0, f64::MAX, -f64::NAN, f64::from_bits(0x7ff8_0000_0000_0123)];
+    let doubles: Vec<f64> = (0..1000).map(|i| 0.001 * 0.99f64.powi(i)).chain(edges).collect();
+    let singles: Vec<f32> = doubles.iter().map(|&x| x as f32).collect();
+    let (got_doubles, got_singles) = saved_and_resumed(&(doubles.clone(), singles.clone())).unwrap();
+    assert!(got_doubles.iter().map(|x| x.to_bits()).eq(doubles.iter().map(|x| x.to_bits())));
+    assert!(got_singles.iter().map(|x| x.to_bits()).eq(singles.iter().map(|x| x.to_bits())));
+
+    let document = serde_json::json!({"best": null, "losses": [], "epoch": 3, "rate": 0.1, "name": "a".repeat(10_000)});
+    assert_eq!(saved_and_resumed(&document).unwrap(), document);
+    let nested = |depth| (0..depth).fold(serde_json::Value::Null, |inner, _| vec![inner].into());
+    assert_eq!(saved_and_resumed(&nested(100)).unwrap(), nested(100));
+    assert_mentions(saved_and_resumed(&nested(1000)).unwrap_err(), &["cannot save the progress"]);
+    assert_mentions(saved_and_resumed(&"\"".repeat(6_000_000)).unwrap_err(), &["limit of 90 MB"]);
+}
+
+#[test]
+fn another_model_or_weights_that_are_not_finite_never_replace_a_checkpoint() {
+    let folder = tempfile::tempdir().unwrap();
+    let devices = fresh::<1>();
+    let mut good = trainer(&devices);
+    let mut checkpoints = Checkpoints::new(folder.path());
+    checkpoints.resume::<_, ()>(&mut good).unwrap();
+    checkpoints.save(&good, &()).and_then(|()| checkpoints.wait()).unwrap();
+    let before = fs::read(folder.path().join(FILE)).unwrap();
+
+    let edited = |edit: &dyn Fn(&mut Vec<Linear>)| {
+        let mut model = good.model().clone();
+        edit(&mut model);
+        DataParallel::new(model, AdamW::new(0.01), &devices).unwrap()
+    };
+    let fill = |value: f32| {
+        let values = Tensor::full([3, 8], value, DType::F32, devices[0]);
+        move |model: &mut Vec<Linear>| model[1].weight.set(&values).unwrap()
+    };
+    for (other, cause) in [
+        (edited(&|model| model[1] = Linear::new(8, 4, devices[0])), ["another model", "1.bias"]),
+        (edited(&|model| drop(model.pop())), ["another model", "1.bias"]),
+        (trainer(&devices), ["another model", "`resume`"]),
+        (edited(&fill(f32::NAN)), ["not finite", "1.weight"]),
+        (edited(&fill(f32::NEG_INFINITY)), ["not finite", "1.weight"]),
+    ] {
+        assert_mentions(checkpoints.save(&other, &()).unwrap_err(), &cause);
+        checkpoints.wait().unwrap();
+        assert!(fs::read(folder.path().join(FILE)).unwrap() == before);
+    }
+    // A new trainer may go on with the same model, and what is not trained may be infinite, as a mask is.
+    checkpoints.save(&edited(&fill(f32::MAX)), &()).unwrap();
+    checkpoints.save(&edited(&|model| _ = (fill(f32::NEG_INFINITY)(model), model[1].freeze())), &()).unwrap();
+    checkpoints.wait().unwrap();
 }

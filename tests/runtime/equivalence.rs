@@ -152,7 +152,10 @@ fn a_step_with_a_gradient_that_is_not_finite_is_skipped_everywhere_and_several_a
         };
         for poison in [f32::INFINITY, f32::NAN] {
             for _ in 0..2 {
-                assert_eq!(step(&mut troubled, poison).unwrap().skipped.unwrap(), "the gradient of bias is not finite");
+                assert_mentions(
+                    step(&mut troubled, poison).unwrap().skipped.unwrap(),
+                    &["the gradient of bias is not finite"],
+                );
             }
             assert_eq!(
                 (step(&mut troubled, 1.0).unwrap().skipped, step(&mut calm, 1.0).unwrap().skipped),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use consort::faults::Fault;
 use consort::nn::Linear;
 use consort::train::{AdamW, Optimizer};
-use consort::{DType, Device, ErrorKind, Job, Result, Tensor, get_client, sync_all};
+use consort::{DType, Device, ErrorKind, Job, Priority, Result, Tensor, get_client, sync_all};
 use futures_lite::{StreamExt, stream};
 use pollster::block_on;
 
@@ -186,5 +186,24 @@ fn a_panic_cancels_its_job_and_leaves_the_thread_outside_it() {
         assert!(std::panic::catch_unwind(work).is_err() && Job::current().is_none());
         drop(frozen);
         assert_eq!((live_bytes(device), ran.strikes()), (0, 0));
+    });
+}
+
+/// If each cancellation scanned the queue, this would take many times the watchdog's limit.
+#[test]
+fn urgent_work_follows_a_hundred_thousand_cancellations() {
+    const JOBS: u64 = 100_000;
+    watched(|| {
+        let [device] = fresh();
+        let client = get_client(device).unwrap();
+        client.set_queue_bounds(1 << 20, 1 << 30).unwrap();
+        let x = vector(&[1.0], device);
+        let stall = freeze(device);
+        let low = Job::new().priority(Priority::Low);
+        let jobs: Vec<_> = (0..JOBS).map(|_| begun(low.run(async { (&x + 1).wait_async().await }))).collect();
+        drop((jobs, stall));
+        assert_eq!(Job::new().priority(Priority::High).run_blocking(|| (&x * 2).to_vec::<f32>()).unwrap(), [2.0]);
+        client.sync().unwrap();
+        assert_eq!(client.status().cancelled, JOBS);
     });
 }

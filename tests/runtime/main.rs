@@ -14,24 +14,32 @@ mod engines;
 mod equivalence;
 mod errors;
 mod events;
+mod failed_steps;
 mod files;
 mod findings;
 mod harness;
 mod interruption;
 mod jobs;
+mod label_counts;
 mod layers;
 mod libraries;
 #[path = "../support/devices.rs"]
 mod listed;
 mod loader;
+mod loss_scaling;
+mod memory;
+mod messages;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod priorities;
+mod process;
 mod profiling;
 mod random;
+mod replicas;
 mod scheduler;
 mod supervision;
 mod training;
+mod unlisted;
 mod weights;
 #[cfg(feature = "wgpu")]
 mod wgpu;

@@ -4,6 +4,7 @@
 
 use std::slice::{from_mut, from_ref};
 
+use super::append;
 use super::run_queue::TaskId;
 use super::slots::{Slots, Value};
 use crate::Result;
@@ -47,6 +48,8 @@ pub(super) struct Call<B> {
     outputs: Vec<Output<B>>,
     /// The slots whose buffers the outputs take over.
     donors: Vec<Slot>,
+    /// Its kernel may have overwritten an input, so after a failure it cannot be run again.
+    pub has_taken_over_input: bool,
     output_bytes: usize,
     /// If it is decomposed, the table that its steps use.
     scratch: Option<Box<Slots<B>>>,
@@ -59,6 +62,7 @@ impl<B: Clone> Call<B> {
             inputs: Vec::new(),
             outputs: Vec::new(),
             donors: Vec::new(),
+            has_taken_over_input: false,
             output_bytes: 0,
             scratch: None,
             extra: ExtraWork::default(),
@@ -105,6 +109,7 @@ impl<B: Clone> Call<B> {
         }
         self.output_bytes = new_bytes;
         while let Some(donor) = self.donors.pop() {
+            self.has_taken_over_input = true;
             self.output_bytes += slots.bytes(donor);
             drop(slots.take(donor));
         }
@@ -145,6 +150,11 @@ impl<B: Clone> Call<B> {
     pub(super) fn launch<E: Engine<Buffer = B>>(&mut self, engine: &E, instruction: &Instruction) -> Result<()> {
         if let Some(scratch) = self.scratch.take() {
             return self.run_decomposed(engine, *scratch, instruction);
+        }
+        if let Op::Append(append) = &instruction.op {
+            let is_shared = self.inputs[0].buffer.is_some() && self.inputs[0].spec() == append.output;
+            self.extra.copied_bytes += if is_shared { self.output_bytes } else { 0 };
+            return append::launch(engine, append, &self.inputs, &mut self.outputs[0]);
         }
         let edited = self.inputs.iter().zip(&mut self.outputs).take(instruction.op.in_place());
         for (input, output) in edited.filter(|(input, output)| input.buffer.is_some() && output.meta.bytes > 0) {
@@ -190,7 +200,7 @@ impl<B: Clone> Call<B> {
         Ok(())
     }
 
-    /// Fills the outputs' slots or, after a failure, gives back the buffers that were taken from inputs that are state.
+    /// Fills the outputs' slots or, after a failure, gives back the buffers that were taken to be edited.
     #[inline(always)]
     pub(super) fn store(&mut self, slots: &mut Slots<B>, instruction: &Instruction, has_succeeded: bool) {
         let Instruction { op, inputs, outputs } = instruction;
@@ -200,7 +210,7 @@ impl<B: Clone> Call<B> {
             let number = self.outputs.len();
             if has_succeeded {
                 slots.replace(outputs[number].slot, Value::Ready(buffer));
-            } else if number < op.restored_on_error() && slots.buffer(inputs[number].slot).is_none() {
+            } else if number < op.in_place() && slots.buffer(inputs[number].slot).is_none() {
                 slots.replace(inputs[number].slot, Value::Ready(buffer));
             }
         }

@@ -1,6 +1,6 @@
 //! Waits for the hardware in an actor's stead, so that a read or a barrier does not stall the work behind it.
 
-use crossbeam_channel::Sender;
+use std::sync::mpsc::{self, Sender};
 
 use crate::actors::primitives::{IS_ACTOR, catch_engine_panic, ignore_panic};
 use crate::devices::Deferred;
@@ -43,7 +43,7 @@ impl CompletionThread {
 }
 
 fn start(device: Device) -> Result<Sender<Wait>> {
-    let (waits, queue) = crossbeam_channel::unbounded();
+    let (waits, queue) = mpsc::channel();
     let thread = std::thread::Builder::new().name(format!("watcher<{device}>")).spawn(|| {
         IS_ACTOR.set(true);
         queue.into_iter().for_each(ignore_panic);

@@ -32,10 +32,7 @@ pub(super) fn run<E: Engine>(
         }
         Message::Timestamp(input, reply) => {
             actor.executor.slots.release(input.slot);
-            let stamp = Box::new(move || reply.send(Ok(Instant::now())));
-            if let Some(stamp) = actor.executor.engine.notify(stamp) {
-                actor.executor.fence(|_| stamp());
-            }
+            actor.executor.when_finished(move || reply.send(Ok(Instant::now())));
         }
         Message::Send(export) => {
             let inputs = from_ref(&export.input);

@@ -4,7 +4,10 @@
 
 use std::collections::HashSet;
 use std::mem::{Discriminant, discriminant};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
+use super::append;
 use super::call::{Call, Reuse, has_kernel};
 use super::completion::CompletionThread;
 use super::run_queue::TaskId;
@@ -15,7 +18,7 @@ use crate::actors::handle::ActorHandle;
 use crate::actors::message::{Destination, Import, Item, Origin};
 use crate::actors::primitives::catch_engine_panic;
 use crate::actors::reply::{self, Receiver};
-use crate::devices::{Deferred, Engine, HostBuffer, Payload, faults};
+use crate::devices::{Deferred, Engine, HostBuffer, Payload, ScratchBudget, faults};
 use crate::error::ensure;
 use crate::ops::{Instruction, Op, Operand, Spec, Target};
 use crate::{Error, ErrorKind, Result};
@@ -25,6 +28,8 @@ pub(super) struct Executor<'e, E: Engine> {
     pub engine: &'e E,
     pub slots: Slots<E::Buffer>,
     pub completions: CompletionThread,
+    /// The kernels' working memory that counts against the budget.
+    scratch_bytes: Arc<AtomicUsize>,
     /// Calls that are not under way. There are several once an operation has been interrupted.
     #[allow(clippy::vec_box, reason = "one is taken out and put back for every operation")]
     spare_calls: Vec<Box<Call<E::Buffer>>>,
@@ -43,6 +48,7 @@ impl<'e, E: Engine> Executor<'e, E> {
             engine,
             slots: Slots::new(),
             completions,
+            scratch_bytes: Arc::default(),
             spare_calls: Vec::new(),
             closures: Vec::new(),
             kinds: HashSet::new(),
@@ -119,21 +125,10 @@ impl<'e, E: Engine> Executor<'e, E> {
 
     /// Ends an instruction, whether or not it ran.
     #[inline(always)]
-    pub(super) fn retire(
-        &mut self,
-        mut call: Box<Call<E::Buffer>>,
-        Instruction { op, inputs, outputs }: &Instruction,
-        outcome: &Result<()>,
-    ) {
+    pub(super) fn retire(&mut self, mut call: Box<Call<E::Buffer>>, instruction: &Instruction, outcome: &Result<()>) {
+        let Instruction { op, inputs, outputs } = instruction;
         if let Err(error) = outcome {
-            // An optimizer step that did not happen must leave its state as it was.
-            for (number, output) in outputs.iter().enumerate() {
-                let old = inputs[..op.restored_on_error()].get(number).and_then(|input| self.slots.buffer(input.slot));
-                match old.cloned() {
-                    Some(old) => _ = self.slots.replace(output.slot, Value::Ready(old)),
-                    None => self.fail(output, error),
-                }
-            }
+            self.fail_outputs(instruction, error);
         }
         self.slots.retire(inputs, outputs);
         call.clear();
@@ -141,6 +136,20 @@ impl<'e, E: Engine> Executor<'e, E> {
         self.spare_calls.push(call);
         if E::CAPABILITIES.needs_exit_hook {
             self.renew_exit_hook(op);
+        }
+    }
+
+    /// Outputs that are state, such as an optimizer's, keep their old values. The others get the error.
+    #[cold]
+    fn fail_outputs(&mut self, Instruction { op, inputs, outputs }: &Instruction, error: &Error) {
+        for (number, output) in outputs.iter().enumerate() {
+            match inputs[..op.restored_on_error()].get(number).filter(|old| self.slots.buffer(old.slot).is_some()) {
+                Some(old) => self.slots.share(old.slot, output.slot),
+                None => self.fail(output, error),
+            }
+        }
+        if let Op::Append(append) = op {
+            append::back_up(&mut self.slots, append, inputs[0].slot, outputs[0].slot);
         }
     }
 
@@ -188,6 +197,22 @@ impl<'e, E: Engine> Executor<'e, E> {
     /// Calls `then` once the hardware has finished everything so far.
     pub(super) fn fence(&mut self, then: impl FnOnce(Result<()>) + Send + 'static) {
         self.completions.deliver(catch_engine_panic(|| self.engine.finish()), then);
+    }
+
+    /// As [`fence`](Self::fence), with no thread waiting for the hardware if the engine can do without.
+    pub(super) fn when_finished(&mut self, then: impl FnOnce() + Send + 'static) {
+        if let Some(then) = self.engine.notify(Box::new(then)) {
+            self.fence(|_| then());
+        }
+    }
+
+    pub(super) fn scratch_budget(&self) -> Option<ScratchBudget> {
+        let Slots { live_bytes, pending_bytes, budget, .. } = self.slots;
+        (budget < usize::MAX).then(|| ScratchBudget {
+            scratch_bytes: self.scratch_bytes.clone(),
+            tensor_bytes: live_bytes + pending_bytes,
+            budget_bytes: budget,
+        })
     }
 
     pub(super) fn memory(&self) -> Memory {

@@ -149,7 +149,7 @@ impl Inbox {
             Control::Recheck => self.queue.wake_named(),
             Control::Trim => {
                 self.look_ahead.close_all(&mut self.queue, slots);
-                executor.engine.trim(0);
+                executor.engine.trim_all();
             }
         }
     }

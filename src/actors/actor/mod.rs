@@ -10,8 +10,10 @@ mod run_queue;
 
 mod slots;
 
-mod call;
+mod append;
 mod look_ahead;
+
+mod call;
 
 mod executor;
 
@@ -23,6 +25,7 @@ mod inbox;
 mod state;
 
 mod exchange;
+mod idle;
 mod operation;
 
 use std::time::Instant;
@@ -38,7 +41,7 @@ use super::message::{Message, Task};
 use super::primitives::ignore_panic;
 use super::priority::Priority;
 use crate::devices::{Engine, faults};
-use crate::ops::Instruction;
+use crate::ops::{Instruction, Op};
 
 /// Returns when the device is lost, having failed all that was queued and freed all that it held.
 pub(super) fn serve<E: Engine>(handle: &'static ActorHandle, engine: &E) {
@@ -83,11 +86,15 @@ fn next_task<E: Engine>(actor: &mut Actor<E>, priority: &mut Priority) -> Option
 /// Waits for mail, with nothing that can run.
 fn rest<E: Engine>(actor: &mut Actor<E>) {
     actor.publish(None);
-    actor.handle.mailbox.wait(|| {
+    let has_mail = actor.handle.mailbox.wait_at_most(Some(idle::QUIET), || {
         actor.inbox.settle(&actor.executor.slots);
         actor.executor.keep_cache_within_budget();
         actor.executor.engine.set_busy(false);
     });
+    if !has_mail {
+        idle::trim_unless_mail_comes(actor);
+        actor.handle.mailbox.wait(|| ());
+    }
     actor.collect_mail();
     actor.executor.engine.set_busy(true);
 }
@@ -103,6 +110,9 @@ fn run_task<E: Engine>(actor: &mut Actor<E>, id: TaskId) {
         return;
     }
     let mut task = actor.inbox.queue[id].take();
+    if let Message::Run(Instruction { op: Op::Append(append), inputs, .. }, _) = &mut task.message {
+        append::recover(&mut actor.executor.slots, append, &mut inputs[0]);
+    }
     let record = actor.tracer.begin(&actor.executor, &task, &[]);
     match &mut task.message {
         Message::Run(instruction, validation) => {

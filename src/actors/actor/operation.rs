@@ -15,8 +15,8 @@ use crate::actors::control::Control;
 use crate::actors::message::{Message, Origin, Task, Validation};
 use crate::actors::primitives::catch_engine_panic;
 use crate::actors::priority::Priority;
-use crate::devices::Engine;
 use crate::devices::interrupt::{self, Interrupter};
+use crate::devices::{Engine, ScratchBudget};
 use crate::error::error;
 use crate::ops::Instruction;
 use crate::{Error, Result};
@@ -100,8 +100,10 @@ impl<E: Engine> Operation<'_, '_, E> {
             self.actor.inbox.in_flight.begin();
         }
         let mut outcome = self.execute(call);
-        if let Err(error) = outcome {
-            outcome = self.actor.make_room(error).and_then(|()| self.execute(call));
+        if let Err(error) = &outcome
+            && !call.has_taken_over_input
+        {
+            outcome = self.actor.make_room(error.clone()).and_then(|()| self.execute(call));
         }
         if self.is_limited() && !self.is_stopped {
             let cost = self.instruction.op.cost(&self.actor.executor.slots.operands(self.instruction));
@@ -114,6 +116,7 @@ impl<E: Engine> Operation<'_, '_, E> {
     fn execute(&mut self, call: &mut Call<E::Buffer>) -> Result<()> {
         let instruction = self.instruction;
         let engine = self.actor.executor.engine;
+        call.has_taken_over_input = false;
         catch_engine_panic(|| self.actor.executor.prepare(call, instruction))?;
         let closure = instruction.op.closure_address();
         if let Some(address) = closure {
@@ -212,6 +215,10 @@ impl<E: Engine> Interrupter for Operation<'_, '_, E> {
             }
         }
         !self.is_stopped
+    }
+
+    fn scratch_budget(&self) -> Option<ScratchBudget> {
+        self.actor.executor.scratch_budget()
     }
 
     fn launch_limit(&self) -> u64 {

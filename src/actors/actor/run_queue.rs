@@ -56,6 +56,13 @@ pub(super) enum List {
     Owner,
 }
 
+/// Which of an owner's tasks a cancellation is for.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Sweep {
+    CannotFailOnValues,
+    All,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Links {
     previous: Option<u32>,
@@ -73,6 +80,8 @@ pub(super) struct Entry {
     state: State,
     urgency: Priority,
     is_cancelled: bool,
+    /// The furthest-reaching cancellation that has looked at it, and so at all of its owner's earlier tasks.
+    swept: Option<Sweep>,
     /// It is an operation that can fail on its values.
     checks_values: bool,
     links: [Links; 2],
@@ -266,6 +275,7 @@ impl RunQueue {
         entry.bytes = task.message.bytes();
         entry.state = state;
         entry.is_cancelled = false;
+        entry.swept = None;
         entry.checks_values = matches!(task.message, Message::Run(_, Some(_)));
         entry.links = previous.map(|previous| Links { previous, next: None });
         entry.window = None;
@@ -375,11 +385,14 @@ impl RunQueue {
         }
     }
 
-    /// Marks the owner's tasks as cancelled, and returns them, the newest last. If the owner `wants_errors`, the
-    /// operations that can fail on their values are left out.
+    /// Marks the owner's tasks as cancelled, and returns those that no such call has before, the newest last. If the
+    /// owner `wants_errors`, the operations that can fail on their values are left out.
     pub(super) fn cancel(&mut self, owner: OwnerId, wants_errors: bool) -> Vec<TaskId> {
+        let sweep = Some(if wants_errors { Sweep::CannotFailOnValues } else { Sweep::All });
         let own = std::iter::successors(self.newest_of(owner), |&id| self.previous(id, List::Owner));
-        let mut cancelled: Vec<TaskId> = own.filter(|&id| !(wants_errors && self[id].checks_values)).collect();
+        let mut cancelled: Vec<TaskId> = own.take_while(|&id| self[id].swept < sweep).collect();
+        cancelled.iter().for_each(|&id| self[id].swept = sweep);
+        cancelled.retain(|&id| !(wants_errors && self[id].checks_values));
         cancelled.reverse();
         for &id in &cancelled {
             self.cancelled += usize::from(!std::mem::replace(&mut self[id].is_cancelled, true));
@@ -469,6 +482,17 @@ mod tests {
         assert_eq!(queue.start_next(Some(Priority::Normal)), None);
         assert_eq!(queue.start_next(Some(Priority::Low)), Some(ids[1]));
         assert_eq!(queue.start_next(Some(Priority::Low)), None);
+    }
+
+    #[test]
+    fn cancelling_again_costs_only_the_tasks_that_have_come_since() {
+        let mut queue = RunQueue::default();
+        let owner = OwnerId::open(true, None);
+        for seq in 0..100 {
+            let id = push(&mut queue, seq, owner, Priority::Low);
+            assert_eq!(queue.cancel(owner, true), [id]);
+        }
+        assert_eq!([queue.cancel(owner, false).len(), queue.cancel(owner, false).len()], [100, 0]);
     }
 
     #[test]

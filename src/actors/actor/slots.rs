@@ -4,6 +4,8 @@
 //! as an input of an instruction that has yet to run. A free, or a donation, gives up the handle's. So an instruction
 //! whose input has a single reference is the last that will ever read it.
 
+use std::rc::Rc;
+
 use super::run_queue::TaskId;
 use crate::actors::mailbox::SeqNo;
 use crate::devices::Input;
@@ -18,6 +20,21 @@ pub(super) enum Value<B> {
     Failed(Error),
 }
 
+/// The slot that has a cache as it was before an append failed, and how many of its tokens are good; see `append.rs`.
+#[derive(Clone, Copy)]
+pub(super) struct Backup {
+    pub slot: Slot,
+    pub tokens: usize,
+}
+
+/// What a failure has left in a slot.
+enum Remnant {
+    /// The slot has a reference to another.
+    Backup(Backup),
+    /// Its buffer is also in the other slots that hold this, and counts once.
+    Shared(Rc<()>),
+}
+
 struct Entry<B> {
     value: Value<B>,
     meta: BufferMeta,
@@ -25,6 +42,7 @@ struct Entry<B> {
     producer: TaskId,
     /// The task under which a trace recorded this allocation, and so must record the free.
     traced: Option<SeqNo>,
+    remnant: Option<Box<Remnant>>,
 }
 
 pub(super) struct Slots<B> {
@@ -78,6 +96,7 @@ impl<B: Clone> Slots<B> {
                 refs: 0,
                 producer: TaskId::default(),
                 traced: None,
+                remnant: None,
             };
             self.entries.resize_with(slot as usize + 1, vacant);
         }
@@ -187,6 +206,9 @@ impl<B: Clone> Slots<B> {
 
     #[inline(always)]
     pub(super) fn replace(&mut self, slot: Slot, value: Value<B>) -> Value<B> {
+        if let Some(remnant) = self.entries[slot as usize].remnant.take() {
+            self.clear_remnant(slot, *remnant);
+        }
         let entry = &mut self.entries[slot as usize];
         let bytes = |value: &Value<B>| if matches!(value, Value::Ready(_)) { entry.meta.bytes } else { 0 };
         self.live_bytes = self.live_bytes + bytes(&value) - bytes(&entry.value);
@@ -195,6 +217,41 @@ impl<B: Clone> Slots<B> {
             self.traced_frees.push((seq, entry.meta.bytes));
         }
         std::mem::replace(&mut entry.value, value)
+    }
+
+    /// For a slot whose value is about to go.
+    #[cold]
+    fn clear_remnant(&mut self, slot: Slot, remnant: Remnant) {
+        match remnant {
+            Remnant::Backup(backup) => self.release(backup.slot),
+            // The bytes stay live in another slot, so this makes up for their being taken off.
+            Remnant::Shared(sharers) if Rc::strong_count(&sharers) > 1 => self.live_bytes += self.bytes(slot),
+            Remnant::Shared(_) => {}
+        }
+    }
+
+    /// Puts one slot's buffer in an empty slot too, which takes no more memory.
+    #[cold]
+    pub(super) fn share(&mut self, from: Slot, to: Slot) {
+        let source = &mut self.entries[from as usize];
+        let remnant = source.remnant.get_or_insert_with(|| Box::new(Remnant::Shared(Rc::default())));
+        let (Value::Ready(buffer), Remnant::Shared(sharers)) = (&source.value, &**remnant) else {
+            unreachable!("slot {from} has no buffer")
+        };
+        let value = Value::Ready(buffer.clone());
+        let remnant = Remnant::Shared(sharers.clone());
+        self.entries[to as usize].value = value;
+        self.entries[to as usize].remnant = Some(Box::new(remnant));
+    }
+
+    pub(super) fn backup(&self, slot: Slot) -> Option<Backup> {
+        if let Remnant::Backup(backup) = self.entries[slot as usize].remnant.as_deref()? { Some(*backup) } else { None }
+    }
+
+    /// The slot has failed.
+    pub(super) fn set_backup(&mut self, slot: Slot, backup: Backup) {
+        self.retain(backup.slot);
+        self.entries[slot as usize].remnant = Some(Box::new(Remnant::Backup(backup)));
     }
 
     /// Removes a buffer that is known to be there.

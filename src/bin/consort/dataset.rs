@@ -14,6 +14,9 @@ const DIGITS: [&[u8]; 2] =
 const HELD_OUT: usize = 5;
 /// A model has an output for at least this many classes, even if a small sample lacks the last.
 const LEAST_CLASSES: usize = 10;
+/// The ways in which each split's file names may start.
+const TRAIN: &[&str] = &["train"];
+const TEST: &[&str] = &["t10k", "test"];
 
 #[derive(Clone)]
 pub(crate) struct Split {
@@ -31,9 +34,8 @@ impl Split {
         (self.images.index_select(0, rows), self.labels.index_select(0, rows))
     }
 
-    /// `prefixes` are the ways in which the split's file names may start.
     fn read(folder: &Path, prefixes: &[&str], device: Device) -> Outcome<Self> {
-        let (image_file, label_file) = (find(folder, prefixes, "images", 3)?, find(folder, prefixes, "labels", 1)?);
+        let [image_file, label_file] = split_files(folder, prefixes)?;
         let (images, labels) = (idx::load(&image_file, device)?, idx::load(&label_file, device)?);
         let (image_file, label_file) = (image_file.display(), label_file.display());
         Err(match (images.shape(), labels.shape()) {
@@ -71,7 +73,7 @@ impl Dataset {
     }
 
     pub(crate) fn read(folder: &Path, device: Device) -> Outcome<Self> {
-        let (train, test) = (Split::read(folder, &["train"], device)?, Split::read(folder, &["t10k", "test"], device)?);
+        let (train, test) = (Split::read(folder, TRAIN, device)?, Split::read(folder, TEST, device)?);
         Self::new(train, test, u8::MAX).map_err(|cause| format!("{}: {cause}", folder.display()).into())
     }
 
@@ -124,4 +126,13 @@ fn find(folder: &Path, prefixes: &[&str], kind: &str, rank: usize) -> Outcome<Pa
         .into()),
         [(_, _, first), ..] => Ok(first.clone()),
     }
+}
+
+fn split_files(folder: &Path, prefixes: &[&str]) -> Outcome<[PathBuf; 2]> {
+    Ok([find(folder, prefixes, "images", 3)?, find(folder, prefixes, "labels", 1)?])
+}
+
+/// The files that would be read from a folder.
+pub(crate) fn files(folder: &Path) -> Vec<PathBuf> {
+    [TRAIN, TEST].into_iter().flat_map(|prefixes| split_files(folder, prefixes)).flatten().collect()
 }

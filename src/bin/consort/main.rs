@@ -38,15 +38,21 @@ enum Command {
 }
 
 fn run(command: Command, cluster: &mut Cluster) -> Outcome {
-    let recording =
-        logging::install(if let Command::Train(options) = &command { options.trace.as_deref() } else { None })?;
+    let training = if let Command::Train(options) = &command { Some(&**options) } else { None };
+    // A recording writes its file however the run ends, so this comes first.
+    training.map(train::require_distinct).transpose()?;
+    let recording = logging::install(training.and_then(|options| options.trace.as_deref()))?;
     match command {
         Command::Devices(options) => devices::run(&options),
         Command::Train(options) => {
             *cluster = Cluster::current()?;
             let recording = recording.map(|recording| recording.across(cluster));
-            train::run(&options, cluster)?;
-            Ok(recording.map_or(Ok(()), Recording::finish)?)
+            let outcome = train::run(&options, cluster);
+            // All ranks stop together for a signal, so their traces can still be merged.
+            if outcome.as_ref().err().is_none_or(|error| error.is::<train::Interrupted>()) {
+                recording.map_or(Ok(()), Recording::finish)?;
+            }
+            outcome
         }
         Command::Profile(options) => profile::run(&options),
         Command::Tensors(options) => tensors::run(&options),

@@ -4,7 +4,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::number::with_bits;
 use super::pool;
-use super::view::{Out, Scratch, View, for_each_run};
+use super::view::{Out, Scratch, Values, View, for_each_run};
 use crate::Result;
 use crate::ops::Layout;
 
@@ -24,6 +24,16 @@ pub(super) fn pack(x: View, out: &mut [u8]) {
     if !out.is_empty() {
         with_bits!(x.dtype, T => pack_as::<T>(cast_slice(x.bytes), &x.layout.coalesce(), cast_slice_mut(out)));
     }
+}
+
+/// A view's elements as they are stored, copied only if they do not lie in order.
+pub(super) fn in_order<'a, T: Pod>(x: View<'a, '_>) -> Result<Values<'a, T>> {
+    if let Some(values) = x.contiguous() {
+        return Ok(Values::Borrowed(values));
+    }
+    let mut values = Scratch::<T>::new(x.layout.elements())?;
+    pack(x, cast_slice_mut(&mut values));
+    Ok(Values::Owned(values))
 }
 
 fn pack_as<T: Pod + Send + Sync>(data: &[T], layout: &Layout, out: &mut [T]) {
@@ -75,16 +85,7 @@ pub(super) fn read_run<T: Pod>(data: &[T], stride: usize, out: &mut [T]) {
 
 pub(super) fn assign(part: &Layout, source: View, out: &mut Out) -> Result<()> {
     with_bits!(out.dtype, T => {
-        let packed;
-        let values = match source.contiguous::<T>() {
-            Some(values) => values,
-            None => {
-                let mut scratch = Scratch::<T>::new(part.elements())?;
-                pack(source, cast_slice_mut(&mut scratch));
-                packed = scratch;
-                &packed
-            }
-        };
+        let values = in_order::<T>(source)?;
         let out: &mut [T] = cast_slice_mut(out.bytes);
         for_each_run(&part.coalesce(), 0, values.len(), |position, stride, run| match stride {
             0 | 1 => out[position..][..run.len()].copy_from_slice(&values[run]),

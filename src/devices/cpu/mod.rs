@@ -139,6 +139,10 @@ impl Engine for CpuEngine {
     fn trim(&self, keep: usize) {
         Block::trim_cache(keep);
     }
+
+    fn trim_all(&self) {
+        Block::empty_cache();
+    }
 }
 
 fn packed(input: &Input<HostBuffer>) -> Result<HostBuffer> {
@@ -180,6 +184,7 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
         Op::Gather { dim } => index::gather(*dim, x[0], x[1], out),
         Op::ScatterAdd { dim } => index::scatter_add(*dim, x[1], x[2], out),
         Op::Assign(part) => copy::assign(part, x[1], out),
+        Op::Append(_) => unreachable!("the actor runs it as other operations"),
         Op::Concat { dim } => copy::concat(*dim, x, out),
         Op::Replace => copy::copy(x[1], out),
         Op::Check(_) => Ok(()),

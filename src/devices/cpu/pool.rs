@@ -20,7 +20,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::Result;
 use crate::devices::interrupt::{self, Courtesy, Interrupter};
-use crate::devices::spin;
+use crate::devices::{ScratchBudget, scratch, spin};
 use crate::error::{ensure, error};
 
 const MAX_THREADS: usize = 1024;
@@ -99,6 +99,7 @@ struct Loop {
     owner: ThreadId,
     /// How many of its owner's loops it interrupts.
     depth: usize,
+    scratch_budget: Option<ScratchBudget>,
     helpers: AtomicUsize,
     is_stopped: AtomicBool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -164,6 +165,10 @@ impl Interrupter for Helping<'_> {
         }
         !own.is_stopped.load(SeqCst)
     }
+
+    fn scratch_budget(&self) -> Option<ScratchBudget> {
+        self.0.scratch_budget.clone()
+    }
 }
 
 fn help() {
@@ -202,6 +207,7 @@ fn share(own: &dyn Fn(), helpers: &(dyn Fn() + Sync)) {
         drain,
         owner: std::thread::current().id(),
         depth,
+        scratch_budget: scratch::current_budget(),
         helpers: AtomicUsize::new(0),
         is_stopped: AtomicBool::new(false),
         panic: Mutex::new(None),

@@ -1,15 +1,20 @@
 //! Stable sorting, and selection of the first few.
 
-use super::number::{Number, with_number};
-use super::pool;
+use bytemuck::cast_slice_mut;
+
+use super::number::{Stored, with_stored};
 use super::view::{Out, Scratch, View};
+use super::{copy, pool};
 use crate::Result;
 
 pub(super) fn sort(dim: usize, descending: bool, x: View, outputs: &mut [Out]) -> Result<()> {
     let [sorted, indices] = outputs else { unreachable!("sort has two outputs") };
     let ([_, len, inner], keep) = (x.shape().around(dim), sorted.shape[dim]);
-    with_number!(x.dtype, C => {
-        let (values, mut sorted, mut indices) = (x.dense::<C>()?, sorted.staged::<C>()?, indices.staged::<i64>()?);
+    let is_float = x.dtype.is_float();
+    with_stored!(x.dtype, T => {
+        let values = copy::in_order::<T>(x)?;
+        let sorted: &mut [T] = cast_slice_mut(sorted.bytes);
+        let indices: &mut [i64] = cast_slice_mut(indices.bytes);
         let results = sorted.chunks_mut(keep * inner).zip(indices.chunks_mut(keep * inner));
         let slices = values.chunks(len * inner).zip(results);
         pool::try_for_each(32 * values.len(), slices, |(values, (sorted, indices))| {
@@ -20,7 +25,7 @@ pub(super) fn sort(dim: usize, descending: bool, x: View, outputs: &mut [Out]) -
                 // Whenever the candidates fill their room, the first `keep` stay, and set a bar for the rest.
                 let (mut count, mut bar) = (0, None);
                 for i in 0..len {
-                    let key = rank(values[i * inner + column]);
+                    let key = rank(values[i * inner + column], is_float);
                     let key = if descending { !key } else { key };
                     if bar.is_some_and(|bar| key >= bar) {
                         continue;
@@ -46,8 +51,9 @@ pub(super) fn sort(dim: usize, descending: bool, x: View, outputs: &mut [Out]) -
 }
 
 /// An integer that orders as the value does, with the two zeros equal and NaN greatest.
-fn rank<C: Number>(value: C) -> i64 {
-    if !C::DTYPE.is_float() {
+#[inline(always)]
+fn rank<T: Stored>(value: T, is_float: bool) -> i64 {
+    if !is_float {
         return value.to_i64();
     }
     let (value, magnitude) = (value.to_f32(), i64::from(value.to_f32().abs().to_bits()));

@@ -3,25 +3,38 @@
 use super::lanes::{edit, sum};
 use super::pool;
 use super::simd::vectorized;
-use super::view::{Out, View};
+use super::view::{Out, Scratch, View};
 use crate::Result;
-use crate::ops::{AdamWStep, SHRINK, SgdStep, UpdateRule};
+use crate::ops::{AdamWStep, DType, SHRINK, SgdStep, UpdateRule};
 
 const COST: usize = 4;
 
 pub(super) fn sum_squares(inputs: &[View], out: &mut Out) -> Result<()> {
     let shrink = f64::from(SHRINK).powi(2);
-    let inputs = inputs.iter().map(View::dense::<f32>).collect::<Result<Vec<_>>>()?;
+    let step = pool::per_piece(1);
     let mut pieces = Vec::new();
-    for (number, values) in inputs.iter().enumerate() {
-        pieces.extend(values.chunks(pool::per_piece(1)).map(|piece| (number, piece, 0.0)));
+    for (number, input) in inputs.iter().enumerate() {
+        let len = input.layout.elements();
+        pieces.extend((0..len).step_by(step).map(|start| (number, start..len.min(start + step), 0.0)));
     }
-    pool::for_each(inputs.iter().map(|values| values.len()).sum(), pieces.iter_mut(), |(_, piece, total)| {
-        *total = f64::from(vectorized!(sum([*piece], |[x]| x * x)));
+    let work = inputs.iter().map(|input| input.layout.elements()).sum();
+    pool::try_for_each(work, pieces.iter_mut(), |(number, range, total)| {
+        let input = inputs[*number];
+        let mut converted;
+        let piece = match (input.dtype == DType::F32).then(|| input.contiguous::<f32>()).flatten() {
+            Some(values) => &values[range.clone()],
+            None => {
+                converted = Scratch::<f32>::new(range.len())?;
+                input.with_layout(&input.layout.coalesce()).read(range.start, &mut converted);
+                &converted[..]
+            }
+        };
+        *total = f64::from(vectorized!(sum([piece], |[x]| x * x)));
         if total.is_infinite() {
-            *total = f64::from(sum([*piece], |[x]| (x * SHRINK) * (x * SHRINK))) / shrink;
+            *total = f64::from(sum([piece], |[x]| (x * SHRINK) * (x * SHRINK))) / shrink;
         }
-    });
+        Ok(())
+    })?;
     let mut totals = vec![0.0; inputs.len()];
     pieces.into_iter().for_each(|(number, _, total)| totals[number] += total);
     let results = totals.iter().copied().chain(totals.iter().map(|total| total * shrink));
@@ -38,11 +51,12 @@ pub(super) fn update(rules: &[UpdateRule], inputs: &[View], outputs: &mut [Out])
         receipt.staged()?.copy_from_slice(&verdict);
         factor = verdict[0];
     }
+    let grads = grads.iter().map(View::dense::<f32>).collect::<Result<Vec<_>>>()?;
+    let mut state = outputs.iter_mut().map(Out::loaded::<f32>).collect::<Result<Vec<_>>>()?;
+    // This comes after the allocations, so that a step which changes nothing still shows whether one could be taken.
     if factor < 0.0 {
         return Ok(());
     }
-    let grads = grads.iter().map(View::dense::<f32>).collect::<Result<Vec<_>>>()?;
-    let mut state = outputs.iter_mut().map(Out::loaded::<f32>).collect::<Result<Vec<_>>>()?;
     let (piece, mut state, mut pieces) = (pool::per_piece(COST), state.iter_mut(), Vec::new());
     for (rule, grad) in rules.iter().zip(&grads) {
         let mut tensors: Vec<_> = state.by_ref().take(rule.tensors()).map(|values| values.chunks_mut(piece)).collect();

@@ -8,6 +8,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use super::number::{Number, with_stored};
 use super::pool;
 use crate::Result;
+use crate::devices::scratch::{self, Charge};
 use crate::devices::{Block, HostBuffer, Input, Output};
 use crate::ops::{DType, Dims, Layout, MAX_RANK};
 
@@ -117,12 +118,18 @@ pub(super) fn for_each_run(
     }
 }
 
-/// Working memory with any contents. Unlike a `Vec`, it is cached, and running out is an error.
-pub(super) struct Scratch<T>(Block, PhantomData<T>);
+/// Working memory with any contents. Unlike a `Vec`, it is cached, it counts against the device's budget, and running
+/// out is an error.
+pub(super) struct Scratch<T> {
+    block: Block,
+    _charge: Option<Charge>,
+    element: PhantomData<T>,
+}
 
 impl<T: Pod> Scratch<T> {
     pub(super) fn new(len: usize) -> Result<Self> {
-        Block::new(len.saturating_mul(size_of::<T>())).map(|block| Self(block, PhantomData))
+        let bytes = len.saturating_mul(size_of::<T>());
+        Ok(Self { _charge: scratch::charge(bytes)?, block: Block::new(bytes)?, element: PhantomData })
     }
 }
 
@@ -130,13 +137,13 @@ impl<T: Pod> Deref for Scratch<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        cast_slice(self.0.bytes())
+        cast_slice(self.block.bytes())
     }
 }
 
 impl<T: Pod> DerefMut for Scratch<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        cast_slice_mut(self.0.bytes_mut())
+        cast_slice_mut(self.block.bytes_mut())
     }
 }
 

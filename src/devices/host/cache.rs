@@ -1,60 +1,40 @@
 //! Freed memory, kept by size for the next block that needs it.
 //!
 //! The cache may take the process a quarter beyond the most that it ever had in use. A loop whose phases use different
-//! sizes can need more, so each request for an evicted size adds to that room, up to twice the peak, until a `trim`.
+//! sizes can need more, so each request for an evicted size adds to that room, up to twice the peak, until a `clear`.
 
-use std::alloc::{self, Layout};
 use std::collections::{BTreeMap, BTreeSet};
-use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::allocation::Allocation;
 
 /// Allowed on top of the share of the peak.
 const SLACK: usize = 32 << 20;
 const LIMIT: usize = 4 << 30;
-const LARGEST_PAGE: usize = 64 << 10;
 
-/// Initialized memory from the global allocator.
-pub(super) struct Allocation {
-    pub start: NonNull<u8>,
-    pub layout: Layout,
-}
+/// The thread that took a block. An actor's thread stands for its device.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct User(u64);
 
-// SAFETY: an allocation owns its bytes, as a `Vec<u8>` does.
-unsafe impl Send for Allocation {}
-// SAFETY: as above; writing needs `&mut Block`.
-unsafe impl Sync for Allocation {}
-
-impl Allocation {
-    /// Up to an alignment of 16, the allocator hands out untouched zero pages; at a larger one it would write them all.
-    pub(super) fn zeroed(bytes: usize, align: usize) -> Option<Self> {
-        let layout = Layout::from_size_align(bytes.max(1), align).ok()?;
-        // SAFETY: the size is not zero.
-        NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).map(|start| Self { start, layout })
-    }
-
-    /// On Linux, gives the pages within it back to the system. glibc keeps freed ones resident wherever a block that is
-    /// still in use lies above, so a process whose sizes vary would keep growing.
-    fn release_pages(&mut self) {
-        let skip = self.start.addr().get().wrapping_neg() % LARGEST_PAGE;
-        let len = self.layout.size().saturating_sub(skip) / LARGEST_PAGE * LARGEST_PAGE;
-        if len > 0 {
-            #[cfg(target_os = "linux")]
-            // SAFETY: these are whole pages of our own bytes, which stay readable. A refusal only leaves them resident.
-            let _ = unsafe { libc::madvise(self.start.as_ptr().add(skip).cast(), len, libc::MADV_DONTNEED) };
-        }
+impl User {
+    pub(super) fn current() -> Self {
+        static USERS: AtomicU64 = AtomicU64::new(0);
+        thread_local!(static CURRENT: User = User(USERS.fetch_add(1, Ordering::Relaxed)));
+        CURRENT.with(|user| *user)
     }
 }
 
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if self.layout.size() > 0 {
-            // SAFETY: `start` came from the global allocator with this layout.
-            unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
-        }
-    }
+struct Cached {
+    allocation: Allocation,
+    user: User,
+    /// It has sat here since before the last call of `take_unused`.
+    is_stale: bool,
 }
 
 pub(super) struct Cache {
-    free: BTreeMap<usize, Vec<Allocation>>,
+    free: BTreeMap<usize, Vec<Cached>>,
+    by_user: BTreeMap<User, usize>,
+    pub has_sweeper: bool,
     cached: usize,
     in_use: usize,
     peak: usize,
@@ -66,11 +46,24 @@ pub(super) struct Cache {
 
 impl Cache {
     pub(super) const fn new() -> Self {
-        Self { free: BTreeMap::new(), cached: 0, in_use: 0, peak: 0, evicted: BTreeSet::new(), missed: 0 }
+        Self {
+            free: BTreeMap::new(),
+            by_user: BTreeMap::new(),
+            has_sweeper: false,
+            cached: 0,
+            in_use: 0,
+            peak: 0,
+            evicted: BTreeSet::new(),
+            missed: 0,
+        }
     }
 
-    pub(super) fn cached(&self) -> usize {
-        self.cached
+    pub(super) fn is_empty(&self) -> bool {
+        self.cached == 0
+    }
+
+    pub(super) fn cached_for(&self, user: User) -> usize {
+        self.by_user.get(&user).copied().unwrap_or(0)
     }
 
     pub(super) fn take(&mut self, size: usize) -> Option<Allocation> {
@@ -81,7 +74,15 @@ impl Cache {
     }
 
     fn reuse(&mut self, size: usize) -> Option<Allocation> {
-        self.free.get_mut(&size)?.pop().inspect(|_| self.cached -= size)
+        let block = self.free.get_mut(&size)?.pop()?;
+        Some(self.uncount(block))
+    }
+
+    /// For a block that has been taken out of its list.
+    fn uncount(&mut self, Cached { allocation, user, .. }: Cached) -> Allocation {
+        self.cached -= allocation.layout.size();
+        self.by_user.entry(user).and_modify(|bytes| *bytes -= allocation.layout.size());
+        allocation
     }
 
     fn allocate(&mut self, size: usize) -> Option<Allocation> {
@@ -92,17 +93,18 @@ impl Cache {
         // A block finds a cache line's start within it, so the alignment can be the one that a `Vec<f32>` must have.
         let zeroed = || Allocation::zeroed(size, align_of::<f32>());
         zeroed().or_else(|| {
-            self.trim(0);
+            self.clear();
             zeroed()
         })
     }
 
-    pub(super) fn put(&mut self, allocation: Allocation) {
+    pub(super) fn put(&mut self, allocation: Allocation, user: User) {
         let size = allocation.layout.size();
         self.in_use -= size;
         if self.cached + size <= LIMIT {
             self.cached += size;
-            self.free.entry(size).or_default().push(allocation);
+            *self.by_user.entry(user).or_default() += size;
+            self.free.entry(size).or_default().push(Cached { allocation, user, is_stale: false });
         }
     }
 
@@ -111,23 +113,49 @@ impl Cache {
         self.in_use -= allocation.layout.size();
     }
 
-    /// Frees blocks, the largest first, until no more than `limit` bytes are cached.
-    fn evict(&mut self, limit: usize) {
+    /// Takes out blocks that are `chosen`, the largest first, until they add up to `bytes` or there are no more.
+    fn remove(&mut self, mut bytes: usize, chosen: impl Fn(&Cached) -> bool) -> Vec<Allocation> {
+        let mut removed = Vec::new();
         for (&size, blocks) in self.free.iter_mut().rev() {
-            while self.cached > limit
-                && let Some(mut block) = blocks.pop()
-            {
-                block.release_pages();
-                self.cached -= size;
-                self.evicted.insert(size);
+            let mut place = blocks.len();
+            while bytes > 0 && place > 0 {
+                place -= 1;
+                if chosen(&blocks[place]) {
+                    removed.push(blocks.swap_remove(place));
+                    bytes = bytes.saturating_sub(size);
+                }
             }
+        }
+        removed.into_iter().map(|block| self.uncount(block)).collect()
+    }
+
+    /// Frees blocks until no more than `limit` bytes are cached.
+    fn evict(&mut self, limit: usize) {
+        for mut block in self.remove(self.cached.saturating_sub(limit), |_| true) {
+            block.release_pages();
+            self.evicted.insert(block.layout.size());
         }
     }
 
-    /// As `evict`, when memory is short, so the cache also gives up the room that it had earned.
-    pub(super) fn trim(&mut self, limit: usize) {
-        self.evict(limit);
-        (self.evicted, self.missed) = Default::default();
+    /// Frees a user's blocks until it has no more than `limit` bytes cached.
+    pub(super) fn trim(&mut self, user: User, limit: usize) {
+        let excess = self.cached_for(user).saturating_sub(limit);
+        self.remove(excess, |block| block.user == user).into_iter().for_each(|mut block| block.release_pages());
+    }
+
+    /// Frees every block, and gives up the room that the cache had earned.
+    pub(super) fn clear(&mut self) {
+        self.evict(0);
+        self.evicted.clear();
+        self.missed = 0;
+    }
+
+    /// Takes out the blocks that have not been used since the last call.
+    pub(super) fn take_unused(&mut self) -> Vec<Allocation> {
+        let unused = self.remove(usize::MAX, |block| block.is_stale);
+        self.free.values_mut().flatten().for_each(|block| block.is_stale = true);
+        self.by_user.retain(|_, bytes| *bytes > 0);
+        unused
     }
 }
 
@@ -141,7 +169,7 @@ mod tests {
     fn phase(cache: &mut Cache, count: usize, size: usize) -> usize {
         let misses = count.saturating_sub(cache.free.get(&size).map_or(0, Vec::len));
         let blocks: Vec<_> = (0..count).map(|_| cache.take(size).unwrap()).collect();
-        blocks.into_iter().for_each(|block| cache.put(block));
+        blocks.into_iter().for_each(|block| cache.put(block, User(0)));
         misses
     }
 
@@ -153,15 +181,12 @@ mod tests {
     }
 
     #[test]
-    #[cfg(target_os = "linux")]
-    fn releasing_takes_the_whole_pages_of_a_block_and_nothing_beside_them() {
-        let mut bytes = vec![1u8; 8 * LARGEST_PAGE];
-        let page = bytes.as_ptr().align_offset(LARGEST_PAGE) + LARGEST_PAGE;
-        let part = &mut bytes[page - 100..page + 4 * LARGEST_PAGE - 1];
-        let layout = Layout::for_value(part);
-        std::mem::ManuallyDrop::new(Allocation { start: NonNull::from(part).cast(), layout }).release_pages();
-        let cleared: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at] == 0).collect();
-        assert!(cleared.into_iter().eq(page..page + 3 * LARGEST_PAGE));
+    fn only_blocks_that_sit_out_a_whole_period_are_unused() {
+        let mut cache = Cache::new();
+        phase(&mut cache, 5, MIB);
+        assert_eq!(cache.take_unused().len(), 0);
+        phase(&mut cache, 2, MIB);
+        assert_eq!((cache.take_unused().len(), cache.cached_for(User(0))), (3, 2 * MIB));
     }
 
     #[test]
@@ -175,7 +200,7 @@ mod tests {
             phase(&mut cache, 2, size);
             assert!(cache.cached <= 2 * cache.peak + SLACK, "with sizes that do");
         }
-        cache.trim(0);
+        cache.clear();
         assert_eq!((cache.cached, cache.missed), (0, 0));
     }
 }

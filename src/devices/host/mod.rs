@@ -3,7 +3,9 @@
 //! Large blocks come from one cache for the whole process, because a page fault on fresh memory costs more than most
 //! arithmetic, and because CPU actors hand blocks to each other. A block is initialized, but not cleared for reuse.
 
+mod allocation;
 mod cache;
+mod sweeper;
 
 use std::alloc::Layout;
 use std::mem::ManuallyDrop;
@@ -13,7 +15,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use self::cache::{Allocation, Cache};
+use self::allocation::Allocation;
+use self::cache::{Cache, User};
 use crate::error::error;
 use crate::{Element, Result};
 
@@ -37,7 +40,7 @@ pub(crate) struct Block {
 /// What keeps a block's bytes alive.
 enum Owner {
     Heap(Allocation),
-    Cache(Allocation),
+    Cache(Allocation, User),
     /// Another block, or a user's value. The bytes are never written.
     Shared(Box<dyn Send + Sync>),
 }
@@ -60,7 +63,7 @@ impl Block {
         let skip = allocation.start.addr().get().wrapping_neg() % CACHE_LINE;
         // SAFETY: the allocation is a cache line longer than the block.
         let start = unsafe { allocation.start.add(skip) };
-        Ok(Self { start, len, owner: Some(Owner::Cache(allocation)) })
+        Ok(Self { start, len, owner: Some(Owner::Cache(allocation, User::current())) })
     }
 
     /// Takes over a vector's memory.
@@ -94,13 +97,13 @@ impl Block {
     /// The block's own memory as a vector, if it was allocated as one of `T` would be. A block from the cache first
     /// moves its bytes to the start of that memory.
     pub(crate) fn into_vec<T: Element>(mut self) -> Result<Vec<T>, Self> {
-        let Some(Owner::Heap(allocation) | Owner::Cache(allocation)) = &self.owner else { return Err(self) };
+        let Some(Owner::Heap(allocation) | Owner::Cache(allocation, _)) = &self.owner else { return Err(self) };
         let Allocation { start, layout } = *allocation;
         let fits = layout.align() == align_of::<T>() && layout.size().is_multiple_of(size_of::<T>());
         if !fits || self.len == 0 || bytemuck::checked::try_cast_slice::<u8, T>(self.bytes()).is_err() {
             return Err(self);
         }
-        if let Some(Owner::Cache(allocation)) = &*ManuallyDrop::new(self.owner.take()) {
+        if let Some(Owner::Cache(allocation, _)) = &*ManuallyDrop::new(self.owner.take()) {
             CACHE.lock().forget(allocation);
         }
         // SAFETY: both ranges lie within the allocation, which is ours alone and is no longer freed by its owner. It
@@ -113,12 +116,20 @@ impl Block {
         }
     }
 
+    /// The cached bytes that this thread was the last to use.
     pub(crate) fn cached_bytes() -> usize {
-        CACHE.lock().cached()
+        CACHE.lock().cached_for(User::current())
     }
 
+    /// Frees those, until no more than `keep` are left. Other devices keep theirs.
     pub(super) fn trim_cache(keep: usize) {
-        CACHE.lock().trim(keep);
+        CACHE.lock().trim(User::current(), keep);
+    }
+
+    /// Gives all the freed memory that it can back to the system.
+    pub(super) fn empty_cache() {
+        CACHE.lock().clear();
+        allocation::trim_allocator();
     }
 
     #[inline]
@@ -143,7 +154,14 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         match self.owner.take() {
-            Some(Owner::Cache(allocation)) => CACHE.lock().put(allocation),
+            Some(Owner::Cache(allocation, user)) => {
+                let mut cache = CACHE.lock();
+                cache.put(allocation, user);
+                if !std::mem::replace(&mut cache.has_sweeper, true) {
+                    drop(cache);
+                    sweeper::start();
+                }
+            }
             // This may run a user's destructor on an actor's thread, where a panic must cost the device nothing.
             Some(Owner::Shared(owner)) => drop(catch_unwind(AssertUnwindSafe(|| drop(owner)))),
             Some(Owner::Heap(_)) | None => {}

@@ -259,4 +259,8 @@ impl Engine for TorchEngine {
             _ => {}
         }
     }
+
+    fn trim_all(&self) {
+        if self.device == tch::Device::Cpu { Block::empty_cache() } else { self.trim(0) }
+    }
 }

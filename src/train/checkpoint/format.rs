@@ -4,11 +4,14 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::progress::Progress;
 use crate::error::{Site, ensure, error};
 use crate::library::safetensors::{Contents, QUANTIZED_KEY, Snapshot};
 use crate::nn::{Module, Param};
 use crate::train::DataParallel;
-use crate::train::optimizer::Progress;
+use crate::train::loss_scale::LossScale;
+use crate::train::optimizer;
+use crate::train::replica::Replica;
 use crate::{Generator, Result, Tensor};
 
 const VERSION: u32 = 1;
@@ -27,9 +30,12 @@ struct State {
     /// The default generator of each replica's device.
     generators: Vec<Generator>,
     trainable_only: bool,
-    optimizer: Progress,
-    /// The user's own, as JSON text.
-    progress: String,
+    optimizer: optimizer::Progress,
+    /// The first release had none.
+    #[serde(default)]
+    loss_scale: LossScale,
+    #[serde(flatten)]
+    progress: Progress,
 }
 
 /// A trainer's state at one moment, on its way to the host. Training may go on meanwhile.
@@ -39,24 +45,20 @@ impl Captured {
     pub(super) fn new<M: Module + Clone>(
         trainer: &DataParallel<M>,
         trainable_only: bool,
-        progress: String,
+        progress: Progress,
     ) -> Result<Self> {
         let replica = trainer.survivor();
-        let (params, mut weights, mut seen) = (replica.model.parameters(), replica.model.state_dict(), HashSet::new());
-        // A frozen parameter that has been trained before differs from what the program starts with.
-        let is_left_out = |param: &Param| trainable_only && param.is_frozen() && !replica.optimizer.has_updated(param);
-        for (name, _) in params.iter().filter(|(_, param)| !seen.insert(param.id()) || is_left_out(param)) {
-            weights.remove(name);
-        }
+        let params = replica.model.parameters();
+        let weights = saved_weights(replica, trainable_only);
         let (optimizer, moments) = replica.optimizer.export(&params);
         let named = |prefix, tensors: BTreeMap<String, Tensor>| {
             tensors.into_iter().map(move |(name, x)| (format!("{prefix}{name}"), x))
         };
         let tensors = named(MODEL, weights).chain(named(OPTIMIZER, moments)).collect();
 
-        let DataParallel { steps, skipped, seed, .. } = *trainer;
+        let DataParallel { steps, skipped, seed, loss_scale, .. } = *trainer;
         let generators = trainer.replicas.iter().map(|replica| replica.client.generator().clone()).collect();
-        let state = State { steps, skipped, seed, generators, trainable_only, optimizer, progress };
+        let state = State { steps, skipped, seed, generators, trainable_only, optimizer, loss_scale, progress };
         let state = serde_json::to_string(&state).map_err(|cause| error!(Invalid, "{cause}"))?;
         Ok(Self(Snapshot::of(&tensors, Site::here("checkpoint"))?, state))
     }
@@ -68,6 +70,20 @@ impl Captured {
         contents.metadata.extend(entries.map(|(key, value)| (key.into(), value)));
         Ok(contents)
     }
+}
+
+/// Those of a replica's parameters and buffers that a checkpoint holds.
+pub(super) fn saved_weights<M: Module>(replica: &Replica<M>, trainable_only: bool) -> BTreeMap<String, Tensor> {
+    let mut weights = replica.model.state_dict();
+    let mut seen = HashSet::new();
+    // A frozen parameter that has been trained before differs from what the program starts with.
+    let is_left_out = |param: &Param| trainable_only && param.is_frozen() && !replica.optimizer.has_updated(param);
+    for (name, _) in
+        replica.model.parameters().iter().filter(|(_, param)| !seen.insert(param.id()) || is_left_out(param))
+    {
+        weights.remove(name);
+    }
+    weights
 }
 
 fn checksum(contents: &Contents, state: &str) -> String {
@@ -102,7 +118,7 @@ impl Verified {
         Ok(Self(contents, state))
     }
 
-    pub(super) fn progress(&self) -> &str {
+    pub(super) fn progress(&self) -> &Progress {
         &self.1.progress
     }
 
@@ -131,6 +147,7 @@ impl Verified {
         let optimizer = replica.optimizer.import(&model.parameters(), state.optimizer, &section(OPTIMIZER))?;
         trainer.replace(&model, &optimizer)?;
         (trainer.steps, trainer.skipped, trainer.seed) = (state.steps, state.skipped, state.seed);
+        trainer.loss_scale = state.loss_scale;
         trainer
             .replicas
             .iter()

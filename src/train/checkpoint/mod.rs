@@ -4,6 +4,8 @@
 //! whatever befalls the process or the disk, one of the two is there whole.
 
 mod format;
+mod guard;
+mod progress;
 
 use std::fs::{self, File};
 use std::io;
@@ -14,12 +16,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::format::{Captured, Verified};
+use self::guard::Identity;
+use self::progress::Progress;
 use super::DataParallel;
 use super::cluster::Failure;
-use crate::error::{ensure, error};
+use crate::error::{Site, ensure, error};
 use crate::library::safetensors;
 use crate::nn::Module;
-use crate::{Error, Result};
+use crate::tensor::on_behalf_of;
+use crate::{Error, ErrorKind, Result};
 
 const FILE: &str = "checkpoint.safetensors";
 const DRAFTS: &str = "checkpoint.partial";
@@ -56,6 +61,8 @@ pub struct Checkpoints {
     folder: PathBuf,
     trainable_only: bool,
     resumed: bool,
+    /// That of the model whose checkpoint the folder holds.
+    holder: Option<Identity>,
     /// Keeps other runs out of the folder.
     lock: Option<File>,
     writer: Option<JoinHandle<Result<()>>>,
@@ -64,7 +71,7 @@ pub struct Checkpoints {
 impl Checkpoints {
     /// The folder is made by [`resume`](Self::resume), if it is missing.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), trainable_only: false, resumed: false, lock: None, writer: None }
+        Self { folder: folder.into(), trainable_only: false, resumed: false, holder: None, lock: None, writer: None }
     }
 
     /// Leaves out frozen parameters that were never trained. The model that resumes must then have their values already.
@@ -97,7 +104,7 @@ impl Checkpoints {
                 fs::exists(&path).map_err(|cause| Error::file(&path, cause))?.then(|| safetensors::read(&path));
             let found = contents.transpose()?.map(Verified::new).transpose().map_err(named)?;
             cluster.compare("the checkpoint", found.as_ref().map_or("none".into(), Verified::identity))?;
-            let progress = found.as_ref().map(|found| serde_json::from_str(found.progress())).transpose();
+            let progress = found.as_ref().map(|found| found.progress().value()).transpose();
             let progress =
                 progress.map_err(|cause| Error::file(&path, format!("another program saved it: {cause}")))?;
             found.map(|found| found.restore(trainer)).transpose().map_err(named)?;
@@ -106,6 +113,7 @@ impl Checkpoints {
         let progress =
             cluster.settle(attempt()).inspect_err(|_| self.lock = self.lock.take().filter(|_| self.resumed))?;
         self.resumed = true;
+        self.holder = progress.is_some().then(|| Identity::of(trainer.model()));
         Ok(progress)
     }
 
@@ -123,24 +131,28 @@ impl Checkpoints {
     }
 
     /// Takes the trainer's state as it is now, with your `progress`, such as a [`Position`](super::Position), and
-    /// writes it in the background. It first waits for the save before it.
+    /// writes it in the background. Numbers come back bit for bit. It first waits for the save before it.
     ///
     /// # Errors
     ///
     /// That earlier save's, unless elastic training lost the device that it was reading; this one goes ahead all the
     /// same. Or if the folder has not been [resumed](Self::resume) from, and so may hold another's work;
-    /// or if a deferred step has not been [finished](DataParallel::finish_step).
+    /// or if a deferred step has not been [finished](DataParallel::finish_step). The folder's checkpoint is never
+    /// replaced by one of another model, or whose weights are not finite.
+    #[track_caller]
     pub fn save<M: Module + Clone>(&mut self, trainer: &DataParallel<M>, progress: &impl Serialize) -> Result<()> {
         ensure!(self.resumed, Invalid, "call `resume` before `save`, even if {} is new", self.folder.display());
         trainer.require_finished()?;
+        let progress = Progress::of(progress)?;
+        let identity = Identity::of(trainer.model());
+        on_behalf_of(Site::here("save"), || self.check_worth_saving(trainer, &identity))?;
+        self.holder = Some(identity);
         let earlier = self.wait().or_else(|error| {
-            let survivable = trainer.elastic && error.kind() == crate::ErrorKind::DeviceLost;
+            let survivable = trainer.elastic && error.kind() == ErrorKind::DeviceLost;
             tracing::warn!(%error, "a checkpoint was not saved");
             if survivable { Ok(()) } else { Err(error) }
         });
         if trainer.cluster.rank() == 0 {
-            let progress = serde_json::to_string(progress)
-                .map_err(|cause| error!(Invalid, "cannot save the progress: {cause}"))?;
             let (captured, folder) = (Captured::new(trainer, self.trainable_only, progress)?, self.folder.clone());
             let writer = std::thread::Builder::new().name("checkpoint".into()).spawn(move || write(&folder, captured));
             self.writer = Some(writer.map_err(|cause| error!(File, "cannot start a thread to save: {cause}"))?);
@@ -148,9 +160,25 @@ impl Checkpoints {
         earlier
     }
 
+    fn check_worth_saving<M: Module + Clone>(&self, trainer: &DataParallel<M>, identity: &Identity) -> Result<()> {
+        let replica = trainer.survivor();
+        let checked =
+            self.holder.iter().try_for_each(|holder| holder.require_same(identity)).and_then(|()| {
+                guard::require_finite(&replica.model, &format::saved_weights(replica, self.trainable_only))
+            });
+        match checked {
+            // The save will meet the loss too, and is the one to report it.
+            Err(cause) if cause.kind() == ErrorKind::DeviceLost => Ok(()),
+            Err(cause) => {
+                Err(Error::new(cause.kind(), format!("{} is left as it is: {cause}", self.folder.join(FILE).display())))
+            }
+            Ok(()) => Ok(()),
+        }
+    }
+
     /// Waits until the last save is on disk, and returns its error. A failed save leaves the one before it.
     pub fn wait(&mut self) -> Result<()> {
-        let panicked = |panic: Box<_>| Err(Error::from_panic(crate::ErrorKind::File, "saving a checkpoint", &*panic));
+        let panicked = |panic: Box<_>| Err(Error::from_panic(ErrorKind::File, "saving a checkpoint", &*panic));
         self.writer.take().map_or(Ok(()), |writer| writer.join().unwrap_or_else(panicked))
     }
 }

@@ -17,7 +17,7 @@ use crate::models::Classifier;
 const DIGIT_EPOCHS: u64 = 40;
 const FOLDER_EPOCHS: u64 = 3;
 
-/// A signal has ended the run, which has been saved. It holds the exit code.
+/// A signal has ended the run. It holds the exit code.
 #[derive(Debug)]
 pub(crate) struct Interrupted(pub u8);
 
@@ -39,7 +39,7 @@ pub(super) fn fit<M: Classifier>(
     let epochs = options.epochs.unwrap_or(if options.data.is_some() { FOLDER_EPOCHS } else { DIGIT_EPOCHS });
     let mut loader = loader(options, data)?.epochs(if options.steps.is_some() { u64::MAX } else { epochs });
     let mut checkpoints = options.checkpoint.as_ref().map(Checkpoints::new);
-    let interrupt = checkpoints.as_ref().map(|_| Interrupt::catch()).transpose()?;
+    let interrupt = (checkpoints.is_some() || options.trace.is_some()).then(Interrupt::catch).transpose()?;
     let images = checkpoints.as_ref().map(|_| fingerprint(data)).transpose()?.unwrap_or_default();
     if let Some((checkpoints, folder)) = checkpoints.as_mut().zip(options.checkpoint.as_ref())
         && let Some((saved_images, position)) = checkpoints.resume::<_, (String, Position)>(trainer)?
@@ -68,12 +68,12 @@ pub(super) fn fit<M: Classifier>(
         if is_due || trainer.steps() == queued {
             report.outcome(trainer.finish_step(), trainer.devices())?;
         }
-        if let Some((checkpoints, interrupt)) = checkpoints.as_mut().zip(interrupt.as_ref()) {
-            if is_due {
-                require_finite(trainer, report.updates)?;
-                checkpoints.save(trainer, &(&images, loader.position()))?;
-                saved = queued;
-            }
+        if let Some(checkpoints) = checkpoints.as_mut().filter(|_| is_due) {
+            require_finite(trainer, report.updates)?;
+            checkpoints.save(trainer, &(&images, loader.position()))?;
+            saved = queued;
+        }
+        if let Some(interrupt) = &interrupt {
             stop = cluster.any(interrupt.exit_code().is_some())?.then(|| interrupt.exit_code().unwrap_or(1));
         }
     }
@@ -88,7 +88,12 @@ pub(super) fn fit<M: Classifier>(
         checkpoints.wait()?;
     }
     let Some(code) = stop else { return report.written.map(|()| (samples, seconds)) };
-    report.note(&format!("interrupted; step {} is saved, and the same command goes on from it", trainer.steps()))?;
+    let step = trainer.steps();
+    // After SIGHUP there may be no terminal to tell.
+    let _ = report.note(&match checkpoints {
+        Some(_) => format!("interrupted; step {step} is saved, and the same command goes on from it"),
+        None => format!("interrupted after step {step}"),
+    });
     Err(Interrupted(code).into())
 }
 

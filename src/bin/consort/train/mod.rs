@@ -2,9 +2,9 @@
 
 mod fit;
 mod options;
+mod outputs;
 
 use std::io::{Write, stdout};
-use std::path::Path;
 
 use consort::train::{AdamW, Cluster, DataParallel, Optimizer};
 use consort::{DType, Device, Tensor};
@@ -13,6 +13,7 @@ use serde_json::json;
 pub(crate) use self::fit::Interrupted;
 use self::options::Model;
 pub(crate) use self::options::Options;
+pub(crate) use self::outputs::require_distinct;
 use crate::Outcome;
 use crate::dataset::Dataset;
 use crate::models::{Classifier, Cnn, Mlp};
@@ -27,7 +28,7 @@ pub(crate) fn run(options: &Options, cluster: &Cluster) -> Outcome {
     for &device in &options.devices {
         consort::get_client(device)?;
     }
-    options.save.as_deref().filter(|_| cluster.rank() == 0).map(check_writable).transpose()?;
+    options.save.as_deref().filter(|_| cluster.rank() == 0).map(outputs::check_writable).transpose()?;
     // The data must outlast any device that training can do without.
     let home =
         (0..).map(Device::Cpu).find(|cpu| !options.elastic || !options.devices.contains(cpu)).unwrap_or_default();
@@ -65,22 +66,6 @@ fn fingerprint(data: &Dataset) -> Outcome<String> {
     let (images, labels) = (&data.train.images, &data.train.labels);
     let sum = (images.sum([1, 2]) * (labels.cast(DType::I64) + 1)).cumsum(0).sum_all().item::<i64>()?;
     Ok(format!("images of {:?} with checksum {sum}", images.shape()))
-}
-
-/// Finds out before training, rather than after, that the weights could not be saved.
-fn check_writable(path: &Path) -> Outcome {
-    let refuse = |cause: &str| format!("cannot save to {}: {cause}", path.display());
-    if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
-        return Err(refuse("it is a folder").into());
-    }
-    if path.exists() && !path.is_file() {
-        return Err(refuse("it is not a regular file").into());
-    }
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    if !folder.is_dir() {
-        return Err(refuse(&format!("there is no folder {}", folder.display())).into());
-    }
-    tempfile::tempfile_in(folder).map(drop).map_err(|cause| refuse(&cause.to_string()).into())
 }
 
 fn trainer<M: Classifier>(options: &Options, data: &Dataset, cluster: &Cluster) -> Outcome<DataParallel<M>> {

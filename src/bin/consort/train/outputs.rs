@@ -1,0 +1,63 @@
+//! Finds out before training, rather than after, that a file could not be written or would replace another.
+
+use std::path::{Component, Path, PathBuf};
+
+use super::Options;
+use crate::{Outcome, dataset};
+
+const MAX_LINKS: usize = 40;
+
+pub(super) fn check_writable(path: &Path) -> Outcome {
+    let refuse = |cause: &str| format!("cannot save to {}: {cause}", path.display());
+    if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
+        return Err(refuse("it is a folder").into());
+    }
+    if path.exists() && !path.is_file() {
+        return Err(refuse("it is not a regular file").into());
+    }
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    if !folder.is_dir() {
+        return Err(refuse(&format!("there is no folder {}", folder.display())).into());
+    }
+    tempfile::tempfile_in(folder).map(drop).map_err(|cause| refuse(&cause.to_string()).into())
+}
+
+/// Refuses an output that is also another file of the run. Only `--save` may replace `--init`.
+pub(crate) fn require_distinct(options: &Options) -> Outcome {
+    let mut taken: Vec<(&str, PathBuf)> = Vec::new();
+    if let Some(folder) = &options.checkpoint {
+        let own = [folder.clone(), folder.join("checkpoint.safetensors"), folder.join("checkpoint.partial")];
+        taken.extend(own.map(|path| ("--checkpoint", path)));
+    }
+    taken.extend(options.data.iter().flat_map(|folder| dataset::files(folder)).map(|path| ("--data", path)));
+    for (flag, output) in [("--save", &options.save), ("--trace", &options.trace)] {
+        if let Some(output) = output {
+            if let Some((other, _)) = taken.iter().find(|(_, path)| resolved(path) == resolved(output)) {
+                return Err(format!(
+                    "{flag} would overwrite {}, which {other} uses; name another file",
+                    output.display()
+                )
+                .into());
+            }
+            taken.push((flag, output.clone()));
+        }
+        taken.extend(options.init.clone().map(|path| ("--init", path)));
+    }
+    Ok(())
+}
+
+/// Where a file is, or would be made, with every link followed.
+fn resolved(path: &Path) -> PathBuf {
+    let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    let end = std::iter::successors(std::path::absolute(path).ok(), follow).take(MAX_LINKS).last().unwrap_or_default();
+    let existing = end.ancestors().find_map(|part| Some((part.canonicalize().ok()?, end.strip_prefix(part).ok()?)));
+    let Some((mut whole, rest)) = existing else { return end };
+    for part in rest.components() {
+        if part == Component::ParentDir {
+            whole.pop();
+        } else {
+            whole.push(part);
+        }
+    }
+    whole
+}
