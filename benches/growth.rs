@@ -6,10 +6,12 @@
 #[path = "../src/bin/consort/models.rs"]
 mod models;
 
+use std::task::{Context, Waker};
 use std::time::Instant;
 
+use consort::faults::Fault;
 use consort::train::{AdamW, Optimizer};
-use consort::{DType, Device, Result, Tensor, get_client};
+use consort::{DType, Device, Job, Priority, Result, Tensor, get_client};
 use models::{Classifier, Cnn, Mlp};
 
 /// Does some work of a size on a device, and gives the seconds for one run of it.
@@ -20,9 +22,14 @@ fn median_seconds(mut run: impl FnMut() -> Result<()>) -> Result<f64> {
         let start = Instant::now();
         run().map(|()| start.elapsed().as_secs_f64())
     };
-    let mut times = (0..11).map(timed).collect::<Result<Vec<_>>>()?.split_off(2);
+    median((0..11).map(timed))
+}
+
+/// The first two runs only warm up.
+fn median(runs: impl Iterator<Item = Result<f64>>) -> Result<f64> {
+    let mut times = runs.collect::<Result<Vec<_>>>()?.split_off(2);
     times.sort_by(f64::total_cmp);
-    Ok(times[4])
+    Ok(times[times.len() / 2])
 }
 
 fn step<M: Classifier>(batch: usize, device: Device) -> Result<f64> {
@@ -56,12 +63,36 @@ fn additions(count: usize, threads: usize, device: Device) -> Result<f64> {
     })
 }
 
+/// Cancels `count` jobs of low priority that are queued behind an operation, and then answers an urgent one.
+fn cancellations(count: usize, device: Device) -> Result<f64> {
+    get_client(device)?.set_queue_bounds(1 << 20, 1 << 30)?;
+    let x = Tensor::ones([16], DType::F32, device);
+    let low = Job::new().priority(Priority::Low);
+    let round = |_| {
+        let stall = Fault::stall().on("neg").inject(device);
+        let _long = -&x;
+        while stall.strikes() == 0 {
+            std::thread::yield_now();
+        }
+        let mut jobs: Vec<_> =
+            (0..count).map(|_| Box::pin(low.run(async { (&x + 1).exp().wait_async().await }))).collect();
+        jobs.iter_mut().for_each(|job| drop(job.as_mut().poll(&mut Context::from_waker(Waker::noop()))));
+        let start = Instant::now();
+        drop((jobs, stall));
+        Job::new().priority(Priority::High).run_blocking(|| (&x * 2).wait())?;
+        Ok(start.elapsed().as_secs_f64())
+    };
+    median((0..11).map(round))
+}
+
 fn main() -> Result<()> {
-    let works: [(&str, Work, usize); 4] = [
+    let works: [(&str, Work, usize); 6] = [
         ("mlp, by batch", step::<Mlp>, 128),
         ("cnn, by batch", step::<Cnn>, 128),
         ("chain, by elements", chain, 1 << 22),
         ("additions, by number", |count, device| additions(count, 1, device), 100_000),
+        ("cancelled jobs, by number", cancellations, 1_600),
+        ("cancelled jobs, by number", cancellations, 16_000),
     ];
     let mut devices = (1..).map(Device::Cpu);
     for (name, work, size) in works {
@@ -71,7 +102,8 @@ fn main() -> Result<()> {
         });
         let (small, large) = (small?, large?);
         println!(
-            "{name}: ten times {size} takes {:.1} times the time, {:.1} times the memory",
+            "{name}: ten times {size} takes {:.1} ms, {:.1} times the time, and {:.1} times the memory",
+            1e3 * large.0,
             large.0 / small.0,
             large.1 / small.1
         );
