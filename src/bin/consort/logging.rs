@@ -1,6 +1,7 @@
 //! The command's `tracing` subscriber: a log on stderr, and a profiler if it is wanted.
 //!
-//! Unless `RUST_LOG` is set, the log has only the warnings that a slower path is being used.
+//! Unless `RUST_LOG` is set, the log has only the warnings that a slower path is being used, or that a download waits
+//! or is tried again.
 
 use std::path::Path;
 
