@@ -111,7 +111,8 @@ struct Inner {
 
 /// A failure, with the operation, shapes, device and line that it came from.
 ///
-/// `Display` gives one line, with control characters escaped. `Debug` adds the backtrace, if `RUST_BACKTRACE` is set.
+/// `Display` gives one line, unless it quotes a compiler, and escapes other control characters. `Debug`
+/// adds the backtrace, if `RUST_BACKTRACE` is set.
 ///
 /// ```
 /// use consort::{Device, ErrorKind, Tensor};
@@ -189,7 +190,8 @@ impl Error {
 
     /// The same error, with something more to say about its cause.
     pub(crate) fn with_note(self, note: impl fmt::Display) -> Self {
-        let noted = Self::new(self.kind(), format!("{}; {note}", self.message()));
+        let noted =
+            Self::traced(self.kind(), format!("{}; {note}", self.message()), self.0.shortage, Backtrace::capture());
         self.0.context.get().inspect(|&context| _ = noted.0.context.set(context.clone()));
         self.report();
         noted
@@ -242,11 +244,11 @@ impl Error {
     }
 
     pub(crate) fn file(path: &std::path::Path, cause: impl fmt::Display) -> Self {
-        Self::new(ErrorKind::File, format!("{}: {cause}", path.display()))
+        Self::new(ErrorKind::File, format!("{}: {cause}", path.display().to_string().replace('\n', "\\n")))
     }
 }
 
-/// Messages quote paths and names from files. Those must not move a terminal's cursor, or reorder or hide what it shows.
+/// Messages quote paths and names from files. Those must not move a terminal's cursor, or reorder or hide its text.
 fn escaped(message: String) -> String {
     let is_unsafe = |c: char| match c {
         '\n' | '\t' => false,

@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 
-/// It is empty when its thread ends. So it needs no destructor, and still works in the destructors of other thread-locals.
+/// It is empty when its thread ends. So it needs no destructor, and still works in the destructors of other
+/// thread-locals.
 pub(crate) struct Scoped<T>(RefCell<ManuallyDrop<Option<T>>>);
 
 impl<T> Scoped<T> {

@@ -109,8 +109,9 @@ impl Client {
         Status::of(self.0)
     }
 
-    /// Limits the bytes in live tensors and in the CPU's working memory, or lifts the limit. An operation that would pass
-    /// it fails, with a [`Shortage`](crate::Shortage), and the device goes on. It overrides `CONSORT_MEMORY_BUDGET`.
+    /// Limits the bytes in live tensors and in the CPU's working memory, or lifts the limit. An operation that would
+    /// pass it fails, with a [`Shortage`](crate::Shortage), and the device goes on. It overrides
+    /// `CONSORT_MEMORY_BUDGET`.
     pub fn set_memory_budget(&self, bytes: impl Into<Option<usize>>) {
         self.0.set_budget(bytes.into().unwrap_or(usize::MAX));
     }
@@ -129,7 +130,8 @@ impl Client {
         self.0.set_look_ahead(on);
     }
 
-    /// Has the actor give back the memory that it keeps for reuse now. It does so unasked after some seconds without work.
+    /// Has the actor give back the memory that it keeps for reuse now. It does so unasked after some seconds without
+    /// work.
     pub fn trim(&self) {
         self.0.notify(Control::Trim);
     }

@@ -38,15 +38,16 @@ struct Thread {
 impl Drop for Thread {
     fn drop(&mut self) {
         let unseen = self.owner.close();
-        // Dropping them logs them. Subscribers' thread-locals may be gone by now, and a panic here would abort the process.
+        // Dropping them logs them. Subscribers' thread-locals may be gone by now, and a panic here would abort the
+        // process.
         if !unseen.is_empty() {
             drop_on_another_thread(unseen, MAY_JOIN_AT_THREAD_EXIT);
         }
     }
 }
 
-/// Joining gets the errors logged even if the process is about to end. But Windows runs the destructors of thread-locals
-/// under its loader lock, which a new thread needs in order to start.
+/// Joining gets the errors logged even if the process is about to end. But Windows runs the destructors of
+/// thread-locals under its loader lock, which a new thread needs in order to start.
 const MAY_JOIN_AT_THREAD_EXIT: bool = !cfg!(windows);
 
 fn drop_on_another_thread(value: impl Send + 'static, joins: bool) {

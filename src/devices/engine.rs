@@ -109,6 +109,12 @@ pub(crate) trait Engine {
     /// Gives back such memory, until no more than `keep` bytes are left if it can.
     fn trim(&self, _keep: usize) {}
 
+    /// Whether a [`trim`](Self::trim) holds up other devices, or takes their memory. Then being idle is no reason for
+    /// one.
+    fn trims_other_devices(&self) -> bool {
+        false
+    }
+
     /// Gives back all that it can, at a user's request: also memory that it shares with other devices.
     fn trim_all(&self) {
         self.trim(0);

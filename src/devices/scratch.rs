@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::interrupt;
 use crate::{Error, Result, Shortage};
 
-/// Smaller blocks are the tiles that each thread works in. They do not grow with the input, and counting them would make
-/// a failure depend on the number of threads.
+/// Smaller blocks are the tiles that each thread works in. They do not grow with the input, and counting them would
+/// make a failure depend on the number of threads.
 const SMALLEST_COUNTED: usize = 1 << 20;
 
 /// What a device's budget leaves for an operation that is under way.

@@ -61,8 +61,8 @@ impl KvCache {
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
         self.rooms.iter_mut().flatten().for_each(|room| room.forget_failed_growth(self.len));
-        if let Some([keys, _]) = self.rooms.take_if(|_| self.len == 0) {
-            self.capacity = keys.capacity;
+        if self.len == 0 {
+            self.rooms = None;
         }
     }
 
@@ -103,15 +103,15 @@ struct Room {
     tokens: Tensor,
     /// How many tokens the next append leaves room for, unless it needs more.
     capacity: usize,
-    /// The capacity before it last grew.
-    outgrown: usize,
+    /// Its earlier capacities, in order.
+    outgrown: Vec<usize>,
 }
 
 impl Room {
     fn new(like: &Tensor, capacity: usize) -> Result<Self> {
         let [batch, heads, _, width] = like.sizes()?;
         let tokens = Tensor::zeros([batch, heads, capacity, width], like.dtype(), like.device());
-        tokens.queued().map(|()| Self { tokens, capacity, outgrown: capacity })
+        tokens.queued().map(|()| Self { tokens, capacity, outgrown: Vec::new() })
     }
 
     /// If the append cannot be queued, nothing changes.
@@ -119,15 +119,16 @@ impl Room {
         let capacity = capacity_for(start + new.shape()[2], self.capacity);
         self.tokens.append(start, new, capacity)?;
         if capacity > self.capacity {
-            self.outgrown = std::mem::replace(&mut self.capacity, capacity);
+            self.outgrown.push(std::mem::replace(&mut self.capacity, capacity));
         }
         Ok(())
     }
 
-    /// The device still has the buffer from before a growth that failed. While that will do, no larger one is asked for.
+    /// The device still has the buffer from before a growth that failed. While that will do, no larger one is asked
+    /// for.
     fn forget_failed_growth(&mut self, len: usize) {
-        if len <= self.outgrown && self.tokens.known_failure().is_some() {
-            self.capacity = self.outgrown;
+        while let Some(capacity) = self.outgrown.pop_if(|old| len <= *old && self.tokens.known_failure().is_some()) {
+            self.capacity = capacity;
         }
     }
 }

@@ -68,7 +68,8 @@ impl<'a> PartsMut<'a> {
 
 /// Implements [`Module`](crate::nn::Module) for a struct, given the fields that hold layers, parameters, buffers or
 /// a [`Mode`](crate::nn::Mode). Options, boxes, arrays and vectors of those will do too. A field that is left out is
-/// not trained, moved or saved, and training warns of it. A tuple struct lists its fields by number: `module!(Pair { 0, 1 })`.
+/// not trained, moved or saved, and training warns of it. A tuple struct lists its fields by number: `module!(Pair { 0,
+/// 1 })`.
 ///
 /// ```
 /// use consort::nn::{Linear, Module};

@@ -158,8 +158,11 @@ fn load(
         given.insert(param.id);
         let Some(value) = fitted(name, param, source, &mut report)? else { continue };
         let (first, earlier) = params.entry(param.id).or_insert_with(|| (name, value.clone()));
-        let differ = !earlier.is(&value) && earlier.ne(value.to(earlier.device())).any_all().item()?;
-        ensure!(!differ, Invalid, "{first} and {name} are tied in the model, but have different weights");
+        ensure!(
+            are_equal(earlier, &value)?,
+            Invalid,
+            "{first} and {name} are tied in the model, but have different weights"
+        );
     }
     report.missing.extend(absent.into_iter().filter(|(_, id)| !given.contains(id)).map(|(name, _)| name.clone()));
 
@@ -185,6 +188,15 @@ fn load(
         }
     }
     Ok(report)
+}
+
+/// A NaN equals another here.
+fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
+    if a.is(b) {
+        return Ok(true);
+    }
+    let b = b.to(a.device());
+    Ok(!a.ne(&b).logical_and(a.eq(a).logical_or(b.eq(&b))).any_all().item::<bool>()?)
 }
 
 /// What `new` becomes in the place of `old`, once that has been computed; or nothing, if the report says why not.

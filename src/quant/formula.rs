@@ -5,8 +5,8 @@ use std::ops::{Add, BitAnd, BitOr, Div, Mul, Rem, Shl, Shr, Sub};
 
 use super::{Code, Format, Gguf, Plain, ScaleType, Scheme, Span, codebook};
 
-/// An engine's 32-bit integer. libtorch's is signed, so a formula's constants must be below 2³¹, and so must whatever it
-/// divides, shifts to the right or converts to a float.
+/// An engine's 32-bit integer. libtorch's is signed, so a formula's constants must be below 2³¹, and so must whatever
+/// it divides, shifts to the right or converts to a float.
 pub(crate) trait Word:
     Copy
     + Add<Output = Self>

@@ -271,7 +271,7 @@ fn floored_quotient(a: &Tensor, b: &Tensor) -> Tensor {
 
 fn record_scalar(op: BinaryOp, y: &Tensor, x: &Tensor, scalar: f64, reversed: bool) -> Tensor {
     use BinaryOp::*;
-    match (op, reversed) {
+    let y = match (op, reversed) {
         (Sub, true) => y.record(&[x], [], |_, grad, []| Ok(-grad)),
         (Mul, _) => y.record(&[x], [], move |_, grad, []| Ok(grad * scalar)),
         (Div, false) => y.record(&[x], [], move |_, grad, []| Ok(grad / scalar)),
@@ -279,5 +279,9 @@ fn record_scalar(op: BinaryOp, y: &Tensor, x: &Tensor, scalar: f64, reversed: bo
         (Pow, _) if scalar == 0.0 => y.record(&[x], [], |_, grad, []| Ok(grad.zeros_like())),
         (Pow, _) => y.record(&[x], [x], move |_, grad, [x]| Ok(grad * (x.pow(scalar - 1.0) * scalar))),
         _ => y.record(&[x], [], |_, grad, []| Ok(grad.clone())),
+    };
+    if matches!(op, Mul | Div) {
+        super::label_counts::note_factor(&y, scalar);
     }
+    y
 }

@@ -90,8 +90,8 @@ impl Tensor {
         Self { node: Some(Arc::new(node)), ..self.detach() }
     }
 
-    /// This tensor, for a rule that needs it only for the gradient of `input`. If that is not wanted, it gives a stand-in
-    /// that holds no memory.
+    /// This tensor, for a rule that needs it only for the gradient of `input`. If that is not wanted, it gives a
+    /// stand-in that holds no memory.
     pub(super) fn saved_for<'a>(&'a self, input: &Tensor) -> &'a Tensor {
         self.saved_if(input.is_tracked())
     }

@@ -1,4 +1,5 @@
-//! Tensors that are made when they are first used. A layer's initial weights are, so loading others never pays for them.
+//! Tensors that are made when they are first used. A layer's initial weights are, so loading others never pays for
+//! them.
 //!
 //! If making one fails, as for want of memory, that fails the operation that needed it, and the next use tries again.
 
@@ -14,11 +15,25 @@ use crate::ops::Spec;
 use crate::{DType, Device, Error, ErrorKind, Result};
 
 pub(super) struct Lazy {
-    pub device: Device,
+    pub recipe: Recipe,
+    made: Mutex<Option<Tensor>>,
+}
+
+/// How to make a lazy tensor.
+#[derive(Clone)]
+pub(crate) struct Recipe {
+    pub(super) device: Device,
     site: Site,
     /// It gives the same values each time, as a whole buffer.
     make: Arc<dyn Fn() -> Tensor + Send + Sync>,
-    made: Mutex<Option<Tensor>>,
+}
+
+impl Recipe {
+    /// A tensor that has these values or, if they turn out to have failed, those of the recipe.
+    pub(crate) fn behind(self, values: Tensor) -> Tensor {
+        let lazy = Lazy { recipe: self, made: Mutex::new(Some(values.detach())) };
+        Tensor { storage: Tensor::new(Location::Lazy(Box::new(lazy)), &values.spec()).storage, ..values }
+    }
 }
 
 impl Lazy {
@@ -31,7 +46,8 @@ impl Lazy {
     /// The lock is not held meanwhile, because queueing may wait. Threads that race make the same values.
     fn force(&self) -> Tensor {
         self.made().unwrap_or_else(|| {
-            let made = scope::users_code(|| scope::framed(self.site, &[], Some(self.device), || Ok((self.make)())));
+            let Recipe { device, site, make } = &self.recipe;
+            let made = scope::users_code(|| scope::framed(*site, &[], Some(*device), || Ok(make())));
             let _earlier = self.made.lock().replace(made.clone());
             made
         })
@@ -51,13 +67,18 @@ impl Tensor {
         make: impl Fn() -> Tensor + Send + Sync + 'static,
     ) -> Result<Self> {
         supported(&connect(device)?, &spec)?;
-        let lazy = Lazy { device, site: scope::site(), make: Arc::new(make), made: Mutex::new(None) };
+        let recipe = Recipe { device, site: scope::site(), make: Arc::new(make) };
+        let lazy = Lazy { recipe, made: Mutex::new(None) };
         Ok(Self::new(Location::Lazy(Box::new(lazy)), &spec))
     }
 
     #[inline]
     pub(super) fn lazy(&self) -> Option<&Lazy> {
         if let Location::Lazy(lazy) = &self.storage.location { Some(lazy) } else { None }
+    }
+
+    pub(crate) fn recipe(&self) -> Option<Recipe> {
+        self.lazy().filter(|_| self.view.is_none()).map(|lazy| lazy.recipe.clone())
     }
 
     /// The same tensor, queued if it was lazy.
@@ -71,8 +92,8 @@ impl Tensor {
         let convert = move |values: Tensor| values.cast(dtype).to(device);
         let changes = dtype != self.dtype() || device != self.device();
         match self.lazy().filter(|lazy| changes && self.view.is_none() && lazy.made().is_none()) {
-            Some(Lazy { make, .. }) => {
-                let make = make.clone();
+            Some(Lazy { recipe, .. }) => {
+                let make = recipe.make.clone();
                 Self::lazily(Spec { dtype, ..self.spec() }, device, move || convert(make()))
             }
             None => Ok(convert(self.detach())),

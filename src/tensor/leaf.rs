@@ -9,6 +9,9 @@ use super::autograd::{Kind, Node};
 use super::{Tensor, operation};
 use crate::error::ensure;
 
+/// How many views of a parameter are looked through.
+const MAX_VIEWS: usize = 8;
+
 /// The numbers under which a tensor's gradients are found.
 pub(crate) type LeafIds = SmallVec<[u64; 1]>;
 
@@ -71,9 +74,21 @@ impl Tensor {
         if let Kind::Leaf(leaf) = &self.node.as_ref()?.kind { Some(leaf) } else { None }
     }
 
-    /// Whether it is a trainable parameter itself.
+    /// Whether it is a trainable parameter, or a view, a multiple or a cast of one that repeats no element.
     pub(super) fn is_param(&self) -> bool {
-        self.leaf().is_some_and(|leaf| leaf.role != Role::Input)
+        let Some(mut node) = self.node.as_deref() else { return false };
+        for _ in 0..=MAX_VIEWS {
+            node = match (&node.kind, &node.inputs[..]) {
+                (Kind::Leaf(leaf), _) => return leaf.role != Role::Input,
+                (Kind::Free(_) | Kind::Part(_), [Some(input)])
+                    if input.spec.shape.elements() >= node.spec.shape.elements() =>
+                {
+                    input
+                }
+                _ => break,
+            };
+        }
+        false
     }
 
     /// There are none if it is not tracked.

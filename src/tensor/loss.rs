@@ -1,7 +1,7 @@
 //! Losses. They are computed and reduced in `f32`, and rounded once.
 
 use super::launch::apply;
-use super::{Tensor, label_means, operation};
+use super::{Tensor, label_counts, operation};
 use crate::error::ensure;
 use crate::ops::{Dims, Op};
 use crate::{DType, Result};
@@ -84,16 +84,13 @@ impl Tensor {
             let losses = losses.record(&[&rows], [&rows, &list, &losses], move |_, grad, [rows, labels, losses]| {
                 apply(Op::CrossEntropyBackward { ignore }, &[grad, rows, labels, losses])
             });
-            Ok(match options.reduction {
-                Reduction::Mean => {
-                    let total = losses.sum_all();
-                    let count = list.cast(DType::I64).ne(ignore).sum_all();
-                    let mean = (total / &count).cast(self.dtype());
-                    label_means::note(&mean, labels, count);
-                    mean
-                }
-                reduction => reduction.apply(losses.reshape(expected), self.dtype()),
-            })
+            let count = (options.reduction == Reduction::Mean).then(|| label_counts::count(&list, ignore));
+            let loss = match &count {
+                Some(count) => (losses.sum_all() / count).cast(self.dtype()),
+                None => options.reduction.apply(losses.reshape(expected), self.dtype()),
+            };
+            label_counts::note_cross_entropy(&loss, labels, ignore, count);
+            Ok(loss)
         })
     }
 

@@ -16,7 +16,7 @@ mod custom_op;
 mod display;
 mod index;
 mod join;
-mod label_means;
+mod label_counts;
 mod launch;
 mod lazy;
 mod leaf;
@@ -46,7 +46,7 @@ pub use backward::Gradients;
 pub(crate) use backward::Pass;
 pub use custom::recompute;
 pub use custom_op::{Backward, CustomOp};
-pub(crate) use label_means::{LabelMean, noting_label_means};
+pub(crate) use label_counts::{LabelUse, noting_labels};
 pub(crate) use leaf::{LeafHandle, LeafIds, Role};
 pub use loss::{CrossEntropyOptions, Reduction};
 pub(crate) use quantized::Packed;
@@ -153,7 +153,7 @@ impl Tensor {
         match &self.storage.location {
             Location::Slot { client, .. } => client.device(),
             Location::Packed(packed) => packed.rows.device(),
-            Location::Lazy(lazy) => lazy.device,
+            Location::Lazy(lazy) => lazy.recipe.device,
             Location::Failed { device, .. } => *device,
         }
     }

@@ -80,7 +80,8 @@ struct Request<'a> {
 }
 
 /// A draw whose first dimension is a multiple of the rows starts at the first row's place, as it would in the whole
-/// batch. If the rows lie elsewhere in it, the shard gets numbers of its own. Any other draw is the same in every shard.
+/// batch. If the rows lie elsewhere in it, the shard gets numbers of its own. Any other draw is the same in every
+/// shard.
 fn draw_for_shard(whole: Draw, rows: &Range<usize>, &Request { shape, purpose, .. }: &Request) -> Draw {
     let has_rows = |size: &usize| size.is_multiple_of(rows.len());
     if purpose == Purpose::Weights || rows.start == 0 {

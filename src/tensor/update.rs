@@ -1,4 +1,5 @@
-//! What optimizers and caches need: changes to state, which leave it as it was if they fail, and operations on many tensors at once.
+//! Changes to the state of optimizers and caches, which leave it as it was if they fail, and operations on many tensors
+//! at once.
 
 use super::launch::{apply, apply_donating, apply_on};
 use super::{Tensor, operation};
@@ -35,8 +36,8 @@ impl Tensor {
 
     /// Updates dense parameters, each followed by its state in `state`, in place where they have no other handle.
     ///
-    /// Returns a receipt. If that fails, so that the step did not happen, the state has its old values. So it does after
-    /// a panic. See [`Op::Update`] for the verdict.
+    /// Returns a receipt. If that fails, so that the step did not happen, the state has its old values. So it does
+    /// after a panic. See [`Op::Update`] for the verdict.
     #[track_caller]
     pub(crate) fn update(
         rules: Vec<UpdateRule>,
@@ -45,7 +46,6 @@ impl Tensor {
         verdict: Option<&Tensor>,
     ) -> Tensor {
         operation("optimizer step", &[], || {
-            state.iter_mut().for_each(|tensor| *tensor = tensor.forced());
             let inputs: Vec<&Tensor> = state.iter().chain(grads).chain(verdict).collect();
             let mut updated = apply_on(inputs[0].device(), Op::Update(rules), &inputs, &vec![true; state.len()])?;
             let receipt = updated.swap_remove(state.len());

@@ -60,8 +60,8 @@ impl Cluster {
     ///
     /// # Errors
     ///
-    /// If it did, but they cannot be joined: the build lacks the cargo feature `mpi`, or the launcher is not MPI's. Each
-    /// would then train alone, unaware of the rest.
+    /// If it did, but they cannot be joined: the build lacks the cargo feature `mpi`, or the launcher is not MPI's.
+    /// Each would then train alone, unaware of the rest.
     pub fn current() -> Result<Self> {
         #[cfg(target_os = "linux")]
         launcher::warn_if_bound();

@@ -83,8 +83,8 @@ pub struct Step {
     pub number: u64,
     /// The loss of the whole batch, before the update.
     pub loss: f32,
-    /// The shards' weights added up: their rows, less the share of labels that are ignored, or as the [`Loss`](super::Loss)
-    /// says. If it is 0, nothing counted: the loss is NaN and there was no update.
+    /// The shards' weights added up: their rows, less the share of labels that are ignored, or as the
+    /// [`Loss`](super::Loss) says. If it is 0, nothing counted: the loss is NaN and there was no update.
     pub weight: f64,
     /// The gradients' global norm before clipping, if the optimizer clips.
     pub grad_norm: Option<f64>,
@@ -168,8 +168,9 @@ impl<M: Module + Clone> DataParallel<M> {
     /// Gives the closures a copy of the model with its weights in `dtype`, such as `bf16`. The model's own weights, in
     /// `f32`, get the gradients and the updates. Cast float inputs to [`Shard::dtype`], and the logits to `f32`.
     ///
-    /// In `f16` the loss is scaled, so that small gradients do not vanish. A step that overflows is [skipped](Step::skipped),
-    /// and halves the scale; it does not count toward the [`skip_limit`](Self::skip_limit) while the scale is above 1.
+    /// In `f16` the loss is scaled, so that small gradients do not vanish. A step that overflows is
+    /// [skipped](Step::skipped), and halves the scale; it does not count toward the [`skip_limit`](Self::skip_limit)
+    /// while the scale is above 1.
     pub fn compute_dtype(self, dtype: DType) -> Result<Self> {
         ensure!(dtype.is_float(), DType, "a model can compute only in floats, not in {dtype}");
         Ok(Self { dtype: Some(dtype), ..self })

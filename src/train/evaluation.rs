@@ -37,8 +37,8 @@ impl sealed::IntoTensor for Result<Tensor> {
 
 impl<M: Module + Clone> DataParallel<M> {
     /// Runs `forward` on each shard of a batch, with the replicas untracked and in evaluation mode. It returns
-    /// something for each of the shard's rows, or an error, and these are joined, in order, on the first device. Nothing
-    /// waits, and other ranks take no part.
+    /// something for each of the shard's rows, or an error, and these are joined, in order, on the first device.
+    /// Nothing waits, and other ranks take no part.
     #[track_caller]
     pub fn evaluate<B: Batch>(&self, batch: &B, forward: impl Evaluator<M, B>) -> Result<Tensor> {
         let outcome = on_behalf_of(Site::here("evaluate"), || self.evaluate_shards(batch, forward));

@@ -18,11 +18,12 @@ use super::replica::buffers;
 use super::tally::Tally;
 use super::timing::Stamps;
 use super::verdict::nothing_of;
-use super::worker::{Weighting, Worker, used_params};
+use super::weighting::{ShardLoss, Weighting};
+use super::worker::{Worker, used_params};
 use super::{Batch, DataParallel, IntoLoss, Shard, batch, sharding};
 use crate::error::{Site, error};
 use crate::nn::Module;
-use crate::tensor::{noting_label_means, sharded, users_code};
+use crate::tensor::{LabelUse, noting_labels, sharded, users_code};
 use crate::{Generator, Result, Tensor};
 
 /// All that the replicas need for their updates.
@@ -54,6 +55,7 @@ struct Usage {
     used: Vec<bool>,
     known_weight: f64,
     has_linked_gpus: bool,
+    has_lost_counts: bool,
 }
 
 impl<M: Module + Clone> DataParallel<M> {
@@ -73,7 +75,8 @@ impl<M: Module + Clone> DataParallel<M> {
 
         let used = used_params(&workers, cluster.size() > 1)?;
         let known_weight = workers.iter().map(|worker| worker.known_weight).sum();
-        let own = Usage { used, known_weight, has_linked_gpus: group.is_of_linked_gpus() };
+        let has_lost_counts = workers.iter().any(|worker| worker.losses.has_lost_counts());
+        let own = Usage { used, known_weight, has_lost_counts, has_linked_gpus: group.is_of_linked_gpus() };
         let ranks = cluster.exchange("the parameters in use", own)?;
         let used: Vec<bool> = (0..params.len()).map(|number| ranks.iter().any(|rank| rank.used[number])).collect();
         let buckets = Bucket::plan(&params, &used, ranks.iter().any(|rank| rank.has_linked_gpus));
@@ -83,6 +86,7 @@ impl<M: Module + Clone> DataParallel<M> {
             names: buckets.iter().flat_map(|bucket| &bucket.0).map(|&number| params[number].name.clone()).collect(),
             clip_norm: optimizer.clip_norm,
             loss_factor: self.loss_factor(),
+            has_lost_counts: ranks.iter().any(|rank| rank.has_lost_counts),
         };
 
         let clock_out = |worker: &Worker<M>| Some((worker.started?, worker.losses.last()?.timestamp(site)));
@@ -111,7 +115,7 @@ impl<M: Module + Clone> DataParallel<M> {
                 }
             }
             change.changed().into_iter().for_each(|number| worker.losses.depend_on(&change.after[number]));
-            tallies.push(worker.losses.tally(&measured));
+            tallies.push(worker.losses.tally(&measured, tally.has_lost_counts));
             grads.push(own);
             let summed = tallies[rank].timestamp(site);
             stamps.push(Stamps { device: worker.replica.device(), rows: worker.rows, passes, summed });
@@ -144,8 +148,8 @@ impl<M: Module + Clone> DataParallel<M> {
         let mut workers =
             self.replicas.iter().map(|replica| Worker::new(replica, self.dtype)).collect::<Result<Vec<_>>>()?;
         let generator = Generator::stream(self.seed, self.steps_queued());
-        let mut weighting =
-            Weighting { all_rows: sizes.iter().sum(), labels_per_row: None, loss_factor: self.loss_factor() };
+        let all_rows = sizes.iter().sum();
+        let mut weighting = Weighting::default();
         let mut done = 0;
         for (batch, &size) in batches.iter().zip(sizes) {
             for number in (0..params).rev().filter(|_| done > 0) {
@@ -156,24 +160,21 @@ impl<M: Module + Clone> DataParallel<M> {
             let ranges = sharding::cut(size, &weights).into_iter().skip(own);
             let cut =
                 |(worker, rows): (&Worker<M>, _)| Shard::cut(batch, rows, done, worker.replica.device(), self.dtype);
-            let (shards, mut losses) = (workers.iter().zip(ranges).map(cut).collect::<Vec<_>>(), Vec::new());
+            let shards: Vec<_> = workers.iter().zip(ranges).map(cut).collect();
+            let mut busy = Vec::new();
+            let mut losses = Vec::new();
             for (worker, shard) in workers.iter_mut().zip(shards) {
                 worker.end_pass();
                 if let Some(shard) = shard {
                     worker.started.get_or_insert_with(Instant::now);
-                    let rows = shard.first_row..shard.first_row + shard.rows;
-                    let _span = tracing::debug_span!("forward").entered();
-                    let run = || users_code(|| loss(&worker.model, &shard).into_loss());
-                    let (value, means) = noting_label_means(|| sharded(generator.clone(), rows, run));
-                    losses.push((worker, value?.with_means(means), shard.rows));
+                    losses.push(shard_loss(&*worker.model, &shard, generator.clone(), loss)?);
+                    busy.push(worker);
                 }
             }
-            if weighting.labels_per_row.is_none() {
-                let own = losses.iter().find_map(|(_, loss, rows)| Some((loss.labels().filter(|&n| n > 0)?, *rows)));
-                let first = self.cluster.exchange("the labels in a row", own)?.into_iter().flatten().next();
-                weighting.labels_per_row = first.map(|(labels, rows)| labels as f64 / rows as f64);
+            weighting.apply(&mut losses, &self.cluster)?;
+            for (worker, loss) in busy.into_iter().zip(losses) {
+                worker.begin_backward(&loss, all_rows, self.loss_factor())?;
             }
-            losses.into_iter().try_for_each(|(worker, loss, rows)| worker.begin_backward(loss, rows, weighting))?;
             done += size;
         }
         Ok(workers)
@@ -196,6 +197,21 @@ impl<M: Module + Clone> DataParallel<M> {
         let own = ranks[..self.cluster.rank()].iter().map(|rank| rank.weights.len()).sum();
         Ok((ranks.into_iter().flat_map(|rank| rank.weights).collect(), own))
     }
+}
+
+/// Runs the user's closure on one shard.
+fn shard_loss<M, B, L: IntoLoss>(
+    model: &M,
+    shard: &Shard<B>,
+    generator: Generator,
+    closure: &mut impl FnMut(&M, &Shard<B>) -> L,
+) -> Result<ShardLoss> {
+    let _span = tracing::debug_span!("forward").entered();
+    let rows = shard.first_row..shard.first_row + shard.rows;
+    let (loss, notes) = noting_labels(|| sharded(generator, rows, || users_code(|| closure(model, shard).into_loss())));
+    let loss = loss?;
+    let labels = if loss.weight.is_some() { LabelUse::None } else { notes.label_use(&loss.value) };
+    Ok(ShardLoss { loss, rows: shard.rows, labels })
 }
 
 /// The bucket of each replica that has a gradient for it; if none has, the first replica's zeros.

@@ -28,7 +28,8 @@ pub(super) fn size() -> Result<usize> {
         return Ok(number(name)?.unwrap_or(1));
     }
     // Under PMIx, Slurm gives the size only in its own variable.
-    if let Some(tasks) = number(SLURM_SIZE)?.filter(|&tasks| tasks == 1 || is_set("PMIX_RANK")) {
+    let tasks = number(SLURM_SIZE)?;
+    if let Some(tasks) = tasks.filter(|&tasks| tasks > 1 && is_set("PMIX_RANK")) {
         return Ok(tasks);
     }
     let refusal = |name: &str, cause: &str| format!("{name} {cause}; {REMEDY}, or unset {name} to train alone");
@@ -41,7 +42,7 @@ pub(super) fn size() -> Result<usize> {
             refusal(name, &format!("is {size}, but MPI cannot reach the other processes"))
         );
     }
-    match RANKS.into_iter().find(|name| is_set(name)) {
+    match RANKS.into_iter().find(|name| tasks.is_none() && is_set(name)) {
         Some(name) => {
             Err(error!(Invalid, "{}", refusal(name, "is set, but nothing says how many processes there are")))
         }

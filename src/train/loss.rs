@@ -1,7 +1,6 @@
 //! What a loss closure returns.
 
 use crate::error::ensure;
-use crate::tensor::LabelMean;
 use crate::{DType, Result, Tensor};
 
 /// A shard's mean loss, and how much it counts for beside the other shards'.
@@ -9,9 +8,7 @@ use crate::{DType, Result, Tensor};
 pub struct Loss {
     pub(super) value: Tensor,
     /// `None` for the shard's rows.
-    weight: Option<Weight>,
-    /// The mean cross-entropies that the closure took, unless it has given a weight.
-    means: Vec<LabelMean>,
+    pub(super) weight: Option<Weight>,
 }
 
 #[derive(Clone, Debug)]
@@ -25,32 +22,17 @@ pub(super) enum Weight {
 impl Loss {
     /// A mean over `weight` things, where that is not the shard's rows.
     pub fn weighted(mean: Tensor, weight: f64) -> Self {
-        Self { value: mean, weight: Some(Weight::Known(weight)), means: Vec::new() }
+        Self { value: mean, weight: Some(Weight::Known(weight)) }
     }
 
     /// A mean over a number of things that is counted on the device, such as `labels.ne(-100).sum_all()`. The count
     /// stays there, unless the losses of a step depend on different parameters, or there are several machines.
     pub fn counted(mean: Tensor, count: &Tensor) -> Self {
-        Self { value: mean, weight: Some(Weight::Counted(count.detach().cast(DType::F32))), means: Vec::new() }
-    }
-
-    pub(super) fn with_means(self, means: Vec<LabelMean>) -> Self {
-        if self.weight.is_some() { self } else { Self { means, ..self } }
-    }
-
-    /// How many labels there are, ignored or not, if it is a mean over some.
-    pub(super) fn labels(&self) -> Option<usize> {
-        LabelMean::behind(&self.value, &self.means).map(|mean| mean.labels.numel())
-    }
-
-    /// If it counts by its rows, though it may have a mean over labels in it, the labels that counted.
-    pub(super) fn lost_count(&self) -> Option<Tensor> {
-        let counts = self.means.iter().filter(|_| self.labels().is_none());
-        counts.map(|mean| mean.count.to(self.value.device())).reduce(|total, count| total + count)
+        Self { value: mean, weight: Some(Weight::Counted(count.detach().cast(DType::F32))) }
     }
 
     /// A count's value is checked on the device, with the step's tally.
-    pub(super) fn weight(&self, rows: usize, labels_per_row: f64) -> Result<Weight> {
+    pub(super) fn weight(&self, rows: usize) -> Result<Weight> {
         self.value.check()?;
         ensure!(
             self.value.numel() == 1,
@@ -58,9 +40,7 @@ impl Loss {
             "a loss must be one value, the shard's mean, not {:?}",
             self.value.shape()
         );
-        let by_labels = |mean: &LabelMean| Weight::Labels(&mean.count / labels_per_row);
-        let weight = self.weight.clone().or_else(|| LabelMean::behind(&self.value, &self.means).map(by_labels));
-        let weight = weight.unwrap_or(Weight::Known(rows as f64));
+        let weight = self.weight.clone().unwrap_or(Weight::Known(rows as f64));
         match &weight {
             Weight::Known(weight) => {
                 let is_weight = weight.is_finite() && *weight >= 0.0;
@@ -77,8 +57,9 @@ impl Loss {
 
 /// A [`Loss`], a `Tensor`, or a `Result` of either.
 ///
-/// A tensor is a mean over the shard's rows. One from [`cross_entropy`](Tensor::cross_entropy) is a mean over the labels
-/// that are not ignored, and stays so if it is cast, scaled, or added to a number or to another for the same labels.
+/// A tensor is a mean over the shard's rows. One from [`cross_entropy`](Tensor::cross_entropy) is a mean over the
+/// labels that are not ignored, and stays so if it is cast, multiplied by the same number in every shard, or added to a
+/// number, to a penalty on the weights, or to another for the same labels.
 pub trait IntoLoss: sealed::IntoLoss {}
 
 impl<L: sealed::IntoLoss> IntoLoss for L {}
@@ -97,7 +78,7 @@ impl sealed::IntoLoss for Loss {
 
 impl sealed::IntoLoss for Tensor {
     fn into_loss(self) -> Result<Loss> {
-        Ok(Loss { value: self, weight: None, means: Vec::new() })
+        Ok(Loss { value: self, weight: None })
     }
 }
 

@@ -28,6 +28,7 @@ mod stepping;
 mod tally;
 mod timing;
 mod verdict;
+mod weighting;
 mod worker;
 
 pub use algorithms::{AdamW, Sgd};

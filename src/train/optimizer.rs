@@ -293,6 +293,7 @@ impl Optimizer {
         ensure!(!by_device.is_empty(), Autograd, "{NO_GRADIENTS}");
         self.warn_of_strays(&params, grads);
 
+        by_device.values().try_for_each(|grads| self.move_state(grads))?;
         by_device.values().for_each(|grads| self.make_state(grads));
         // No one instruction sees all the gradients of a model that spans devices, so a verdict joins them.
         let mut verdict = (self.clip_norm.is_some() || by_device.len() > 1).then(|| self.verdict(&by_device, &params));
@@ -308,7 +309,8 @@ impl Optimizer {
         Ok(())
     }
 
-    /// An update gives a parameter a new leaf. So one that has its first leaf in two steps running is trained by nobody.
+    /// An update gives a parameter a new leaf. So one that has its first leaf in two steps running is trained by
+    /// nobody.
     fn warn_of_strays(&mut self, params: &[Trainable], grads: &Gradients) {
         let before = std::mem::take(&mut self.strays);
         if grads.untrained.is_empty() {
@@ -320,8 +322,8 @@ impl Optimizer {
         if let Some(origin) = strays.filter(|(leaf, _)| before.contains(leaf)).map(|(_, origin)| origin).min() {
             warn_once(origin.to_string(), || {
                 format!(
-                    "the parameter that was made at {origin} gets gradients, but no optimizer updates it; list its \
-                     field in `module!`, or freeze it"
+                    "the parameter that was made at {origin} gets gradients, but no optimizer has updated it; list its \
+                     field in `module!` or, if it is not to be trained by this loss, freeze it or `detach` its outputs"
                 )
             });
         }
@@ -352,18 +354,28 @@ impl Optimizer {
         Tensor::cat(&parts, 0)
     }
 
-    /// Gives these parameters their state, beside their gradients.
+    /// Has the state follow parameters that were moved. It waits, so that a move that fails replaces nothing.
+    fn move_state(&mut self, grads: &ByParam) -> Result<()> {
+        for (id, grad) in grads {
+            let tensors = self.state.get_mut(id).into_iter().flat_map(|state| &mut state.tensors);
+            for tensor in tensors.filter(|tensor| tensor.device() != grad.device()) {
+                let moved = tensor.to(grad.device());
+                moved.wait()?;
+                *tensor = moved;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives their first state to those of these parameters that have never been updated.
     pub(super) fn make_state(&mut self, grads: &ByParam) {
         let count = self.algorithm.rule(0).tensors() - 1;
         for (&id, grad) in grads {
+            let zeros = || Ok(Tensor::zeros(grad.shape(), DType::F32, grad.device()));
             let state = self.state.entry(id).or_default();
-            let zeros = |_| {
-                operation("optimizer state", &[grad], || Ok(Tensor::zeros(grad.shape(), DType::F32, grad.device())))
-            };
-            state.tensors = match state.steps {
-                0 => (0..count).map(zeros).collect(),
-                _ => state.tensors.iter().map(|tensor| tensor.to(grad.device())).collect(),
-            };
+            if state.steps == 0 {
+                state.tensors = (0..count).map(|_| operation("optimizer state", &[grad], zeros)).collect();
+            }
         }
     }
 
@@ -395,11 +407,16 @@ impl Optimizer {
             places.entry(param.id()).or_insert_with(|| (rule(), Vec::new())).1.push(param);
         }
         let mut values = Vec::new();
+        let mut recipes = Vec::new();
         for ((id, grad), (_, ties)) in grads.iter().zip(places.values_mut()) {
             // The gradient stands in while the weights are away, so that theirs is the only handle.
             let weights = ties.iter_mut().map(|param| std::mem::replace(&mut param.value, grad.clone()));
-            values.extend(weights.reduce(|first, _| first));
-            values.append(&mut self.state.entry(*id).or_default().tensors);
+            let weights = weights.reduce(|first, _| first).expect("a parameter has a place");
+            let state = self.state.entry(*id).or_default();
+            // Until a step has succeeded, making the initial weights may have failed, and must be tried again.
+            recipes.push(weights.recipe().filter(|_| state.steps == 0));
+            values.push(weights.forced());
+            values.append(&mut state.tensors);
         }
         let rules = places.values().map(|&(rule, _)| rule).collect();
         let grads: Vec<Tensor> = grads.values().cloned().collect();
@@ -407,8 +424,9 @@ impl Optimizer {
         let receipt = catch_unwind(AssertUnwindSafe(|| Tensor::update(rules, &mut values, &grads, verdict)));
         let mut values = values.into_iter();
         let mut leaves = Vec::new();
-        for (id, (rule, ties)) in places {
+        for ((id, (rule, ties)), recipe) in places.into_iter().zip(recipes) {
             let weights = values.next().expect("one for each parameter").as_leaf(Role::Param);
+            let weights = recipe.into_iter().fold(weights, |weights, recipe| recipe.behind(weights));
             ties.into_iter().for_each(|param| param.value = weights.clone());
             self.state.entry(id).or_default().tensors.extend(values.by_ref().take(rule.tensors() - 1));
             leaves.push((id, weights.leaf_handle()));

@@ -25,8 +25,8 @@ use crate::warning::warn_once;
 use crate::{DType, Result};
 
 const MISWEIGHTED: &str = "weights its shards by their rows, but its loss includes a cross-entropy whose labels are \
-                           ignored unevenly, so the result depends on the devices; return `Loss::counted` with the number \
-                           of labels that count";
+                           ignored unevenly, so the result may depend on the devices; return `Loss::counted` or \
+                           `Loss::weighted` to say what the loss is a mean over";
 
 /// A step that has not been returned to the caller.
 pub(super) enum Deferred<M> {

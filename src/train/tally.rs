@@ -8,9 +8,9 @@ use crate::error::ensure;
 use crate::{DType, Device, Result, Tensor};
 
 /// A tally has the loss, the weight that was counted on the device, and the sum of the counts that are no weights. Then
-/// come two sums over the shards whose losses have lost their counts of labels: of those counts, and of their squares
-/// over the rows. Last are the gradients' [sums of squares](Tensor::sum_squares).
-const SCALARS: usize = 5;
+/// come the gradients' [sums of squares](Tensor::sum_squares). If some shards' losses have lost their counts of labels,
+/// it ends with the sum of those counts, and the sum of their squares over the shards' rows.
+const SCALARS: usize = 3;
 
 /// What the host knows of a step before the device has answered.
 #[derive(Debug)]
@@ -23,6 +23,7 @@ pub(super) struct Tally {
     pub clip_norm: Option<f64>,
     /// What the gradients have been multiplied by.
     pub loss_factor: f64,
+    pub has_lost_counts: bool,
 }
 
 /// What a tally says.
@@ -61,6 +62,10 @@ impl Losses {
         self.lost = self.lost.take().into_iter().chain([sums]).reduce(|total, sums| total + sums);
     }
 
+    pub(super) fn has_lost_counts(&self) -> bool {
+        self.lost.is_some()
+    }
+
     /// Makes the tally fail if this tensor has.
     pub(super) fn depend_on(&mut self, tensor: &Tensor) {
         self.shares.push(nothing_of(tensor).to(self.device));
@@ -71,7 +76,7 @@ impl Losses {
     }
 
     /// The replica's tally, with the sums of squares of these gradients.
-    pub(super) fn tally(&self, grads: &[Tensor]) -> Tensor {
+    pub(super) fn tally(&self, grads: &[Tensor], with_lost_counts: bool) -> Tensor {
         let zeros = |count: usize| Tensor::zeros([count], DType::F32, self.device);
         let loss = match &self.shares[..] {
             [] => zeros(1),
@@ -86,9 +91,11 @@ impl Losses {
             let is_weight = counts.ge(0).logical_and(counts.lt(f32::INFINITY));
             parts.extend([counts.sum_keepdim(0), counts.masked_fill(&is_weight, 0).sum_keepdim(0)]);
         }
-        parts.push(self.lost.clone().unwrap_or_else(|| zeros(2)));
         if !grads.is_empty() {
             parts.push(Tensor::sum_squares(grads).reshape(2 * grads.len()));
+        }
+        if with_lost_counts {
+            parts.push(self.lost.clone().unwrap_or_else(|| zeros(2)));
         }
         Tensor::cat(&parts, 0)
     }
@@ -113,15 +120,18 @@ impl Tally {
 
     /// Reads the summed tallies on the host.
     pub(super) fn totals(&self, sum: &[f32]) -> Result<Totals> {
-        let ([loss, counted, invalid, lost, lost_squares], squares) =
-            sum.split_first_chunk().expect("a tally has its scalars");
+        let ([loss, counted, invalid], rest) = sum.split_first_chunk().expect("a tally has its scalars");
+        let (squares, lost) = rest.split_at(2 * self.names.len());
         ensure!(*invalid == 0.0, Invalid, "a loss's weight must be finite and not negative, not {invalid}");
         let weight = self.known_weight + f64::from(*counted);
         let correction = self.rows as f64 / weight;
         let norm = verdict::norm(squares, &self.names);
         let scale = if weight > 0.0 { correction } else { 1.0 } / self.loss_factor;
         // This is 1 if every shard has as many labels for each row, and otherwise more.
-        let unevenness = f64::from(*lost_squares) * self.rows as f64 / f64::from(*lost).powi(2);
+        let unevenness = match *lost {
+            [counts, squares] => f64::from(squares) * self.rows as f64 / f64::from(counts).powi(2),
+            _ => 1.0,
+        };
         Ok(Totals {
             loss: (f64::from(*loss) * correction) as f32,
             weight,

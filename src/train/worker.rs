@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 use std::time::Instant;
 
-use super::Loss;
 use super::buckets::Bucket;
 use super::loss::Weight;
 use super::params::Trainable;
 use super::replica::Replica;
 use super::tally::Losses;
+use super::weighting::ShardLoss;
 use crate::nn::Module;
 use crate::tensor::Pass;
 use crate::{DType, Result, Tensor};
@@ -30,15 +30,6 @@ pub(super) struct Worker<'a, M: Clone> {
     /// The weights that were given as numbers, added up.
     pub known_weight: f64,
     pub started: Option<Instant>,
-}
-
-/// How a step turns each shard's mean loss into its part of the whole.
-#[derive(Clone, Copy)]
-pub(super) struct Weighting {
-    pub all_rows: usize,
-    /// How many labels weigh as much as a row: those in a row of the first loss that is a mean over labels.
-    pub labels_per_row: Option<f64>,
-    pub loss_factor: f64,
 }
 
 /// Which parameters one batch's loss depends on, and whether it counts, if only the device knows.
@@ -82,10 +73,10 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
 
     /// The sum of the weights is not known yet, so a loss is scaled by `all_rows` for now. The mean of nothing is NaN,
     /// and must stay out of the loss and the gradients; a failure must not.
-    pub(super) fn begin_backward(&mut self, loss: Loss, rows: usize, weighting: Weighting) -> Result<()> {
-        let Weighting { all_rows, labels_per_row, loss_factor } = weighting;
-        let weight = loss.weight(rows, labels_per_row.unwrap_or(1.0))?;
-        loss.lost_count().inspect(|count| self.losses.add_lost_count(count, rows));
+    pub(super) fn begin_backward(&mut self, shard: &ShardLoss, all_rows: usize, loss_factor: f64) -> Result<()> {
+        let ShardLoss { ref loss, rows, .. } = *shard;
+        let weight = loss.weight(rows)?;
+        shard.lost_count().inspect(|count| self.losses.add_lost_count(count, rows));
         let mean = loss.value.cast(DType::F32);
         self.rows += rows;
         let share = match weight {

@@ -175,7 +175,7 @@ fn one_of_several_tasks_never_trains_alone_in_silence() {
         &[("PMIX_RANK", "0")],
         &[("PMI_RANK", "1")],
         &[("PMI_SIZE", "many")],
-        &[("WORLD_SIZE", "2"), ("RANK", "0")],
+        &[("WORLD_SIZE", "2"), ("RANK", "0"), ("SLURM_STEP_NUM_TASKS", "1")],
     ];
     for variables in refused {
         let (succeeded, message) = run(variables);

@@ -111,6 +111,21 @@ fn the_earlier_tokens_outlast_a_growth_or_a_copy_that_the_budget_refuses() {
 }
 
 #[test]
+fn a_prompt_too_long_for_the_budget_does_not_make_the_cache_ask_for_more() {
+    let client = get_client(reserved(63)).unwrap();
+    for kept in [0, 10] {
+        let (mut cache, tokens, append_until) = filled(kept, client.device());
+        client.set_memory_budget(live_bytes(client.device()) + (200 << 10));
+        let long = tokens.narrow(2, 0, 1).expand([1, 2, 2000, 64]);
+        drop(cache.append(&long, &long));
+        assert_eq!(failure(&cache.append(&long, &long).1).kind(), ErrorKind::OutOfMemory);
+        cache.truncate(kept);
+        append_until(&mut cache, 12);
+        client.set_memory_budget(None);
+    }
+}
+
+#[test]
 fn tokens_that_fail_on_the_device_fail_the_cache_until_they_are_truncated() {
     let (mut cache, tokens, append_until) = filled(5, tested());
     let bad = tokens.index_select(2, &Tensor::from_vec(vec![999i64], [1], tested()));

@@ -180,3 +180,12 @@ fn batch_norm_weights_need_no_count_of_batches() {
     weights.remove("0.running_var");
     assert!(model.load_state_dict(&weights).unwrap_err().to_string().ends_with("missing 0.running_var"));
 }
+
+#[test]
+fn tied_weights_may_hold_a_nan() {
+    let weight = consort::nn::Param::new(list(&[0.0, 0.0]));
+    let mut model = [weight.clone(), weight];
+    let stored = list(&[f32::NAN, 1.0]).cast(DType::BF16);
+    model.load_state_dict(&["0", "1"].map(|name| (name.into(), stored.clone())).into()).unwrap();
+    assert_eq!(floats(&model[1])[1], 1.0);
+}

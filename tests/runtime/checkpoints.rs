@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use consort::library::safetensors;
-use consort::nn::{Linear, Module};
+use consort::nn::{Buffer, Linear, Module};
 use consort::train::{AdamW, Checkpoints, DataLoader, DataParallel, Optimizer, Position, Schedule, Sgd, Shard};
 use consort::{DType, Device, Tensor};
 
@@ -198,7 +198,7 @@ fn progress_comes_back_bit_for_bit_or_is_refused_when_it_is_saved() {
     let nested = |depth| (0..depth).fold(serde_json::Value::Null, |inner, _| vec![inner].into());
     assert_eq!(saved_and_resumed(&nested(100)).unwrap(), nested(100));
     assert_mentions(saved_and_resumed(&nested(1000)).unwrap_err(), &["cannot save the progress"]);
-    assert_mentions(saved_and_resumed(&"\"".repeat(6_000_000)).unwrap_err(), &["limit of 90 MB"]);
+    assert_mentions(saved_and_resumed(&"\"".repeat(9_000_000)).unwrap_err(), &["limit of 90 MB"]);
 }
 
 #[test]
@@ -231,8 +231,19 @@ fn another_model_or_weights_that_are_not_finite_never_replace_a_checkpoint() {
         checkpoints.wait().unwrap();
         assert!(fs::read(folder.path().join(FILE)).unwrap() == before);
     }
-    // A new trainer may go on with the same model, and what is not trained may be infinite, as a mask is.
-    checkpoints.save(&edited(&fill(f32::MAX)), &()).unwrap();
-    checkpoints.save(&edited(&|model| _ = (fill(f32::NEG_INFINITY)(model), model[1].freeze())), &()).unwrap();
-    checkpoints.wait().unwrap();
+    // A new trainer may go on with the same model.
+    checkpoints.save(&edited(&fill(f32::MAX)), &()).and_then(|()| checkpoints.wait()).unwrap();
+}
+
+#[test]
+fn a_buffer_may_be_infinite_only_if_it_was_from_the_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let [device] = fresh();
+    let buffers = [f32::NEG_INFINITY, 1.0].map(|value| Buffer::new(vector(&[value], device)));
+    let mut trainer = DataParallel::new(buffers, Sgd::new(0.1), &[device]).unwrap();
+    let mut checkpoints = Checkpoints::new(folder.path());
+    checkpoints.resume::<_, ()>(&mut trainer).unwrap();
+    checkpoints.save(&trainer, &()).unwrap();
+    trainer.model()[1].set(&vector(&[f32::INFINITY], device));
+    assert_mentions(checkpoints.save(&trainer, &()).unwrap_err(), &["1 is not finite"]);
 }

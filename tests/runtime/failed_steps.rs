@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use consort::faults::Fault;
-use consort::nn::{Module, Param};
+use consort::nn::{Linear, Module, Param};
 use consort::train::{AdamW, DataParallel, Optimizer, Shard};
 use consort::{DType, Device, Error, ErrorKind, Gradients, Tensor, get_client};
 
@@ -70,6 +70,46 @@ fn a_step_over_several_devices_is_all_or_nothing_and_can_be_retried() {
         assert_retried(devices, 1, |model| (model.detached(), leave_room(last, BYTES / 2)));
         assert_retried(devices, 1, |_| Fault::fail("no").on("optimizer step").inject(last));
     }
+}
+
+#[test]
+fn initial_weights_outlast_a_first_step_that_had_no_room_for_them() {
+    let [calm, troubled] = fresh().map(|device| {
+        get_client(device).unwrap().seed(1);
+        (Linear::new(128, 128, device), Optimizer::new(AdamW::new(0.1)), device)
+    });
+    let mut states = Vec::new();
+    for ((mut model, mut optimizer, device), failures) in [(calm, 0), (troubled, 2)] {
+        for attempt in 0..failures + 3 {
+            get_client(device).unwrap().set_memory_budget((attempt < failures).then_some(BYTES / 2));
+            let grads = model.forward(&Tensor::ones([1, 128], DType::F32, device)).pow(2).sum_all().backward().unwrap();
+            assert_eq!(optimizer.step(&mut model, &grads).is_err(), attempt < failures);
+        }
+        states.push(state(&model));
+    }
+    assert!(states[0] == states[1]);
+}
+
+#[test]
+fn state_that_cannot_follow_its_parameter_to_another_device_is_kept() {
+    let mut states = Vec::new();
+    for has_room in [true, false] {
+        let [here, there] = fresh();
+        let mut optimizer = Optimizer::new(AdamW::new(0.1));
+        let mut model = params(&[here]);
+        let grads = gradients(&model);
+        optimizer.step(&mut model, &grads).unwrap();
+        let mut model = model.to_device(there);
+        let grads = gradients(&model);
+        if !has_room {
+            leave_room(there, BYTES);
+            assert_eq!(optimizer.step(&mut model, &grads).unwrap_err().kind(), ErrorKind::OutOfMemory);
+            get_client(there).unwrap().set_memory_budget(None);
+        }
+        optimizer.step(&mut model, &grads).unwrap();
+        states.push(state(&model));
+    }
+    assert!(states[0] == states[1]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use consort::nn::Linear;
 use consort::train::{DataParallel, Loss, Sgd, Shard};
-use consort::{CrossEntropyOptions, DType, Device, Generator, Tensor};
+use consort::{CrossEntropyOptions, DType, Device, Generator, Reduction, Tensor, recompute};
 
 use crate::harness::*;
 use crate::training::{Rows, agreed, assert_close, classifier, state};
@@ -28,7 +28,12 @@ fn plain(model: &Model, shard: &Shard<Rows>) -> Tensor {
     logits(model, shard).flatten(0, 1).cross_entropy(&shard.batch.1.flatten(0, 1))
 }
 
-fn with_penalty(model: &Model, shard: &Shard<Rows>) -> Tensor {
+fn summed(model: &Model, shard: &Shard<Rows>) -> Tensor {
+    let options = CrossEntropyOptions::default().reduction(Reduction::Sum);
+    logits(model, shard).transpose(1, 2).cross_entropy_with(&shard.batch.1, options)
+}
+
+fn with_mean_over_rows(model: &Model, shard: &Shard<Rows>) -> Tensor {
     plain(model, shard) + logits(model, shard).pow(2).mean_all()
 }
 
@@ -43,8 +48,9 @@ fn trained(devices: &[Device], batches: &[Rows], loss: LossOf) -> Vec<f32> {
 
 #[test]
 fn a_padded_loss_is_that_of_one_device_on_every_engine() {
-    let losses: [LossOf; 4] = [
+    let losses: [LossOf; 5] = [
         plain,
+        |model, shard| plain(model, shard) + model[0].weight.pow(2).sum_all() * 0.01,
         |model, shard| (plain(model, shard).cast(DType::F32) * 0.25 + 1).reshape(1),
         |model, shard| logits(model, shard).transpose(1, 2).cross_entropy(&shard.batch.1),
         |model, shard| {
@@ -60,6 +66,25 @@ fn a_padded_loss_is_that_of_one_device_on_every_engine() {
         for engine in engines() {
             assert_close(&trained(&[fresh::<1>()[0], engine], &batch, loss), &want);
         }
+    }
+}
+
+#[test]
+fn a_loss_that_is_made_a_mean_over_rows_counts_by_its_rows() {
+    let losses: [LossOf; 2] = [
+        |model, shard| {
+            let counted = shard.batch.1.ge(0).sum_all().item::<i64>().unwrap();
+            plain(model, shard) * (counted as f64 / shard.rows as f64)
+        },
+        |model, shard| {
+            let logits = logits(model, shard);
+            let rows = (0..shard.rows).map(|row| logits.slice(row).cross_entropy(&shard.batch.1.slice(row)));
+            rows.reduce(|a, b| a + b).unwrap() / shard.rows
+        },
+    ];
+    for loss in losses {
+        let batch = [tokens(&PADDED, 3)];
+        assert_close(&trained(&fresh::<3>(), &batch, loss), &trained(&fresh::<1>(), &batch, loss));
     }
 }
 
@@ -96,15 +121,28 @@ fn a_loss_that_has_lost_its_count_is_warned_of_once_and_only_if_that_matters() {
         for _ in 0..3 {
             let batch = tokens(&labels, 3);
             match &*role {
-                "weighted" => trainer.step(&batch, |model, shard| Loss::weighted(with_penalty(model, shard), 1.0)),
+                "weighted" => {
+                    trainer.step(&batch, |model, shard| Loss::weighted(with_mean_over_rows(model, shard), 1.0))
+                }
                 "kept" => trainer.step(&batch, plain),
-                _ => trainer.step(&batch, with_penalty),
+                "logged" => {
+                    trainer.step(&batch, |model, shard| (plain(model, shard), logits(model, shard).mean_all()).1)
+                }
+                "by rows" => trainer.step(&batch, |model, shard| summed(model, shard) / shard.rows),
+                "by hand" => trainer.step(&batch, |model, shard| summed(model, shard) / shard.batch.1.ge(0).sum_all()),
+                "recomputed" => trainer.step(&batch, |model, shard| {
+                    let shard = shard.clone();
+                    recompute(model, &[], move |model, _| plain(model, &shard))
+                }),
+                _ => trainer.step(&batch, with_mean_over_rows),
             }
             .unwrap();
         }
         return;
     }
-    for (role, warnings) in [("uneven", 1), ("even", 0), ("alone", 0), ("weighted", 0), ("kept", 0)] {
+    let warned = ["uneven", "by hand", "recomputed"];
+    for role in warned.into_iter().chain(["even", "alone", "weighted", "kept", "logged", "by rows"]) {
+        let warnings = usize::from(warned.contains(&role));
         let (status, output) = rerun(role, &[]);
         assert!(status.success() && output.matches("Loss::counted").count() == warnings, "{role}: {output}");
     }

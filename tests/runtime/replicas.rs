@@ -60,7 +60,8 @@ fn drawn(draw: fn(&Tensor, Device) -> Tensor) -> Vec<Vec<f32>> {
 
 #[test]
 fn shards_draw_different_masks_wherever_their_rows_are() {
-    let draws: [fn(&Tensor, Device) -> Tensor; 4] = [
+    let draws: [fn(&Tensor, Device) -> Tensor; 5] = [
+        |weight, _| weight.narrow(0, 0, 1).expand([4, 16]).dropout(0.5),
         |_, device| Tensor::ones([7, 4, 9], DType::F32, device).dropout(0.5),
         |_, device| Tensor::ones([8, 4, 9], DType::F32, device).dropout(0.5),
         |_, device| Tensor::ones([13, 9], DType::F32, device).dropout(0.5),
@@ -73,8 +74,11 @@ fn shards_draw_different_masks_wherever_their_rows_are() {
 
 #[test]
 fn shards_share_a_draw_that_is_for_the_whole_batch() {
-    let draws: [fn(&Tensor, Device) -> Tensor; 2] =
-        [|weight, _| weight.dropout(0.5), |_, device| Tensor::rand([], device)];
+    let draws: [fn(&Tensor, Device) -> Tensor; 3] = [
+        |weight, _| weight.dropout(0.5),
+        |weight, _| weight.transpose(0, 1).narrow(0, 0, 7).dropout(0.5),
+        |_, device| Tensor::rand([], device),
+    ];
     for (number, masks) in draws.map(drawn).iter().enumerate() {
         assert_eq!(masks[0], masks[1], "draw {number}");
     }

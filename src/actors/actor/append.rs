@@ -1,7 +1,7 @@
 //! [`Op::Append`], which the actor runs itself so that a failure never costs a cache its earlier tokens.
 //!
-//! An append that fails leaves a failed slot, as any operation does. That slot also keeps a *backup*: a reference to the
-//! cache as it was before. A later append that overwrites all that has failed starts from the backup.
+//! An append that fails leaves a failed slot, as any operation does. That slot also keeps a *backup*: a reference to
+//! the cache as it was before. A later append that overwrites all that has failed starts from the backup.
 
 use std::slice::from_mut;
 use std::sync::Arc;

@@ -15,7 +15,8 @@ pub(super) const QUIET: Duration = Duration::from_millis(2500);
 /// The hardware may still be working, and a trim would wait for it. So it too must have been idle for that long.
 #[cold]
 pub(super) fn trim_unless_mail_comes<E: Engine>(actor: &mut Actor<E>) {
-    if actor.inbox.queue.queued() > 0 || actor.executor.engine.cached_bytes() == 0 {
+    let engine = actor.executor.engine;
+    if actor.inbox.queue.queued() > 0 || engine.cached_bytes() == 0 || engine.trims_other_devices() {
         return;
     }
     let has_finished = Arc::new(AtomicBool::new(false));
@@ -27,7 +28,7 @@ pub(super) fn trim_unless_mail_comes<E: Engine>(actor: &mut Actor<E>) {
             return;
         }
         if had_finished {
-            return actor.executor.engine.trim(0);
+            return engine.trim(0);
         }
     }
 }

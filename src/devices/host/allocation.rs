@@ -31,7 +31,8 @@ impl Allocation {
             let skip = self.start.addr().get().wrapping_neg() % page;
             let len = self.layout.size().saturating_sub(skip) / page * page;
             if len > 0 {
-                // SAFETY: these are whole pages of our own bytes, which stay readable. A refusal only leaves them resident.
+                // SAFETY: these are whole pages of our own bytes, which stay readable. A refusal only leaves them
+                // resident.
                 let _ = unsafe { libc::madvise(self.start.as_ptr().add(skip).cast(), len, libc::MADV_DONTNEED) };
             }
         }

@@ -260,6 +260,11 @@ impl Engine for TorchEngine {
         }
     }
 
+    /// libtorch can empty only the caches of all GPUs together.
+    fn trims_other_devices(&self) -> bool {
+        self.device.is_cuda() && tch::Cuda::device_count() > 1
+    }
+
     fn trim_all(&self) {
         if self.device == tch::Device::Cpu { Block::empty_cache() } else { self.trim(0) }
     }

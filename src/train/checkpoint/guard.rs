@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::{ensure, error};
-use crate::nn::{Module, Param, ParamId};
+use crate::nn::{Module, ParamId};
 use crate::{Result, Tensor};
 
 /// Tells one model from another. Training, freezing, moving and loading leave it as it is.
@@ -36,18 +36,14 @@ impl Identity {
     }
 }
 
-/// Refuses a NaN in any of these weights of the model, and an infinity in one that is trained. Others may be masks.
-pub(super) fn require_finite(model: &impl Module, weights: &BTreeMap<String, Tensor>) -> Result<()> {
+/// The names of those weights that have a NaN or an infinity.
+pub(super) fn not_finite(weights: &BTreeMap<String, Tensor>) -> Result<BTreeSet<String>> {
     let is_checked = |x: &Tensor| x.dtype().is_float() && x.scheme().is_none();
     let (names, values): (Vec<&String>, Vec<&Tensor>) = weights.iter().filter(|(_, x)| is_checked(x)).unzip();
-    let Some(device) = values.first().map(|first| first.device()) else { return Ok(()) };
+    let Some(device) = values.first().map(|first| first.device()) else { return Ok(BTreeSet::new()) };
     let values: Vec<Tensor> = values.iter().map(|x| x.to(device)).collect();
     let squares = Tensor::sum_squares(&values).to_vec::<f32>()?;
-    let params: BTreeMap<String, &Param> = model.parameters().into_iter().collect();
     // The second row of sums is scaled down so that it never overflows.
-    for (&name, sum) in names.iter().zip(&squares[names.len()..]) {
-        let is_trained = params.get(name).is_some_and(|param| !param.is_frozen());
-        ensure!(if is_trained { sum.is_finite() } else { !sum.is_nan() }, NonFinite, "{name} is not finite");
-    }
-    Ok(())
+    let sums = names.iter().zip(&squares[names.len()..]);
+    Ok(sums.filter(|(_, sum)| !sum.is_finite()).map(|(&name, _)| name.clone()).collect())
 }

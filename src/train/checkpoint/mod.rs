@@ -7,6 +7,7 @@ mod format;
 mod guard;
 mod progress;
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -63,6 +64,8 @@ pub struct Checkpoints {
     resumed: bool,
     /// That of the model whose checkpoint the folder holds.
     holder: Option<Identity>,
+    /// The buffers and frozen parameters that were not finite from the start, such as masks.
+    masks: BTreeSet<String>,
     /// Keeps other runs out of the folder.
     lock: Option<File>,
     writer: Option<JoinHandle<Result<()>>>,
@@ -71,7 +74,15 @@ pub struct Checkpoints {
 impl Checkpoints {
     /// The folder is made by [`resume`](Self::resume), if it is missing.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), trainable_only: false, resumed: false, holder: None, lock: None, writer: None }
+        Self {
+            folder: folder.into(),
+            trainable_only: false,
+            resumed: false,
+            holder: None,
+            masks: BTreeSet::new(),
+            lock: None,
+            writer: None,
+        }
     }
 
     /// Leaves out frozen parameters that were never trained. The model that resumes must then have their values already.
@@ -114,6 +125,11 @@ impl Checkpoints {
             cluster.settle(attempt()).inspect_err(|_| self.lock = self.lock.take().filter(|_| self.resumed))?;
         self.resumed = true;
         self.holder = progress.is_some().then(|| Identity::of(trainer.model()));
+        let mut untrained = format::saved_weights(trainer.survivor(), self.trainable_only);
+        let params = trainer.model().parameters();
+        params.iter().filter(|(_, param)| !param.is_frozen()).for_each(|(name, _)| _ = untrained.remove(name));
+        // The trainer has been restored, so a device that fails now is left for its first step to report.
+        self.masks = guard::not_finite(&untrained).unwrap_or_default();
         Ok(progress)
     }
 
@@ -161,11 +177,10 @@ impl Checkpoints {
     }
 
     fn check_worth_saving<M: Module + Clone>(&self, trainer: &DataParallel<M>, identity: &Identity) -> Result<()> {
-        let replica = trainer.survivor();
-        let checked =
-            self.holder.iter().try_for_each(|holder| holder.require_same(identity)).and_then(|()| {
-                guard::require_finite(&replica.model, &format::saved_weights(replica, self.trainable_only))
-            });
+        let checked = self.holder.iter().try_for_each(|holder| holder.require_same(identity)).and_then(|()| {
+            let spoilt = guard::not_finite(&format::saved_weights(trainer.survivor(), self.trainable_only))?;
+            spoilt.difference(&self.masks).next().map_or(Ok(()), |name| Err(error!(NonFinite, "{name} is not finite")))
+        });
         match checked {
             // The save will meet the loss too, and is the one to report it.
             Err(cause) if cause.kind() == ErrorKind::DeviceLost => Ok(()),

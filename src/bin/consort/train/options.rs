@@ -50,7 +50,8 @@ pub(crate) struct Options {
     /// Write the trained weights to this safetensors file.
     #[arg(long, value_name = "FILE")]
     pub(super) save: Option<PathBuf>,
-    /// Save the run in this folder as it goes, and on Ctrl-C, SIGTERM or SIGHUP. If it holds a checkpoint, resume from that.
+    /// Save the run in this folder as it goes, and on Ctrl-C, SIGTERM or SIGHUP. If it holds a checkpoint, resume from
+    /// that.
     #[arg(long, value_name = "DIR")]
     pub(super) checkpoint: Option<PathBuf>,
     /// The steps between checkpoints.
