@@ -4,12 +4,14 @@
 //! file's real size.
 
 use std::collections::BTreeSet;
+use std::io::{BufReader, Read};
 
 use serde_json::Value;
 
 use super::element::ElementType;
 use super::header::{Header, MAX_TENSORS, Metadatum, about};
 use super::packing::Packing;
+use super::section::{Section, read_failed};
 use super::stored::Stored;
 use crate::error::{ensure, error};
 use crate::ops::{Dims, MAX_RANK};
@@ -78,23 +80,40 @@ fn other_type(id: u32, shape: Dims) -> Result<(ElementType, Option<usize>)> {
 }
 
 struct Reader<'a> {
-    bytes: &'a [u8],
+    bytes: BufReader<Section<'a>>,
     at: usize,
     /// How many more items the arrays may have.
     items: usize,
 }
 
 impl<'a> Reader<'a> {
-    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        let taken = self.bytes[self.at..].get(..len);
-        let taken = taken.ok_or_else(|| error!(File, "the file is cut off: it ends within its header"))?;
+    fn new(section: &Section<'a>) -> Self {
+        Self { bytes: BufReader::new(section.clone()), at: 0, items: MAX_ITEMS }
+    }
+
+    /// Counts the next `len` bytes as read, if the header can have them.
+    fn advance(&mut self, len: usize) -> Result<()> {
+        ensure!(len <= self.bytes.get_ref().len() - self.at, File, "the file is cut off: it ends within its header");
         self.at += len;
         ensure!(self.at <= MAX_HEADER, File, "its header is larger than the limit of {} MiB", MAX_HEADER >> 20);
-        Ok(taken)
+        Ok(())
+    }
+
+    fn skip(&mut self, len: usize) -> Result<()> {
+        self.advance(len)?;
+        self.bytes.seek_relative(len as i64).map_err(read_failed)
+    }
+
+    fn take(&mut self, len: usize) -> Result<Vec<u8>> {
+        self.advance(len)?;
+        let mut taken = vec![0; len];
+        self.bytes.read_exact(&mut taken).map(|()| taken).map_err(read_failed)
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        self.take(N).map(bytemuck::pod_read_unaligned)
+        self.advance(N)?;
+        let mut taken = [0; N];
+        self.bytes.read_exact(&mut taken).map(|()| taken).map_err(read_failed)
     }
 
     fn word(&mut self) -> Result<u32> {
@@ -111,9 +130,9 @@ impl<'a> Reader<'a> {
         Ok(count)
     }
 
-    fn name(&mut self) -> Result<&'a str> {
+    fn name(&mut self) -> Result<String> {
         let len = self.count("bytes in a name", MAX_NAME)?;
-        str::from_utf8(self.take(len)?).map_err(|cause| error!(File, "a name is not UTF-8: {cause}"))
+        String::from_utf8(self.take(len)?).map_err(|cause| error!(File, "a name is not UTF-8: {cause}"))
     }
 
     /// A value of a type. Unless it is `wanted`, strings and arrays are only checked, and come back empty.
@@ -130,13 +149,13 @@ impl<'a> Reader<'a> {
             10 => u64::from_le_bytes(self.array()?).into(),
             11 => i64::from_le_bytes(self.array()?).into(),
             12 => f64::from_le_bytes(self.array()?).into(),
-            STRING => {
-                let bytes = self.size().and_then(|len| self.take(len))?;
-                String::from_utf8_lossy(if wanted { bytes } else { &[] }).into()
-            }
+            STRING if wanted => String::from_utf8_lossy(&self.size().and_then(|len| self.take(len))?).into(),
+            STRING => self.size().and_then(|len| self.skip(len)).map(|()| "".into())?,
             ARRAY => {
                 ensure!(depth < MAX_NESTING, File, "arrays are nested deeper than the limit of {MAX_NESTING}");
-                let (kind, count, mut items) = (self.word()?, self.size()?, Vec::new());
+                let kind = self.word()?;
+                let count = self.size()?;
+                let mut items = Vec::new();
                 ensure!(count <= self.items, File, "the metadata has more items than the limit of {MAX_ITEMS}");
                 self.items -= count;
                 for _ in 0..count {
@@ -183,39 +202,44 @@ struct Descriptor {
 }
 
 /// A value of the metadata, from its type on.
-pub(super) fn value(bytes: &[u8]) -> Result<Value> {
-    Reader { bytes, at: 0, items: MAX_ITEMS }.typed_value(true)
+pub(super) fn value(bytes: &Section) -> Result<Value> {
+    Reader::new(bytes).typed_value(true)
 }
 
-pub(super) fn header(file: &[u8]) -> Result<Header> {
-    let (mut reader, mut header) = (Reader { bytes: file, at: MAGIC.len(), items: MAX_ITEMS }, Header::default());
+pub(super) fn header(file: &Section) -> Result<Header> {
+    let mut reader = Reader::new(file);
+    let mut header = Header::default();
+    reader.skip(MAGIC.len())?;
     let version = reader.word()?;
     ensure!(!matches!(version.swap_bytes(), 2 | 3), File, "it is big-endian GGUF, which is not supported");
     ensure!(matches!(version, 2 | 3), File, "it is GGUF of version {version}; only 2 and 3 are read");
-    let (tensors, keys) = (reader.count("tensors", MAX_TENSORS)?, reader.count("metadata keys", MAX_KEYS)?);
+    let tensors = reader.count("tensors", MAX_TENSORS)?;
+    let keys = reader.count("metadata keys", MAX_KEYS)?;
     let mut alignment = DEFAULT_ALIGNMENT;
     let mut split = Split::default();
     for _ in 0..keys {
-        let (key, start) = (reader.name()?, reader.at);
+        let key = reader.name()?;
+        let start = reader.at;
         let value = reader.typed_value(false).map_err(|cause| error!(File, "metadata {key:?}: {cause}"))?;
         if key == "general.alignment" {
             let valid = value.as_u64().filter(|&value| value.is_power_of_two() && value <= 1 << 30);
             alignment = valid.ok_or_else(|| error!(File, "its alignment is {value}, not a power of two up to 2^30"))?;
         }
-        match key {
+        match key.as_str() {
             "split.no" => split.index = value.as_u64(),
             "split.count" => split.count = value.as_u64(),
             "split.tensors.count" => split.tensors = value.as_u64(),
             _ => {}
         }
-        let earlier = header.metadata.insert(key.into(), Metadatum::Encoded(start..reader.at));
+        let earlier = header.metadata.insert(key.clone(), Metadatum::Encoded(start..reader.at));
         ensure!(earlier.is_none(), File, "metadata {key:?}: it is there twice");
     }
     header.split = Some(split);
     let mut descriptors = Vec::new();
     for _ in 0..tensors {
         let name = reader.name()?;
-        descriptors.push((name, reader.tensor(alignment as usize).map_err(|cause| about(name, &cause))?));
+        let descriptor = reader.tensor(alignment as usize).map_err(|cause| about(&name, &cause))?;
+        descriptors.push((name, descriptor));
     }
     let data = reader.at.next_multiple_of(alignment as usize);
     let starts: BTreeSet<_> = descriptors.iter().map(|(_, tensor)| tensor.offset.saturating_add(data)).collect();
@@ -223,8 +247,8 @@ pub(super) fn header(file: &[u8]) -> Result<Header> {
         let start = offset.saturating_add(data);
         // A tensor of a type that is newer than this release reaches to the next one, or to the end of the file.
         let room = || starts.range(start..).nth(1).unwrap_or(&file.len()).saturating_sub(start);
-        header.add(name, Stored::dense(element, shape, start, bytes.unwrap_or_else(room)))?;
-        header.packings.extend(packing.map(|packing| (name.into(), packing)));
+        header.add(&name, Stored::dense(element, shape, start, bytes.unwrap_or_else(room)))?;
+        header.packings.extend(packing.map(|packing| (name, packing)));
     }
     header.check_extents(file).map(|()| header)
 }

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::element::ElementType;
 use super::packing::{Packings, factor_name};
+use super::section::Section;
 use super::stored::Stored;
 use super::{gguf, safetensors};
 use crate::error::{ensure, error};
@@ -17,19 +18,13 @@ use crate::{Error, Result};
 /// The most tensors in one file.
 pub(super) const MAX_TENSORS: usize = 1 << 20;
 
+/// What kind of file something is can be told from so many of its first bytes.
+pub(super) const TELLING_BYTES: usize = 1024;
+
 pub(super) enum Metadatum {
     Decoded(Value),
     /// Where a GGUF value lies. Decoded, it could take many times the room.
     Encoded(Range<usize>),
-}
-
-impl Metadatum {
-    pub(super) fn value(&self, file: &[u8]) -> Result<Value> {
-        match self {
-            Self::Decoded(value) => Ok(value.clone()),
-            Self::Encoded(range) => gguf::value(&file[range.clone()]),
-        }
-    }
 }
 
 #[derive(Default)]
@@ -59,24 +54,24 @@ pub(super) enum Container {
 }
 
 impl Container {
-    fn of(file: &[u8]) -> Option<Self> {
-        match file {
+    fn of(start: &[u8]) -> Option<Self> {
+        match start {
             // Safetensors starts with a length, whose bytes may look like any mark, and then with JSON.
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => None,
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Some(Self::Zip),
             [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Some(Self::Npy),
-            [0x80, 2..=5, ..] if file.len() > 8 => Some(Self::Pickle),
+            [0x80, 2..=5, ..] if start.len() > 8 => Some(Self::Pickle),
             _ => None,
         }
     }
 
     #[cfg(feature = "python-formats")]
-    fn header(self, file: &[u8], stem: &str) -> Result<Header> {
+    fn header(self, file: &Section, stem: &str) -> Result<Header> {
         super::python::header(self, file, stem)
     }
 
     #[cfg(not(feature = "python-formats"))]
-    fn header(self, _: &[u8], _: &str) -> Result<Header> {
+    fn header(self, _: &Section, _: &str) -> Result<Header> {
         let what = match self {
             Self::Zip => "a zip archive, as `torch.save` and `numpy.savez` write",
             Self::Npy => "a NumPy array",
@@ -95,17 +90,22 @@ pub(super) fn is_web_page(start: &[u8]) -> bool {
 
 impl Header {
     /// The format is told by the first bytes, since files get renamed. A tensor that has no name gets `stem`.
-    pub(super) fn parse(file: &[u8], stem: &str) -> Result<Self> {
-        ensure!(!file.is_empty(), File, "the file is cut off: it is empty");
+    pub(super) fn parse(file: &Section, stem: &str) -> Result<Self> {
+        let start = &file.bytes(0..TELLING_BYTES)?;
+        ensure!(!start.is_empty(), File, "the file is cut off: it is empty");
         ensure!(
-            !file.starts_with(b"version https://git-lfs"),
+            !start.starts_with(b"version https://git-lfs"),
             File,
             "this is a Git LFS pointer, not the weights; run `git lfs pull`"
         );
-        ensure!(!is_web_page(file), File, "not a valid safetensors file, but a web page; delete it and fetch it again");
-        let header = match Container::of(file) {
+        ensure!(
+            !is_web_page(start),
+            File,
+            "not a valid safetensors file, but a web page; delete it and fetch it again"
+        );
+        let header = match Container::of(start) {
             Some(container) => container.header(file, stem)?,
-            None if file.starts_with(gguf::MAGIC) => gguf::header(file)?,
+            None if start.starts_with(gguf::MAGIC) => gguf::header(file)?,
             None => safetensors::header(file)?,
         };
         for (name, packing) in &header.packings {
@@ -128,7 +128,7 @@ impl Header {
     }
 
     /// Refuses tensors that do not lie within the file and apart, so that together they are no larger than it.
-    pub(super) fn check_extents(&self, file: &[u8]) -> Result<()> {
+    pub(super) fn check_extents(&self, file: &Section) -> Result<()> {
         check_apart("tensor", self.stored.iter().map(|(name, stored)| (stored.extent.range.clone(), name)), file)
     }
 }
@@ -137,7 +137,7 @@ impl Header {
 pub(super) fn check_apart<'a>(
     what: &str,
     ranges: impl Iterator<Item = (Range<usize>, &'a String)>,
-    file: &[u8],
+    file: &Section,
 ) -> Result<()> {
     let mut ranges: Vec<_> = ranges.collect();
     ranges.sort_by_key(|(range, _)| (range.start, range.end));

@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
 use std::path::Path;
 
 use safetensors::Dtype;
@@ -12,9 +11,11 @@ use serde_json::value::RawValue;
 
 use super::FileLibrary;
 use super::element::ElementType;
-use super::header::{Header, MAX_TENSORS, Metadatum, about, in_tensor};
+use super::header::{Header, MAX_TENSORS, Metadatum, about};
 pub(crate) use super::packing::TENSORS_KEY as QUANTIZED_KEY;
 use super::packing::{self, Packing, Packings, factor_name};
+use super::section::Section;
+use super::shard::Shard;
 use super::stored::Stored;
 use crate::actors::Pending;
 use crate::devices::HostBuffer;
@@ -60,7 +61,7 @@ pub fn save(path: impl AsRef<Path>, tensors: &BTreeMap<String, Tensor>) -> Resul
 }
 
 /// The library's own reader does not say which tensor is at fault.
-pub(super) fn header(file: &[u8]) -> Result<Header> {
+pub(super) fn header(file: &Section) -> Result<Header> {
     #[derive(serde::Deserialize)]
     struct Listed {
         dtype: String,
@@ -70,11 +71,14 @@ pub(super) fn header(file: &[u8]) -> Result<Header> {
 
     let invalid = |cause: &dyn std::fmt::Display| error!(File, "not a valid safetensors file: {cause}");
     let cut = || error!(File, "the file is cut off: its {} bytes end within the header", file.len());
-    let (len, rest) = file.split_first_chunk().ok_or_else(cut)?;
-    let len = Some(u64::from_le_bytes(*len) as usize).filter(|&len| len as u64 <= MAX_HEADER);
+    let len = u64::from_le_bytes(file.bytes(0..8)?.try_into().map_err(|_| cut())?);
+    let len = (len <= MAX_HEADER).then_some(len as usize);
     let len = len.ok_or_else(|| invalid(&"it starts with neither the length of a header, up to 100 MB, nor `GGUF`"))?;
-    let mut entries: BTreeMap<String, &RawValue> =
-        serde_json::from_slice(rest.get(..len).ok_or_else(cut)?).map_err(|cause| invalid(&cause))?;
+    if 8 + len > file.len() {
+        return Err(cut());
+    }
+    let text = file.bytes(8..8 + len)?;
+    let mut entries: BTreeMap<String, &RawValue> = serde_json::from_slice(&text).map_err(|cause| invalid(&cause))?;
     ensure!(entries.len() <= MAX_TENSORS, File, "it has more tensors than the limit of {MAX_TENSORS}");
     let metadata = entries.remove(METADATA).map_or(Ok(None), |text| serde_json::from_str(text.get()));
     let mut metadata: HashMap<String, String> = metadata.map_err(|cause| invalid(&cause))?.unwrap_or_default();
@@ -124,18 +128,14 @@ impl Contents {
 }
 
 pub(crate) fn read(path: &Path) -> Result<Contents> {
-    let file = fs::read(path).map_err(|cause| Error::file(path, cause))?;
-    let Header { stored, packings, metadata, .. } =
-        Header::parse(&file, "").map_err(|cause| Error::file(path, cause))?;
-    let tensors = stored.into_iter().map(|(name, stored)| {
-        let data = stored.read(&file, drop).map_err(|cause| in_tensor(path, &name, &cause))?;
-        Ok((name, (stored.spec, data)))
-    });
-    let texts = metadata.into_iter().filter_map(|(key, value)| match value {
-        Metadatum::Decoded(Value::String(text)) => Some((key, text)),
+    let shard = Shard::open(path)?;
+    let Header { stored, packings, metadata, .. } = &shard.header;
+    let tensors = stored.keys().map(|name| Ok((name.clone(), shard.read(name)?)));
+    let texts = metadata.iter().filter_map(|(key, value)| match value {
+        Metadatum::Decoded(Value::String(text)) => Some((key.clone(), text.clone())),
         _ => None,
     });
-    let metadata = texts.chain(packing::to_metadata(&packings)).collect();
+    let metadata = texts.chain(packing::to_metadata(packings)).collect();
     Ok(Contents { tensors: tensors.collect::<Result<_>>()?, metadata })
 }
 

@@ -1,74 +1,100 @@
-//! One memory-mapped weights file.
+//! One open weights file.
 
 use std::fs::{self, File, Metadata};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
+use serde_json::Value;
 
 use super::file::{self, Attempt};
-use super::header::{Header, in_tensor};
+use super::gguf;
+use super::header::{Header, Metadatum, in_tensor};
 use super::packing::{Packing, factor_name};
+use super::section::Section;
 use super::stored::Stored;
 use crate::devices::HostBuffer;
 use crate::ops::Spec;
 use crate::{Error, Result};
 
-/// It keeps no descriptor open, since a model may have more shards than a process may have descriptors.
 pub(super) struct Shard {
     pub path: PathBuf,
     pub header: Header,
-    map: Mmap,
+    /// Absent if descriptors are scarce. The file is then opened again for each read.
+    file: Option<File>,
     /// The file's path without links, which stays right when the process changes its folder.
     target: PathBuf,
     opened: Metadata,
+}
+
+/// Whether the process can spare a descriptor, as a model may have more shards than a process may have descriptors.
+///
+/// A new descriptor has the lowest free number, so a high one shows that half of those allowed are in use.
+#[cfg(unix)]
+fn may_keep(file: &File) -> bool {
+    use std::os::fd::AsRawFd;
+
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the pointer is to a live `rlimit`, which the call only fills in.
+    let is_known = unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } == 0;
+    is_known && (file.as_raw_fd() as libc::rlim_t) < limit.rlim_cur / 2
+}
+
+#[cfg(not(unix))]
+fn may_keep(_: &File) -> bool {
+    true
+}
+
+/// The kind is checked first, because opening a pipe would wait for a writer.
+fn open_regular(path: &Path) -> Attempt<File> {
+    if !fs::metadata(path)?.is_file() {
+        return Err("it is not a regular file".into());
+    }
+    Ok(File::open(path)?)
 }
 
 impl Shard {
     pub(super) fn open(path: &Path) -> Result<Self> {
         file::check_link(path)?;
         let open = || -> Attempt<Self> {
-            if !fs::metadata(path)?.is_file() {
-                return Err("it is not a regular file".into());
-            }
-            let file = File::open(path)?;
-            // SAFETY: another program could change the file. Bytes are only copied out or checked as they are read, so
-            // that can harm only if it is cut short during a read; `bytes` refuses one that was changed before.
-            let map = unsafe { Mmap::map(&file)? };
-            let header = Header::parse(&map, &path.file_stem().unwrap_or_default().to_string_lossy())?;
+            let file = open_regular(path)?;
+            let opened = file.metadata()?;
+            let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+            let header = Header::parse(&Section::whole(&file, opened.len()), &stem)?;
             let target = path.canonicalize().unwrap_or_else(|_| path.into());
-            Ok(Self { path: path.into(), header, map, target, opened: file.metadata()? })
+            Ok(Self { path: path.into(), header, file: Some(file).filter(may_keep), target, opened })
         };
         open().map_err(|cause| Error::file(path, cause))
     }
 
-    /// A file that was deleted, or replaced by a rename, lives on unchanged in the map.
-    pub(super) fn bytes(&self) -> Result<&[u8]> {
-        let now = fs::metadata(&self.target).ok().filter(|now| file::is_same(now, &self.opened));
-        let differs =
-            |now: Metadata| now.len() != self.map.len() as u64 || now.modified().ok() != self.opened.modified().ok();
-        match now.is_some_and(differs) {
-            true => Err(Error::file(&self.path, "it has changed since it was opened")),
-            false => Ok(&self.map),
+    /// Gives what `read` makes of the file, unless the file has changed since it was opened, or does so meanwhile.
+    fn with_file<T>(&self, read: impl FnOnce(&Section) -> Result<T>) -> Result<T> {
+        let lost = |cause| Error::file(&self.path, format!("it cannot be opened again: {cause}"));
+        let file = match &self.file {
+            Some(file) => file,
+            None => &open_regular(&self.target).map_err(lost)?,
+        };
+        let outcome = read(&Section::whole(file, self.opened.len()));
+        let now = file.metadata().map_err(|cause| Error::file(&self.path, cause))?;
+        let version = |of: &Metadata| (of.len(), of.modified().ok());
+        if !file::is_same(&now, &self.opened) || version(&now) != version(&self.opened) {
+            return Err(Error::file(&self.path, "it has changed since it was opened"));
         }
+        outcome
     }
 
     /// Reads what is stored under a name in the header.
     pub(super) fn read(&self, name: &str) -> Result<(Spec, HostBuffer)> {
         let stored = &self.header.stored[name];
-        let data = stored.read(self.bytes()?, |range| self.release(range));
-        Ok((stored.spec, data.map_err(|cause| in_tensor(&self.path, name, &cause))?))
+        let data = self.with_file(|file| stored.read(file).map_err(|cause| in_tensor(&self.path, name, &cause)))?;
+        Ok((stored.spec, data))
     }
 
-    #[cfg(unix)]
-    fn release(&self, range: Range<usize>) {
-        // SAFETY: the pages of a read-only map of a file come back the same if they are read again.
-        let _ =
-            unsafe { self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
+    /// Reads a value of the header's metadata.
+    pub(super) fn value(&self, metadatum: &Metadatum) -> Result<Value> {
+        match metadatum {
+            Metadatum::Decoded(value) => Ok(value.clone()),
+            Metadatum::Encoded(range) => self.with_file(|file| gguf::value(&file.part(range.clone()))),
+        }
     }
-
-    #[cfg(not(unix))]
-    fn release(&self, _: Range<usize>) {}
 
     /// What is stored under a tensor's name, and its factor.
     pub(super) fn parts(&self, name: &str) -> (Option<&Packing>, &Stored, Option<&Stored>) {

@@ -1,19 +1,23 @@
 //! Where a tensor lies in a file, and reading it from there into dense values of one of Consort's dtypes.
 
-use std::io::Read;
+use std::io::{self, BufReader, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
+use flate2::CrcReader;
 use flate2::bufread::DeflateDecoder;
 
 use super::element::ElementType;
-use crate::Result;
+use super::section::{Section, read_failed};
 use crate::devices::{Block, HostBuffer};
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use crate::ops::{Dims, Layout, Spec};
+use crate::{DType, Result};
 
-/// So many elements are read before the file's pages are let go, which keeps them from counting twice in memory.
+/// So many elements are converted at a time.
 const STRETCH: usize = 1 << 20;
+/// Elements that lie more bytes apart than this are read one by one, and not with all that is between them.
+const MAX_GAP: usize = 4096;
 
 /// A run of a file's bytes: one tensor's own, or a member of a zip archive.
 #[derive(Clone, Default)]
@@ -30,22 +34,38 @@ impl Extent {
         Self { range: start..start.saturating_add(len), ..Self::default() }
     }
 
-    /// The contents, if they are compressed.
-    pub(super) fn inflate(&self, file: &[u8]) -> Result<Option<Block>> {
-        let Some(len) = self.inflated else { return Ok(None) };
-        let mut block = Block::new(len)?;
-        DeflateDecoder::new(&file[self.range.clone()])
-            .read_exact(block.bytes_mut())
-            .map_err(|cause| error!(File, "its compressed data is damaged: {cause}"))?;
-        Ok(Some(block))
+    /// The size of the contents.
+    #[cfg(feature = "python-formats")]
+    pub(super) fn len(&self) -> usize {
+        self.inflated.unwrap_or(self.range.len())
     }
 
-    pub(super) fn verify(&self, contents: &[u8]) -> Result<()> {
-        let Some(expected) = self.crc else { return Ok(()) };
-        let mut crc = flate2::Crc::new();
-        crc.update(contents);
-        ensure!(crc.sum() == expected, File, "its data is damaged: the archive's checksum does not match");
-        Ok(())
+    /// The contents from their start, inflated only as far as they are read.
+    pub(super) fn reader<'a>(&self, file: &Section<'a>) -> Box<dyn Read + 'a> {
+        let bytes = file.part(self.range.clone());
+        match self.inflated {
+            Some(len) => Box::new(DeflateDecoder::new(BufReader::new(bytes)).take(len as u64)),
+            None => Box::new(bytes),
+        }
+    }
+
+    /// The contents from `offset` on, if any part of them can be read without the rest.
+    fn direct<'a>(&self, file: &Section<'a>, offset: usize) -> Option<Section<'a>> {
+        (self.inflated.is_none() && self.crc.is_none()).then(|| file.part(self.range.start + offset..self.range.end))
+    }
+
+    /// Gives what `read` makes of the contents from `offset` on, and verifies their checksum.
+    fn scan<T>(&self, file: &Section, offset: usize, read: impl FnOnce(&mut dyn Read) -> Result<T>) -> Result<T> {
+        if let Some(mut contents) = self.direct(file, offset) {
+            return read(&mut contents);
+        }
+        let mut contents = CrcReader::new(self.reader(file));
+        io::copy(&mut contents.by_ref().take(offset as u64), &mut io::sink()).map_err(read_failed)?;
+        let value = read(&mut contents)?;
+        io::copy(&mut contents, &mut io::sink()).map_err(read_failed)?;
+        let is_intact = self.crc.is_none_or(|expected| expected == contents.crc().sum());
+        ensure!(is_intact, File, "its data is damaged: the archive's checksum does not match");
+        Ok(value)
     }
 }
 
@@ -72,60 +92,78 @@ impl Stored {
         Self { spec, element, big_endian: false, extent: Extent::plain(start, bytes), offset: 0, strides: None, bytes }
     }
 
-    /// Reads its values. `release` is told each range of the file that is no longer needed.
-    pub(super) fn read(&self, file: &[u8], release: impl Fn(Range<usize>)) -> Result<HostBuffer> {
-        let bytes_of = |elements| self.element.bytes(elements).ok_or_else(|| self.element.unreadable());
-        let width = bytes_of(1)?;
-        let inflated = self.extent.inflate(file)?;
-        let contents = inflated.as_ref().map_or(&file[self.extent.range.clone()], Block::bytes);
-        self.extent.verify(contents)?;
-        let source = &contents[self.offset..];
+    /// Reads its values.
+    pub(super) fn read(&self, file: &Section) -> Result<HostBuffer> {
+        let width = self.bytes_of(1)?;
         let layout = self.strides.map(|strides| Layout { shape: self.spec.shape, strides, offset: 0 });
-        let scattered = layout.filter(|layout| !layout.is_contiguous()).map(|layout| layout.coalesce());
-        let is_in_order = scattered.is_none() && inflated.is_none();
+        let Some(layout) = layout.filter(|layout| !layout.is_contiguous()).map(|layout| layout.coalesce()) else {
+            let in_order = |contents: &mut dyn Read| self.decode(|_, raw| contents.read_exact(raw));
+            return self.extent.scan(file, self.offset, in_order);
+        };
+        let count = self.spec.shape.elements();
+        let reach = (layout.position(count - 1) + 1) * width;
+        if let Some(contents) = self.extent.direct(file, self.offset).filter(|_| reach / count > MAX_GAP) {
+            let fetch = |start: usize, out: &mut [u8]| contents.part(start..start + width).read_exact(out);
+            return self.decode(|first, raw| gather(&layout, width, first, raw, fetch));
+        }
+        let mut contents = Block::new(reach)?;
+        self.extent.scan(file, self.offset, |source| source.read_exact(contents.bytes_mut()).map_err(read_failed))?;
+        let contents = contents.bytes();
+        let fetch = |start: usize, out: &mut [u8]| {
+            out.copy_from_slice(&contents[start..start + width]);
+            Ok(())
+        };
+        self.decode(|first, raw| gather(&layout, width, first, raw, fetch))
+    }
 
+    fn bytes_of(&self, elements: usize) -> Result<usize> {
+        self.element.bytes(elements).ok_or_else(|| self.element.unreadable())
+    }
+
+    /// Makes the values, a stretch at a time. `fill` is given the number of an element and a buffer, which it fills with
+    /// the elements from that one on, as the file has them.
+    fn decode(&self, mut fill: impl FnMut(usize, &mut [u8]) -> io::Result<()>) -> Result<HostBuffer> {
+        let is_verbatim = !self.big_endian && matches!(self.element, ElementType::Own(dtype) if dtype != DType::Bool);
+        let width = self.bytes_of(1)?;
         let size = self.spec.dtype.size();
         let mut block = Block::new(self.spec.bytes())?;
-        let mut scratch = Vec::new();
+        let mut raw = Vec::new();
         for (first, out) in (0..).step_by(STRETCH).zip(block.bytes_mut().chunks_mut(STRETCH * size)) {
-            let elements = first..first + out.len() / size;
-            let bytes = bytes_of(elements.start)?..bytes_of(elements.end)?;
-            if scattered.is_none() && !self.big_endian {
-                self.element.decode(&source[bytes.clone()], out)?;
-            } else {
-                scratch.clear();
-                match &scattered {
-                    Some(layout) => gather(source, layout, width, elements, &mut scratch),
-                    None => scratch.extend_from_slice(&source[bytes.clone()]),
-                }
-                if self.big_endian {
-                    scratch.chunks_mut(width).for_each(<[u8]>::reverse);
-                }
-                self.element.decode(&scratch, out)?;
+            if is_verbatim {
+                fill(first, out).map_err(read_failed)?;
+                continue;
             }
-            if is_in_order {
-                let start = self.extent.range.start + self.offset;
-                release(start + bytes.start..start + bytes.end);
+            raw.resize(self.bytes_of(out.len() / size)?, 0);
+            fill(first, &mut raw).map_err(read_failed)?;
+            if self.big_endian {
+                raw.chunks_mut(width).for_each(<[u8]>::reverse);
             }
-        }
-        if !is_in_order {
-            release(self.extent.range.clone());
+            self.element.decode(&raw, out)?;
         }
         Ok(Arc::new(block))
     }
 }
 
-/// Appends some of a view's elements, each of `width` bytes, to `out`.
-fn gather(source: &[u8], layout: &Layout, width: usize, elements: Range<usize>, out: &mut Vec<u8>) {
+/// Fills `out` with a view's elements from `first` on, each of `width` bytes. `fetch` copies one from its first byte.
+fn gather(
+    layout: &Layout,
+    width: usize,
+    first: usize,
+    mut out: &mut [u8],
+    fetch: impl Fn(usize, &mut [u8]) -> io::Result<()>,
+) -> io::Result<()> {
     let row = layout.shape.last().copied().unwrap_or(1);
     let stride = layout.strides.last().copied().unwrap_or(0);
-    let mut next = elements.start;
-    while next < elements.end {
-        let count = (row - next % row).min(elements.end - next);
+    let mut next = first;
+    while !out.is_empty() {
+        let count = (row - next % row).min(out.len() / width);
         let start = layout.position(next);
-        for step in 0..count {
-            out.extend_from_slice(&source[(start + step * stride) * width..][..width]);
+        let (run, rest) = out.split_at_mut(count * width);
+        for (step, element) in run.chunks_mut(width).enumerate() {
+            fetch((start + step * stride) * width, element)?;
         }
+        out = rest;
         next += count;
     }
+    Ok(())
 }

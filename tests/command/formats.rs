@@ -185,6 +185,33 @@ fn a_model_may_have_more_shards_than_the_process_has_descriptors() {
     assert!(String::from_utf8_lossy(&output.stdout).contains("1100 tensors"), "{output:?}");
 }
 
+/// A limit on descriptors is the whole process's, so the test runs itself again under one.
+#[cfg(unix)]
+#[test]
+fn a_shard_that_keeps_no_descriptor_must_stay_as_and_where_it_is() {
+    if std::env::var_os("CONSORT_TEST_FEW_DESCRIPTORS").is_none() {
+        let mut shell = std::process::Command::new("sh");
+        shell.args(["-c", "ulimit -n 64 && exec \"$0\" --exact \"$1\""]).env("CONSORT_TEST_FEW_DESCRIPTORS", "1");
+        shell.arg(std::env::current_exe().unwrap()).arg(std::thread::current().name().unwrap());
+        let output = shell.output().unwrap();
+        return assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    }
+    let name = |number: u32| format!("m-{number:05}-of-00099.safetensors");
+    let folder = holding((1..=99).map(|number| (name(number), byte(&number.to_string()))));
+    let path = |number| folder.path().join(name(number));
+    let library = consort::library::FileLibrary::open(&folder, Device::default()).unwrap();
+    fs::remove_file(path(1)).unwrap();
+    fs::write(path(97), "").unwrap();
+    fs::rename(path(99), path(98)).unwrap();
+    for readable in ["1", "96"] {
+        assert_eq!(library.tensor(readable).unwrap().item::<u8>().unwrap(), 7);
+    }
+    for (lost, cause) in [("97", "has changed"), ("98", "has changed"), ("99", "cannot be opened again")] {
+        let error = library.tensor(lost).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
 #[cfg(unix)]
 #[test]
 fn a_broken_link_is_named() {

@@ -164,6 +164,45 @@ fn a_quantized_model_trains_on_two_devices_and_resumes_still_packed() {
     assert!(second < first && step(&mut resumed) == second && resumed.model()[1].weight.scheme().is_some());
 }
 
+#[cfg(unix)]
+#[test]
+fn a_file_may_be_renamed_or_deleted_but_cutting_it_short_is_an_error() {
+    let folder = tempfile::tempdir().unwrap();
+    let [first, second] = ["first", "second"].map(|name| folder.path().join(name));
+    fs::write(&first, FORMATS).unwrap();
+    let library = FileLibrary::open(&first, CPU).unwrap();
+    let expected = floats(&library.tensor("source").unwrap());
+    fs::rename(&first, &second).unwrap();
+    let file = fs::File::options().write(true).open(&second).unwrap();
+    fs::remove_file(&second).unwrap();
+    assert_eq!(floats(&library.tensor("source").unwrap()), expected);
+    file.set_len(0).unwrap();
+    assert_mentions(library.tensor("source").unwrap_err(), &["first", "has changed"]);
+    assert_mentions(library.metadata::<Value>("words").unwrap_err(), &["first", "has changed"]);
+}
+
+#[test]
+fn a_file_that_is_cut_short_while_it_is_opened_or_read_is_right_or_an_error() {
+    const LEN: usize = 1 << 20;
+    let header = json!({"w": {"dtype": "U8", "shape": [LEN], "data_offsets": [0, LEN]}});
+    let bytes = [safetensors_file(&header, 0), vec![7; LEN]].concat();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for _ in 0..300 {
+                fs::write(&file, &bytes).unwrap();
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+        });
+        while !writer.is_finished() {
+            match FileLibrary::open(&file, CPU).and_then(|library| library.tensor("w")) {
+                Ok(tensor) => assert!(tensor.to_vec::<u8>().unwrap() == bytes[bytes.len() - LEN..]),
+                Err(error) => assert_eq!(error.kind(), ErrorKind::File),
+            }
+        }
+    });
+}
+
 #[test]
 fn shards_are_found_by_their_index_and_read_only_when_asked_for() {
     let folder = tempfile::tempdir().unwrap();

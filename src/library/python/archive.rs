@@ -1,14 +1,14 @@
 //! The members of a zip archive, as places in the file, so that a tensor can be read without the others.
 
 use std::collections::BTreeMap;
-use std::io::{Cursor, Read};
+use std::io::BufReader;
 
-use flate2::bufread::DeflateDecoder;
 use zip::{CompressionMethod, ZipArchive};
 
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::library::header::{MAX_TENSORS, check_apart};
+use crate::library::section::Section;
 use crate::library::stored::Extent;
 
 /// Deflate cannot turn one byte into more than this many.
@@ -17,14 +17,14 @@ const MAX_INFLATION: usize = 1032;
 pub(super) type Members = BTreeMap<String, Extent>;
 
 /// Every member but the folders. They lie within the file, and apart.
-pub(super) fn members(file: &[u8]) -> Result<Members> {
+pub(super) fn members(file: &Section) -> Result<Members> {
     let damaged = |cause| {
         error!(
             File,
             "it starts as a zip archive, as `torch.save` and `numpy.savez` write, but is cut off or damaged: {cause}"
         )
     };
-    let mut archive = ZipArchive::new(Cursor::new(file)).map_err(damaged)?;
+    let mut archive = ZipArchive::new(BufReader::new(file.clone())).map_err(damaged)?;
     ensure!(archive.len() <= MAX_TENSORS, File, "its archive has more members than the limit of {MAX_TENSORS}");
     ensure!(!archive.has_duplicate_names(), File, "its archive has two members of one name");
     let size = |number: u64| usize::try_from(number).unwrap_or(usize::MAX);
@@ -50,20 +50,4 @@ pub(super) fn members(file: &[u8]) -> Result<Members> {
     }
     check_apart("member", members.iter().map(|(name, extent)| (extent.range.clone(), name)), file)?;
     Ok(members)
-}
-
-impl Extent {
-    /// The size of the contents.
-    pub(super) fn len(&self) -> usize {
-        self.inflated.unwrap_or(self.range.len())
-    }
-
-    /// The contents from their start, inflated only as far as they are read.
-    pub(super) fn reader<'a>(&self, file: &'a [u8]) -> Box<dyn Read + 'a> {
-        let bytes = &file[self.range.clone()];
-        match self.inflated {
-            Some(len) => Box::new(DeflateDecoder::new(bytes).take(len as u64)),
-            None => Box::new(bytes),
-        }
-    }
 }

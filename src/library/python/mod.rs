@@ -11,6 +11,7 @@ mod state;
 mod torch;
 
 use super::header::{Container, Header};
+use super::section::Section;
 use crate::Result;
 use crate::error::ensure;
 
@@ -18,7 +19,7 @@ use crate::error::ensure;
 const ALLOWANCE: usize = 1 << 30;
 const MAX_GROWTH: usize = 100;
 
-pub(super) fn header(container: Container, file: &[u8], stem: &str) -> Result<Header> {
+pub(super) fn header(container: Container, file: &Section, stem: &str) -> Result<Header> {
     let header = match container {
         Container::Npy => npy::single(file, stem)?,
         Container::Pickle => torch::legacy(file, stem)?,

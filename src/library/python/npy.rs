@@ -9,6 +9,7 @@ use crate::Result;
 use crate::error::{ensure, error};
 use crate::library::element::ElementType;
 use crate::library::header::{Header, about};
+use crate::library::section::Section;
 use crate::library::stored::{Extent, Stored};
 use crate::ops::{Dims, Layout};
 
@@ -20,7 +21,7 @@ const MAX_LITERAL: usize = 512;
 /// The type of arrays whose data is a pickle.
 const OBJECT: &str = "object";
 
-pub(super) fn single(file: &[u8], name: &str) -> Result<Header> {
+pub(super) fn single(file: &Section, name: &str) -> Result<Header> {
     let stored = array(file, Extent::plain(0, file.len()))?;
     let is_pickle = stored.element.to_string() == OBJECT;
     ensure!(!is_pickle, File, "its dtype is `object`: it is a pickle of Python objects, which is never run");
@@ -28,7 +29,7 @@ pub(super) fn single(file: &[u8], name: &str) -> Result<Header> {
     header.add(name, stored).map(|()| header)
 }
 
-pub(super) fn archive(file: &[u8], members: &Members) -> Result<Header> {
+pub(super) fn archive(file: &Section, members: &Members) -> Result<Header> {
     let mut header = Header::default();
     // macOS adds a folder of twins to the archives that it makes.
     for (member, extent) in members.iter().filter(|(member, _)| !member.starts_with("__MACOSX/")) {
@@ -40,7 +41,7 @@ pub(super) fn archive(file: &[u8], members: &Members) -> Result<Header> {
     Ok(header)
 }
 
-fn array(file: &[u8], extent: Extent) -> Result<Stored> {
+fn array(file: &Section, extent: Extent) -> Result<Stored> {
     let (text, offset) = header_text(extent.reader(file))?;
     let (descr, is_fortran, sizes) =
         fields(&text).ok_or_else(|| error!(File, "its NumPy header is invalid: {:?}", text.trim_end()))?;

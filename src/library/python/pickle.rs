@@ -54,21 +54,14 @@ pub(super) struct Pickle<'a, G> {
 
 impl<'a, G: Copy + PartialEq> Pickle<'a, G> {
     /// Reads the pickle at the start of `input`, and leaves `input` at what follows. `resolve` is given the module and
-    /// the name of each class or function, and the pickle is refused if it knows no meaning for one.
+    /// the name of each class or function, and the pickle is refused if it knows no meaning for one. If the pickle is
+    /// cut off, `input` is left empty.
     pub(super) fn read(input: &mut &'a [u8], resolve: fn(&str, &str) -> Option<G>) -> Result<Self> {
         let mut machine =
             Machine { input, resolve, stack: Vec::new(), marks: Vec::new(), memo: HashMap::new(), objects: Vec::new() };
-        for _ in 0..MAX_INSTRUCTIONS {
-            let [opcode] = machine.array()?;
-            if opcode == opcode::STOP {
-                *input = machine.input;
-                return Ok(Self { root: machine.pop()?, objects: machine.objects });
-            }
-            machine.step(opcode)?;
-            let objects = machine.objects.len();
-            ensure!(objects <= MAX_OBJECTS, File, "its pickle has more objects than the limit of {MAX_OBJECTS}");
-        }
-        Err(error!(File, "its pickle has more instructions than the limit of {MAX_INSTRUCTIONS}"))
+        let root = machine.run();
+        *input = machine.input;
+        Ok(Self { root: root?, objects: machine.objects })
     }
 
     pub(super) fn object(&self, value: Value<'a, G>) -> Option<&Object<'a, G>> {
@@ -161,6 +154,20 @@ fn invalid(cause: &str) -> crate::Error {
 }
 
 impl<'a, G: Copy + PartialEq> Machine<'a, G> {
+    /// Runs the instructions up to the last, and gives the root.
+    fn run(&mut self) -> Result<Value<'a, G>> {
+        for _ in 0..MAX_INSTRUCTIONS {
+            let [opcode] = self.array()?;
+            if opcode == opcode::STOP {
+                return self.pop();
+            }
+            self.step(opcode)?;
+            let objects = self.objects.len();
+            ensure!(objects <= MAX_OBJECTS, File, "its pickle has more objects than the limit of {MAX_OBJECTS}");
+        }
+        Err(error!(File, "its pickle has more instructions than the limit of {MAX_INSTRUCTIONS}"))
+    }
+
     fn step(&mut self, code: u8) -> Result<()> {
         use opcode::*;
 
@@ -276,7 +283,10 @@ impl<'a, G: Copy + PartialEq> Machine<'a, G> {
     }
 
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        self.input.split_off(..len).ok_or_else(|| error!(File, "the file is cut off: it ends within its pickle"))
+        self.input.split_off(..len).ok_or_else(|| {
+            self.input = &[];
+            error!(File, "the file is cut off: it ends within its pickle")
+        })
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {

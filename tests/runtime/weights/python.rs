@@ -143,6 +143,34 @@ fn a_view_of_more_elements_than_are_read_at_once_is_gathered_whole() {
 }
 
 #[test]
+fn a_view_whose_elements_are_far_apart_is_read_without_what_is_between() {
+    let storage: Vec<f32> = (0..1 << 20).map(|number| number as f32).collect();
+    let pickle = [&b"\x80\x02}U\x01w"[..], &view(1 << 20, 5, 3, 400_000), b"s."].concat();
+    let library = open(&archive(&[("m/data.pkl", &pickle), ("m/data/0", bytemuck::cast_slice(&storage))], false));
+    let library = library.unwrap();
+    let (tensor, largest) = largest_allocation(|| library.tensor("w").unwrap());
+    assert_eq!(floats(&tensor), [5.0, 400_005.0, 800_005.0]);
+    assert!(largest < 1 << 20, "{largest}");
+}
+
+#[test]
+fn the_older_layout_may_have_a_pickle_of_several_megabytes() {
+    let len = 5u32 << 20;
+    let file = [
+        &b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.\x80\x02M\xe9\x03.\x80\x02}."[..],
+        b"\x80\x02}U\x01tX",
+        &len.to_le_bytes(),
+        &vec![b'a'; len as usize],
+        b"sU\x01w",
+        &view(1, 0, 1, 1),
+        b"s.\x80\x02]U\x010a.",
+        &1u64.to_le_bytes(),
+        &3f32.to_le_bytes(),
+    ];
+    assert_eq!(floats(&open(&file.concat()).unwrap().tensor("w").unwrap()), [3.0]);
+}
+
+#[test]
 fn whatever_is_not_tensors_and_plain_data_is_refused_by_name() {
     for (name, cause) in [
         ("refused-module.pt", "torch.nn.modules.linear.Linear"),

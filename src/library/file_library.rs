@@ -1,4 +1,4 @@
-//! A library over memory-mapped weight files.
+//! A library over weight files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -185,7 +185,7 @@ impl FileLibrary {
         let Some((shard, found)) = self.shards.iter().find_map(|x| Some((x, x.header.metadata.get(key)?))) else {
             return Ok(None);
         };
-        let value: Value = found.value(shard.bytes()?)?;
+        let value: Value = shard.value(found)?;
         let as_json = |cause| value.as_str().and_then(|text| serde_json::from_str(text).ok()).ok_or(cause);
         let value = T::deserialize(&value).or_else(as_json);
         value.map(Some).map_err(|cause| Error::file(&shard.path, format!("metadata {key:?}: {cause}")))
