@@ -30,6 +30,8 @@ NEAREST = {
 def flatten(value: Any, path: tuple[str, ...] = ()) -> dict[str, torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return {".".join(path): value.detach()}
+    if isinstance(value, np.ndarray):
+        return {".".join(path): torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))}
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (list, tuple)) else ()
     return {name: tensor for key, item in items for name, tensor in flatten(item, (*path, str(key))).items()}
 
@@ -116,6 +118,27 @@ def checkpoint() -> None:
     torch.save({"w": torch.tensor([1 + 2j]).conj().imag}, OUT / "refused-negated.pt")
 
 
+def mixed() -> None:
+    """What scripts save beside their tensors: NumPy's arrays, its generator's state, and less common plain data."""
+    base = np.arange(24, dtype=np.float32).reshape(2, 3, 4) - 5
+    state = {
+        "generator": np.random.RandomState(0).get_state(),
+        "dense": base,
+        "fortran": np.asfortranarray(base),
+        "turned": base.transpose(1, 2, 0),
+        "big": base.astype(">i4"),
+        "scalar": np.array(True),
+        "empty": np.zeros((0, 2)),
+        "unreadable.str": np.array(["cat", "dog"]),
+        "history": collections.defaultdict(list, loss=[0.5], best=torch.ones(1)),
+        "plain": [torch.torch_version.TorchVersion("2.0.1"), 1 + 2j],
+    }
+    torch.save(state, OUT / "mixed.pt")
+    torch.save(state, OUT / "mixed-protocol5.pt", pickle_protocol=5)
+    expect("mixed", {key: value for key, value in state.items() if not key.startswith("unreadable")})
+    torch.save({"w": np.array([{}], object)}, OUT / "refused-object.pt")
+
+
 def arrays() -> None:
     base = np.arange(24).reshape(2, 3, 4) - 5
     readable: dict[str, Any] = {code[1:]: base.astype(code) for code in ["<f2", "<f4", "<f8", "|i1", "<i2", "<i8"]}
@@ -144,4 +167,5 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     dtypes()
     checkpoint()
+    mixed()
     arrays()

@@ -27,6 +27,8 @@ pub(super) struct Extent {
     pub inflated: Option<usize>,
     /// The CRC-32 that the contents must have.
     pub crc: Option<u32>,
+    /// The contents, if a pickle has them in an encoding of its own. `range` is then their place here, not in the file.
+    pub held: Option<Arc<[u8]>>,
 }
 
 impl Extent {
@@ -42,6 +44,9 @@ impl Extent {
 
     /// The contents from their start, inflated only as far as they are read.
     pub(super) fn reader<'a>(&self, file: &Section<'a>) -> Box<dyn Read + 'a> {
+        if let Some(held) = &self.held {
+            return Box::new(io::Cursor::new(held.clone()));
+        }
         let bytes = file.part(self.range.clone());
         match self.inflated {
             Some(len) => Box::new(DeflateDecoder::new(BufReader::new(bytes)).take(len as u64)),
@@ -51,7 +56,8 @@ impl Extent {
 
     /// The contents from `offset` on, if any part of them can be read without the rest.
     fn direct<'a>(&self, file: &Section<'a>, offset: usize) -> Option<Section<'a>> {
-        (self.inflated.is_none() && self.crc.is_none()).then(|| file.part(self.range.start + offset..self.range.end))
+        let is_plain = self.inflated.is_none() && self.crc.is_none() && self.held.is_none();
+        is_plain.then(|| file.part(self.range.start + offset..self.range.end))
     }
 
     /// Gives what `read` makes of the contents from `offset` on, and verifies their checksum.

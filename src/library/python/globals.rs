@@ -61,13 +61,23 @@ pub(super) enum Global {
     RebuildWithAttributes,
     TensorClass,
     Dict,
-    /// Makes a set, a `torch.Size` or a `bytearray` from its one argument.
+    /// Makes a `defaultdict`, from the class of its default values.
+    DefaultDict,
+    /// A class such as `list`, which is named as that default and is not called.
+    Builtin,
+    /// Makes a set, a `torch.Size`, a `bytearray` or torch's version string from its one argument.
     Collection,
+    Complex,
     Device,
     /// Makes bytes from text with one character for each.
     Encode,
     NumpyScalar,
     NumpyDType,
+    NumpyArrayClass,
+    /// Makes an empty array, whose state then has its shape, dtype, order and bytes.
+    NumpyReconstruct,
+    /// Makes an array from its bytes, dtype, shape and order.
+    NumpyFromBuffer,
 }
 
 impl Global {
@@ -80,11 +90,17 @@ impl Global {
             ("torch", "Tensor") | ("torch.nn.parameter", "Parameter") => Self::TensorClass,
             ("collections", "OrderedDict" | "Counter") => Self::Dict,
             ("builtins" | "__builtin__", "set" | "frozenset" | "bytes" | "bytearray") => Self::Collection,
-            ("torch", "Size") => Self::Collection,
+            ("collections", "defaultdict") => Self::DefaultDict,
+            ("builtins" | "__builtin__", "dict" | "list" | "int" | "long" | "float") => Self::Builtin,
+            ("builtins" | "__builtin__", "complex") => Self::Complex,
+            ("torch", "Size") | ("torch.torch_version", "TorchVersion") => Self::Collection,
             ("torch", "device") => Self::Device,
             ("_codecs", "encode") => Self::Encode,
             ("numpy.core.multiarray" | "numpy._core.multiarray", "scalar") => Self::NumpyScalar,
             ("numpy", "dtype") => Self::NumpyDType,
+            ("numpy", "ndarray") => Self::NumpyArrayClass,
+            ("numpy.core.multiarray" | "numpy._core.multiarray", "_reconstruct") => Self::NumpyReconstruct,
+            ("numpy.core.numeric" | "numpy._core.numeric", "_frombuffer") => Self::NumpyFromBuffer,
             ("torch.storage", "UntypedStorage") => Self::Storage(&TYPES[0]),
             ("torch" | "torch.cuda", _) => {
                 let dtype = TYPES.iter().find(|dtype| dtype.attribute == name).map(Self::DType);

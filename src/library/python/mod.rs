@@ -6,6 +6,7 @@
 mod archive;
 mod globals;
 mod npy;
+mod numpy;
 mod pickle;
 mod state;
 mod torch;

@@ -45,8 +45,13 @@ fn array(file: &Section, extent: Extent) -> Result<Stored> {
     let (text, offset) = header_text(extent.reader(file))?;
     let (descr, is_fortran, sizes) =
         fields(&text).ok_or_else(|| error!(File, "its NumPy header is invalid: {:?}", text.trim_end()))?;
-    let shape = Dims::checked(&sizes)?;
-    let element = element_type(&descr);
+    place(&descr, is_fortran, &sizes, extent, offset)
+}
+
+/// An array whose elements fill an extent from `offset` on.
+pub(super) fn place(descr: &str, is_fortran: bool, sizes: &[usize], extent: Extent, offset: usize) -> Result<Stored> {
+    let shape = Dims::checked(sizes)?;
+    let element = element_type(descr);
     let present = extent.len() - offset;
     let bytes = element.bytes(shape.elements()).unwrap_or(present);
     ensure!(bytes <= present, File, "the file is cut off: {sizes:?} in {element} takes {bytes} bytes, not {present}");

@@ -5,9 +5,12 @@ use std::collections::BTreeMap;
 use serde_json::Value as Json;
 
 use super::globals::{Global, TorchType};
+use super::numpy::{self, Array};
 use super::pickle::{self, Kind};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::library::header::about;
+use crate::library::stored::Stored;
 use crate::ops::MAX_RANK;
 
 const MAX_NESTING: usize = 64;
@@ -18,7 +21,7 @@ const MAX_TEXT: usize = 64 << 20;
 const MAX_STORAGE_KEY: usize = 256;
 
 pub(super) type Pickle<'a> = pickle::Pickle<'a, Global>;
-type Value<'a> = pickle::Value<'a, Global>;
+pub(super) type Value<'a> = pickle::Value<'a, Global>;
 
 pub(super) struct Storage<'a> {
     pub key: &'a str,
@@ -37,9 +40,15 @@ pub(super) struct View<'a> {
     pub offset: usize,
 }
 
+pub(super) enum Tensor<'a> {
+    View(View<'a>),
+    /// A NumPy array, which has its elements with it.
+    Array(Box<Stored>),
+}
+
 #[derive(Default)]
 pub(super) struct State<'a> {
-    pub tensors: Vec<(String, View<'a>)>,
+    pub tensors: Vec<(String, Tensor<'a>)>,
     /// The largest parts that have no tensor in them.
     pub plain: BTreeMap<String, Json>,
 }
@@ -56,6 +65,12 @@ pub(super) fn read<'a>(pickle: &Pickle<'a>, stem: &str) -> Result<State<'a>> {
 
 fn size(value: Value) -> Option<usize> {
     if let Value::Int(number) = value { number.try_into().ok() } else { None }
+}
+
+/// A shape, or strides.
+pub(super) fn sizes<'a>(pickle: &Pickle<'a>, list: Value<'a>) -> Option<Vec<usize>> {
+    let items = pickle.items(list, Kind::Sequence).filter(|items| items.len() <= MAX_RANK)?;
+    items.iter().map(|item| size(*item)).collect()
 }
 
 pub(super) fn storage_key(value: Value<'_>) -> Option<&str> {
@@ -108,6 +123,7 @@ impl<'a, 'b> Walk<'a, 'b> {
                     Kind::Sequence => self.sequence(&object.items, depth),
                     Kind::Dict => self.dict(object.items.chunks(2), depth),
                     Kind::Persistent => Err(self.refusal("a bare storage")),
+                    Kind::Call(Global::NumpyReconstruct | Global::NumpyFromBuffer) => self.array(value),
                     Kind::Call(_) => {
                         let (function, arguments) = self.pickle.call(value).ok_or_else(|| self.refusal("malformed"))?;
                         self.call(function, arguments, &object.items[1..], depth)
@@ -131,7 +147,9 @@ impl<'a, 'b> Walk<'a, 'b> {
             (Global::RebuildWithAttributes, [Value::Global(inner), Value::Global(Global::TensorClass), given, _]) => {
                 self.tensor(*inner, pickle.items(*given, Kind::Sequence).unwrap_or_default())
             }
-            (Global::Dict, []) => self.dict(entries.chunks(2), depth),
+            (Global::Dict | Global::DefaultDict, []) | (Global::DefaultDict, [Value::Global(_)]) => {
+                self.dict(entries.chunks(2), depth)
+            }
             (Global::Dict, [initial]) => {
                 // A `Counter` is given a dict, and Python 2's `OrderedDict` a list of pairs.
                 let pairs = pickle.items(*initial, Kind::Sequence).unwrap_or_default();
@@ -143,11 +161,12 @@ impl<'a, 'b> Walk<'a, 'b> {
             (Global::RebuildWrapped | Global::Collection | Global::Encode, [inner, ..]) => {
                 self.visit(*inner, depth + 1)
             }
+            (Global::Complex, [Value::Float(_), Value::Float(_)]) => self.sequence(arguments, depth),
             (Global::Device, [kind @ Value::Text(_)]) => self.visit(*kind, depth + 1),
             (Global::Device, [Value::Text(kind), Value::Int(index)]) => {
                 self.spend(kind.len()).map(|()| Some(format!("{kind}:{index}").into()))
             }
-            (Global::NumpyScalar, [dtype, bytes]) => numpy_scalar(pickle, *dtype, *bytes)
+            (Global::NumpyScalar, [dtype, bytes]) => numpy::scalar(pickle, *dtype, *bytes)
                 .map(Some)
                 .ok_or_else(|| self.refusal("a NumPy scalar of no plain type")),
             _ => Err(self.refusal("a call of a kind that `torch.save` does not write")),
@@ -219,9 +238,21 @@ impl<'a, 'b> Walk<'a, 'b> {
         }
         let malformed = || self.refusal(&format!("a malformed tensor, or one of more than {MAX_RANK} dimensions"));
         let view = view(self.pickle, arguments, dtype).ok_or_else(malformed)?;
+        self.keep_tensor(Tensor::View(view))
+    }
+
+    fn array(&mut self, call: Value<'a>) -> Result<Option<Json>> {
+        let array = Array::of(self.pickle, call);
+        let array = array.ok_or_else(|| self.refusal("a NumPy array of Python objects, or a malformed one"))?;
+        self.spend(array.data.len())?;
+        let stored = array.hold().map_err(|cause| about(&self.name(), &cause))?;
+        self.keep_tensor(Tensor::Array(stored.into()))
+    }
+
+    fn keep_tensor(&mut self, tensor: Tensor<'a>) -> Result<Option<Json>> {
         let name = self.name();
         self.spend(name.len())?;
-        self.state.tensors.push((name, view));
+        self.state.tensors.push((name, tensor));
         Ok(None)
     }
 
@@ -234,7 +265,7 @@ impl<'a, 'b> Walk<'a, 'b> {
         ensure!(
             self.text <= MAX_TEXT,
             File,
-            "its pickle unfolds to more text than the limit of {} MiB",
+            "its pickle unfolds to more text than the limit of {} MiB, in which NumPy arrays count",
             MAX_TEXT >> 20
         );
         Ok(())
@@ -246,46 +277,15 @@ impl<'a, 'b> Walk<'a, 'b> {
 }
 
 fn view<'a>(pickle: &Pickle<'a>, arguments: &[Value<'a>], dtype: Option<&'static TorchType>) -> Option<View<'a>> {
-    let [id, offset, sizes, strides] = *arguments.first_chunk()?;
-    let numbers = |list| {
-        let items = pickle.items(list, Kind::Sequence).filter(|items| items.len() <= MAX_RANK)?;
-        items.iter().map(|item| size(*item)).collect::<Option<Vec<_>>>()
-    };
+    let [id, offset, shape, strides] = *arguments.first_chunk()?;
     let storage = storage(pickle, pickle.items(id, Kind::Persistent)?[0])?;
-    let sizes = numbers(sizes)?;
-    let strides = numbers(strides).filter(|strides| strides.len() == sizes.len())?;
+    let strides = sizes(pickle, strides)?;
+    let sizes = sizes(pickle, shape).filter(|sizes| sizes.len() == strides.len())?;
     Some(View { dtype: dtype.unwrap_or(storage.dtype), storage, sizes, strides, offset: size(offset)? })
 }
 
-/// A number such as a `numpy.float64`, in which training scripts often keep a score.
-fn numpy_scalar<'a>(pickle: &Pickle<'a>, dtype: Value<'a>, bytes: Value<'a>) -> Option<Json> {
-    let (Global::NumpyDType, [Value::Text(code), ..]) = pickle.call(dtype)? else { return None };
-    let mut bytes: Vec<u8> = match (bytes, pickle.call(bytes)) {
-        (Value::Bytes(bytes), _) => bytes.iter().copied().take(9).collect(),
-        (Value::Text(text), _) => text.bytes().take(9).collect(),
-        (_, Some((Global::Encode, [Value::Text(text), ..]))) => text.chars().take(9).map(|c| c as u8).collect(),
-        _ => return None,
-    };
-    if let [_, Value::Text(">"), ..] = pickle.items(pickle.object(dtype)?.state, Kind::Sequence)? {
-        bytes.reverse();
-    }
-    let unsigned = bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte));
-    Some(match (*code, bytes.len()) {
-        ("f8", 8) => float(f64::from_bits(unsigned)),
-        ("f4", 4) => float(f32::from_bits(unsigned as u32).into()),
-        ("f2", 2) => float(half::f16::from_bits(unsigned as u16).into()),
-        ("i8", 8) | ("i4", 4) | ("i2", 2) | ("i1", 1) => {
-            let unused = 64 - 8 * bytes.len();
-            ((unsigned as i64) << unused >> unused).into()
-        }
-        ("u8", 8) | ("u4", 4) | ("u2", 2) | ("u1", 1) => unsigned.into(),
-        ("b1", 1) => (unsigned != 0).into(),
-        _ => return None,
-    })
-}
-
 /// JSON has no number for what is not finite, so that becomes text.
-fn float(number: f64) -> Json {
+pub(super) fn float(number: f64) -> Json {
     if number.is_finite() { number.into() } else { number.to_string().into() }
 }
 

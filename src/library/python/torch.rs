@@ -9,7 +9,7 @@ use std::io::Read;
 use super::archive::Members;
 use super::globals::Global;
 use super::pickle::{Kind, Value};
-use super::state::{self, Pickle, State, View};
+use super::state::{self, Pickle, State, Tensor, View};
 use crate::Result;
 use crate::devices::Block;
 use crate::error::{ensure, error};
@@ -111,11 +111,17 @@ fn legacy_storages<'a>(
 /// Joins each view to the place of its storage in the file.
 fn assemble(state: State, big_endian: bool, find: impl Fn(&str) -> Option<Extent>) -> Result<Header> {
     let mut header = Header::default();
-    for (name, view) in state.tensors {
+    let join = |view: &View| -> Result<Stored> {
         let key = view.storage.key;
-        let extent = find(key).ok_or_else(|| error!(File, "its storage, {key:?}, is not in the file"));
-        let stored = extent.and_then(|extent| place(&view, extent)).map_err(|cause| about(&name, &cause))?;
-        header.add(&name, Stored { big_endian, ..stored })?;
+        let extent = find(key).ok_or_else(|| error!(File, "its storage, {key:?}, is not in the file"))?;
+        Ok(Stored { big_endian, ..place(view, extent)? })
+    };
+    for (name, tensor) in state.tensors {
+        let stored = match tensor {
+            Tensor::View(view) => join(&view).map_err(|cause| about(&name, &cause))?,
+            Tensor::Array(stored) => *stored,
+        };
+        header.add(&name, stored)?;
     }
     header.metadata.extend(state.plain.into_iter().map(|(key, value)| (key, Metadatum::Decoded(value))));
     Ok(header)

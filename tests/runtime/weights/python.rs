@@ -17,6 +17,7 @@ use crate::harness::*;
 
 const CHECKPOINTS: [&str; 4] =
     ["checkpoint.pt", "checkpoint-protocol5.ckpt", "checkpoint-legacy.bin", "checkpoint-deflated.pth"];
+const MIXED: [&str; 2] = ["mixed.pt", "mixed-protocol5.pt"];
 
 fn path(name: &str) -> PathBuf {
     Path::new("tests/fixtures/python").join(name)
@@ -86,7 +87,7 @@ fn assert_refused(bytes: &[u8], cause: &str) {
 #[test]
 fn every_tensor_has_the_values_that_pytorch_and_numpy_read() {
     let others = ["dtypes.pt", "dtypes.safetensors", "arrays.npz", "arrays-deflated.npz", "shards"];
-    for name in CHECKPOINTS.into_iter().chain(others) {
+    for name in CHECKPOINTS.into_iter().chain(others).chain(MIXED) {
         let library = fixture(name);
         let expected = fixture(&format!("{}.expected.safetensors", name.split(['.', '-']).next().unwrap()));
         let (unreadable, readable): (Vec<_>, _) =
@@ -119,6 +120,11 @@ fn a_checkpoint_loads_into_a_module_and_gives_its_plain_data() {
         assert_eq!(plain("extras"), json!([null, true, -(1i64 << 40), 1u64 << 63, "é", "ab", [7], {"5": 1}, -2]));
         assert_eq!(plain("torch"), json!([[2, 3], "torch.float16", "cuda:1"]));
         assert_eq!(plain("optimizer.param_groups")[0]["betas"], json!([0.9, 0.999]));
+    }
+    for name in MIXED {
+        let plain = |key| fixture(name).metadata::<Value>(key).unwrap().unwrap();
+        let expected = [json!("MT19937"), json!([0.5]), json!(["2.0.1", [1.0, 2.0]])];
+        assert_eq!(["generator.0", "history.loss", "plain"].map(plain), expected);
     }
 }
 
@@ -178,6 +184,7 @@ fn whatever_is_not_tensors_and_plain_data_is_refused_by_name() {
         ("refused-sparse.pt", "_rebuild_sparse_tensor"),
         ("refused-negated.pt", "resolve_neg"),
         ("refused-object.npy", "object"),
+        ("refused-object.pt", "a NumPy array of Python objects"),
     ] {
         assert_refused(&fs::read(path(name)).unwrap(), cause);
     }
@@ -248,7 +255,7 @@ fn a_small_file_cannot_stand_for_a_huge_one() {
 fn a_mutated_file_is_read_or_refused() {
     let names =
         ["checkpoint.pt", "checkpoint-protocol5.ckpt", "checkpoint-legacy.bin", "arrays-deflated.npz", "fortran.npy"];
-    let files = names.map(|name| fs::read(path(name)).unwrap());
+    let files: Vec<_> = names.iter().chain(&MIXED).map(|name| fs::read(path(name)).unwrap()).collect();
     let edits = prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4);
     let config = Config { cases: 2000, failure_persistence: None, ..Config::default() };
     let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
