@@ -21,6 +21,11 @@ pub(super) fn is_weights(name: &str) -> bool {
     is_native(name) || has_ending(Path::new(name), &PYTHON_ENDINGS)
 }
 
+/// Whether a name is that of an index of shards, such as `model.safetensors.index.json`.
+pub(super) fn is_weights_index(name: &str) -> bool {
+    name.to_lowercase().strip_suffix(".index.json").is_some_and(is_weights)
+}
+
 /// The files that have the best claim to be the weights. Numbered parts count as one, by the first that is there.
 ///
 /// Safetensors and GGUF come before Python's formats, in which a folder often has an optimizer's state too.
@@ -33,7 +38,7 @@ pub(super) fn candidates(names: &BTreeSet<String>) -> Vec<&String> {
         fitting.filter(|name| models.insert(first_part(name).unwrap_or_else(|| (*name).clone()))).collect::<Vec<_>>()
     };
     let usual = |number: usize| matching(&|name| name == USUAL[number]);
-    let is_index = |name: &str| name == "index.json" || name.strip_suffix(".index.json").is_some_and(is_weights);
+    let is_index = |name: &str| name == "index.json" || is_weights_index(name);
     let native = matching(&is_native);
     let ranks = [
         usual(0),

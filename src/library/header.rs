@@ -42,7 +42,7 @@ pub(super) fn about(name: &str, cause: &Error) -> Error {
 
 /// The same error, with the file and the tensor that it is about.
 pub(super) fn in_tensor(path: &Path, name: &str, cause: &Error) -> Error {
-    Error::new(cause.kind(), format!("{}: tensor {name:?}: {}", path.display(), cause.message()))
+    Error::new(cause.kind(), Error::file(path, about(name, cause).message()).message())
 }
 
 /// The containers that Python's tools write.
@@ -84,8 +84,13 @@ impl Container {
 /// Whether these are the first bytes of an HTML page, as a proxy sends in place of a file.
 pub(super) fn is_web_page(start: &[u8]) -> bool {
     let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start();
-    let starts_with = |tag: &str| start.get(..tag.len()).is_some_and(|own| own.eq_ignore_ascii_case(tag.as_bytes()));
-    ["<!doctype html", "<html"].into_iter().any(starts_with)
+    let has = |tag: &str| start.windows(tag.len()).any(|own| own.eq_ignore_ascii_case(tag.as_bytes()));
+    is_text(start) && start.starts_with(b"<") && ["<!doctype html", "<html", "<head>", "<body"].into_iter().any(has)
+}
+
+/// Whether these are the first bytes of text, or of an empty file. Every format of weights has zeros near its start.
+pub(super) fn is_text(start: &[u8]) -> bool {
+    start.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace())
 }
 
 impl Header {

@@ -11,6 +11,8 @@ pub(super) struct PartName<'a> {
     before: &'a str,
     /// From 1.
     number: usize,
+    /// The digits that the number is written with.
+    width: usize,
     count: usize,
     /// From `-of-` on.
     after: &'a str,
@@ -18,14 +20,19 @@ pub(super) struct PartName<'a> {
 
 impl<'a> PartName<'a> {
     pub(super) fn parse(name: &'a str) -> Option<Self> {
-        let five_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?;
-        let start = name.rfind('.')?.checked_sub("00001-of-00002".len())?;
-        let (before, rest) = name.split_at_checked(start)?;
-        let (number, after) = rest.split_at_checked(5)?;
-        let number = five_digits(number)?;
-        let count = five_digits(after.get(4..9)?)?;
-        let fits = after.get(..4)?.eq_ignore_ascii_case("-of-") && (1..=count).contains(&number);
-        fits.then_some(Self { before, number, count, after })
+        // Shorter numbers, as in `fold-1-of-5`, need not be those of shards.
+        let padded = |text: &str| {
+            let fits = (3..=6).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_digit());
+            fits.then(|| text.parse::<usize>().ok())?
+        };
+        let (stem, _) = name.rsplit_once('.')?;
+        let middle = stem.to_ascii_lowercase().rfind("-of-")?;
+        let before = stem[..middle].trim_end_matches(|c: char| c.is_ascii_digit());
+        let digits = &stem[before.len()..middle];
+        let number = padded(digits)?;
+        let count = padded(&stem[middle + "-of-".len()..])?;
+        let parsed = Self { before, number, width: digits.len(), count, after: &name[middle..] };
+        (1..=count).contains(&number).then_some(parsed)
     }
 
     pub(super) fn of(path: &'a Path) -> Option<Self> {
@@ -34,7 +41,8 @@ impl<'a> PartName<'a> {
 
     /// The names of all the parts, in order.
     pub(super) fn all(&self) -> impl Iterator<Item = String> {
-        (1..=self.count).map(|number| format!("{}{number:05}{}", self.before, self.after))
+        let Self { before, width, after, .. } = *self;
+        (1..=self.count).map(move |number| format!("{before}{number:0width$}{after}"))
     }
 }
 

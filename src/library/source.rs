@@ -9,6 +9,7 @@ use super::hub_name::HubName;
 use super::parts::PartName;
 use super::{FileLibrary, file, index};
 use crate::error::ensure;
+use crate::warning::warn;
 use crate::{Device, Error, Result};
 
 /// The files of a model: in a folder, or on the Hugging Face hub, from where each is fetched when it is first needed.
@@ -106,14 +107,12 @@ impl ModelFiles {
     }
 
     /// The path of a file, such as `config.json`, if the model has it. While the hub is out of reach, a cached model
-    /// has only the files that are in the cache, and a warning is logged for each other one.
+    /// has only the files that are in the cache, and there is a warning for each other one.
     pub fn optional_file(&self, name: &str) -> Result<Option<PathBuf>> {
         match self.look_up_optional(name)? {
             Lookup::Found(path) => return Ok(Some(path)),
             Lookup::Absent => {}
-            Lookup::Unknown(reason) => {
-                tracing::warn!(target: "consort::fallback", "going on without {name:?}: {reason}")
-            }
+            Lookup::Unknown(reason) => warn(&format!("going on without {name:?}: {reason}")),
         }
         Ok(None)
     }
@@ -135,7 +134,9 @@ impl ModelFiles {
     /// only weights file.
     pub fn weights(&self, device: Device) -> Result<FileLibrary> {
         let path = self.named.clone().map_or_else(|| self.choose_weights(), Ok)?;
-        ensure!(!path.is_dir(), File, "{}: it is a folder, not weights", path.display());
+        if path.is_dir() {
+            return Err(Error::file(&path, "it is a folder, not weights"));
+        }
         let whole_model = self.named.is_none();
         let name = path.strip_prefix(&self.folder).unwrap_or(&path);
         // The hub's names have slashes on every platform.
@@ -161,17 +162,30 @@ impl ModelFiles {
         let names: BTreeSet<_> = files.filter_map(|entry| entry.file_name().into_string().ok()).collect();
         #[cfg(feature = "hub")]
         if let Some(repository) = &self.repository {
-            return self.choose_on_hub(repository, names);
+            return self.choose_on_hub(repository, &names).map(|chosen| self.index_of(chosen, &names));
         }
-        self.choose_among(&names)
+        self.choose_among(&names).map(|chosen| self.index_of(chosen, &names))
+    }
+
+    /// The index that lists a file as a shard, or else the file. A shard whose fellows are missing can be the only
+    /// weights file, and must not pass for the model.
+    fn index_of(&self, chosen: PathBuf, names: &BTreeSet<String>) -> PathBuf {
+        if chosen.ends_with(USUAL[0]) || index::is_index(&chosen) {
+            return chosen;
+        }
+        let indexes = names.iter().filter(|name| name.to_lowercase().ends_with("index.json"));
+        let lists_it = |path: &PathBuf| {
+            index::read(path).is_ok_and(|homes| homes.values().any(|shard| self.folder.join(shard) == chosen))
+        };
+        indexes.map(|name| self.folder.join(name)).find(lists_it).unwrap_or(chosen)
     }
 
     #[cfg(feature = "hub")]
-    fn choose_on_hub(&self, repository: &super::hub::Repository, cached: BTreeSet<String>) -> Result<PathBuf> {
+    fn choose_on_hub(&self, repository: &super::hub::Repository, cached: &BTreeSet<String>) -> Result<PathBuf> {
         if let Some(name) = USUAL.iter().find(|name| cached.contains(**name)) {
             return self.file(name);
         }
-        let only_cached = match choice::candidates(&cached)[..] {
+        let only_cached = match choice::candidates(cached)[..] {
             [only] if choice::is_native(only) => Some(only),
             _ => None,
         };
@@ -180,7 +194,7 @@ impl ModelFiles {
             match lookup {
                 Lookup::Found(path) => return Ok(path),
                 Lookup::Absent => {}
-                Lookup::Unknown(reason) if choice::candidates(&cached).is_empty() => {
+                Lookup::Unknown(reason) if choice::candidates(cached).is_empty() => {
                     return Err(Error::file(&self.folder, format!("{name:?}: {reason}")));
                 }
                 Lookup::Unknown(_) => break,
@@ -188,7 +202,7 @@ impl ModelFiles {
         }
         match only_cached {
             Some(only) => self.file(only),
-            None => self.choose_among(&repository.file_names().unwrap_or(cached)),
+            None => self.choose_among(repository.file_names().as_ref().unwrap_or(cached)),
         }
     }
 

@@ -153,6 +153,36 @@ fn a_folder_with_numbered_shards_and_no_index_is_whole_or_refused() {
     assert_says(&folder, "tensors m-00001-of-00002.safetensors", true, &["1 tensors"]);
     fs::write(folder.path().join("m-00002-of-00002.safetensors"), byte("b")).unwrap();
     assert_says(&folder, "tensors .", true, &["2 tensors"]);
+    for [present, absent] in [["00001-of-000002", "00002-of-000002"], ["002-of-002", "001-of-002"]] {
+        let folder = holding([(format!("m-{present}.safetensors"), byte("a"))]);
+        assert_says(&folder, "tensors .", false, &[absent, "missing"]);
+    }
+    assert_says(&holding([("fold-1-of-5.safetensors", byte("a"))]), "tensors .", true, &["1 tensors"]);
+}
+
+#[test]
+fn a_shard_whose_fellows_are_missing_does_not_pass_for_the_model() {
+    let index = json!({"weight_map": {"a": "./a.safetensors", "b": "b.safetensors"}}).to_string().into_bytes();
+    for name in ["INDEX.JSON", "unet.safetensors.index.json"] {
+        let folder = holding([(name, index.clone()), ("a.safetensors", byte("a"))]);
+        assert_says(&folder, "convert . out", false, &["b.safetensors", "no such file"]);
+        // An index of other files says nothing of this one.
+        fs::rename(folder.path().join("a.safetensors"), folder.path().join("merged.safetensors")).unwrap();
+        assert_says(&folder, "tensors .", true, &["1 tensors"]);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn the_name_of_a_corrupt_shard_is_escaped() {
+    for (name, shown) in [("a\u{1b}[2J", "a\\u{1b}[2J"), ("a\r\nerror: b", "a\\r\\nerror: b")] {
+        let index = json!({"weight_map": {"w": name}}).to_string().into_bytes();
+        let too_large = single("w", "U64", &[], &[0xff; 8]);
+        for (bytes, arguments) in [(b"corrupt".to_vec(), "tensors index.json"), (too_large, "convert index.json out")] {
+            let text = run(&holding([("index.json", index.clone()), (name, bytes)]), arguments, false);
+            assert!(text.contains(shown) && !text.trim_end().contains(char::is_control), "{text:?}");
+        }
+    }
 }
 
 #[test]

@@ -11,9 +11,9 @@ use url::Url;
 
 use super::http::{self, Answers, Failure, Outcome};
 use super::settings;
-use crate::library::header::is_web_page;
+use crate::library::header::{TELLING_BYTES, is_text, is_web_page};
 use crate::library::shard::Shard;
-use crate::library::{choice, file};
+use crate::library::{choice, file, index};
 
 const CHUNK: usize = 1 << 18;
 
@@ -148,16 +148,31 @@ impl Download<'_> {
             return Ok(None);
         }
         let mut start = Vec::new();
-        File::open(self.partial)?.take(1024).read_to_end(&mut start)?;
+        File::open(self.partial)?.take(TELLING_BYTES as u64).read_to_end(&mut start)?;
         let may_be_page = file::has_ending(Path::new(self.name), &["html", "htm", "md"]);
         Ok(match hash {
             _ if is_web_page(&start) && !may_be_page => Some("the answer is a web page, not the file".into()),
             _ if is_wrong_size => Some("the answer is not of the size that the hub gives for the file".into()),
             Some(hash) => Some(format!("the answer does not have the file's hash, {hash}")),
-            // With no hash to go by, a header that accounts for every tensor is the best evidence.
-            None if choice::is_native(self.name) => Shard::open(self.partial).err().map(|cause| cause.message().into()),
-            None => None,
+            None => self.misfit(&start),
         })
+    }
+
+    /// How the bytes differ from the kind of file that the name says, which is the best evidence if there is no hash.
+    fn misfit(&self, start: &[u8]) -> Option<String> {
+        if choice::is_native(self.name) {
+            return Shard::open(self.partial).err().map(|cause| cause.message().into());
+        }
+        if choice::is_weights(self.name) {
+            return is_text(start).then(|| "the answer is empty or text, not weights".into());
+        }
+        if choice::is_weights_index(self.name) {
+            return index::read(self.partial).err().map(|cause| cause.message().into());
+        }
+        let mut text = Vec::new();
+        let _ = file::decoded(start).read_to_end(&mut text);
+        let is_json = matches!(text.trim_ascii_start(), [b'{' | b'[', ..]);
+        (file::has_ending(Path::new(self.name), &["json"]) && !is_json).then(|| "the answer is not JSON".into())
     }
 
     fn has_hash(&self, expected: &str) -> io::Result<bool> {

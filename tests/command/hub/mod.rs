@@ -302,7 +302,8 @@ fn a_cached_model_does_without_its_optional_files_while_the_hub_is_out_of_reach(
         let mut again = Command::new(std::env::current_exe().unwrap());
         again.env_clear().envs(user.list().get_envs().filter_map(|(name, value)| Some((name, value?))));
         again.env("CONSORT_TEST_OUT_OF_REACH", "1").env("HF_TOKEN", TOKEN).env(variable, value);
-        assert!(succeeds(again.args(["--exact", std::thread::current().name().unwrap()])).contains("1 passed"));
+        let text = succeeds(again.args(["--exact", std::thread::current().name().unwrap()]));
+        assert!(text.contains("1 passed") && text.contains("warning: going on without \"modules.json\""), "{text}");
     }
     assert!(!user.cached(".no_exist").exists());
 }

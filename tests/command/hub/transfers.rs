@@ -114,6 +114,43 @@ fn what_is_not_the_file_is_never_cached() {
 }
 
 #[test]
+fn without_a_hash_an_answer_must_be_of_the_files_kind() {
+    let pickle = fs::read(crate::formats::fixture("bare.pt")).unwrap();
+    let index = br#"{"weight_map": {"bare": "bare.pt"}}"#;
+    let files = [("bare.pt", &pickle[..]), ("m.pt.index.json", index), ("shards.json", index)];
+    for (name, wrong, cause) in [
+        ("bare.pt", &b"<!-- proxy -->\n<html>"[..], "a web page"),
+        ("bare.pt", b"<h1>Sign in</h1>", "not weights"),
+        ("bare.pt", b"", "not weights"),
+        ("m.pt.index.json", br#"{"error": "busy"}"#, "not an index"),
+        ("shards.json", b"Service unavailable", "not JSON"),
+    ] {
+        let is_done = AtomicBool::new(false);
+        let mirror = hub(&files, move |request, reply| match request.is_get() && !is_done.swap(true, SeqCst) {
+            true => Reply::new(200, wrong),
+            false => reply.without(&["etag", "content-length"]),
+        });
+        let user = User::of(&mirror);
+        let source = format!("owner/name/{name}");
+        fails(&mut user.tensors(&source), cause);
+        succeeds(&mut user.tensors(&source));
+    }
+}
+
+#[test]
+fn a_model_whose_second_shard_failed_is_completed_by_the_next_run() {
+    let [first, second] = [0, 1].map(|index| crate::formats::gguf_part(index, 2));
+    let index = br#"{"weight_map": {"w0": "a.gguf", "w1": "b.gguf"}}"#;
+    let is_done = AtomicBool::new(false);
+    let files = [("m.gguf.index.json", &index[..]), ("a.gguf", &first), ("b.gguf", &second)];
+    let user = User::of(&hub(&files, move |request, reply| {
+        if request.path.ends_with("b.gguf") && !is_done.swap(true, SeqCst) { Reply::new(400, b"") } else { reply }
+    }));
+    fails(&mut user.list(), "status 400");
+    assert!(succeeds(&mut user.list()).contains("2 tensors"));
+}
+
+#[test]
 fn a_busy_hub_is_asked_again_when_it_says() {
     for method in ["HEAD", "GET"] {
         let start = Instant::now();
