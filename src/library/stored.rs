@@ -126,8 +126,8 @@ impl Stored {
         self.element.bytes(elements).ok_or_else(|| self.element.unreadable())
     }
 
-    /// Makes the values, a stretch at a time. `fill` is given the number of an element and a buffer, which it fills with
-    /// the elements from that one on, as the file has them.
+    /// Makes the values, a stretch at a time. `fill` is given the number of an element and a buffer, which it fills
+    /// with the elements from that one on, as the file has them.
     fn decode(&self, mut fill: impl FnMut(usize, &mut [u8]) -> io::Result<()>) -> Result<HostBuffer> {
         let is_verbatim = !self.big_endian && matches!(self.element, ElementType::Own(dtype) if dtype != DType::Bool);
         let width = self.bytes_of(1)?;
