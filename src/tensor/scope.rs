@@ -51,6 +51,7 @@ impl Frame {
 
 /// The call that the thread is in.
 #[track_caller]
+#[inline]
 pub(super) fn site() -> Site {
     outermost(Site::here("operation"))
 }

@@ -12,6 +12,7 @@ use crate::devices::{Engine, Input, Output};
 use crate::ops::{Append, Layout, Op, Operand, Scalar, Slot};
 
 /// Points the operand at its backup, if it has failed and the backup has all the tokens that `append` keeps.
+#[inline(never)]
 pub(super) fn recover<B: Clone>(slots: &mut Slots<B>, append: &Append, cache: &mut Operand) {
     if let Some(backup) = slots.backup(cache.slot).filter(|backup| backup.tokens >= append.start) {
         slots.retain(backup.slot);
@@ -28,6 +29,7 @@ pub(super) fn back_up<B: Clone>(slots: &mut Slots<B>, append: &Append, cache: Sl
 }
 
 /// Runs it as the engine's core operations.
+#[inline(never)]
 pub(super) fn launch<E: Engine>(
     engine: &E,
     append: &Append,

@@ -15,6 +15,7 @@ pub(super) const QUIET: Duration = Duration::from_millis(2500);
 /// The hardware may still be working, and a trim would wait for it. So it too must have been idle for that long.
 #[cold]
 pub(super) fn trim_unless_mail_comes<E: Engine>(actor: &mut Actor<E>) {
+    actor.inbox.queue.shrink(QUIET);
     let engine = actor.executor.engine;
     if actor.inbox.queue.queued() > 0 || engine.cached_bytes() == 0 || engine.trims_other_devices() {
         return;

@@ -1,5 +1,7 @@
 //! From the mailbox to the run queue: admits messages, acts on frees and controls, and drops what nobody wants.
 
+use std::time::Duration;
+
 use super::executor::Executor;
 use super::in_flight::InFlightLimit;
 use super::look_ahead::LookAhead;
@@ -66,6 +68,7 @@ impl Inbox {
         slots.budget = self.handle.budget();
         self.look_ahead.is_on = self.handle.looks_ahead();
         self.taken += batch.messages.len() as u64;
+        self.queue.reserve(batch.messages.len());
 
         let mut unwanted = Vec::new();
         let end = Place { messages: batch.messages.len(), frees: batch.frees.len() };
@@ -149,6 +152,7 @@ impl Inbox {
             Control::Recheck => self.queue.wake_named(),
             Control::Trim => {
                 self.look_ahead.close_all(&mut self.queue, slots);
+                self.queue.shrink(Duration::ZERO);
                 executor.engine.trim_all();
             }
         }
@@ -234,6 +238,5 @@ impl Inbox {
             self.handle.mailbox.hold(self.reported_load);
         }
         self.handle.forget_failures(&slots.released);
-        self.queue.shrink();
     }
 }

@@ -88,6 +88,7 @@ fn rest<E: Engine>(actor: &mut Actor<E>) {
     actor.publish(None);
     let has_mail = actor.handle.mailbox.wait_at_most(Some(idle::QUIET), || {
         actor.inbox.settle(&actor.executor.slots);
+        actor.inbox.queue.shrink(idle::QUIET);
         actor.executor.keep_cache_within_budget();
         actor.executor.engine.set_busy(false);
     });
@@ -110,12 +111,12 @@ fn run_task<E: Engine>(actor: &mut Actor<E>, id: TaskId) {
         return;
     }
     let mut task = actor.inbox.queue[id].take();
-    if let Message::Run(Instruction { op: Op::Append(append), inputs, .. }, _) = &mut task.message {
-        append::recover(&mut actor.executor.slots, append, &mut inputs[0]);
-    }
     let record = actor.tracer.begin(&actor.executor, &task, &[]);
     match &mut task.message {
         Message::Run(instruction, validation) => {
+            if let Op::Append(append) = &instruction.op {
+                append::recover(&mut actor.executor.slots, append, &mut instruction.inputs[0]);
+            }
             operation::run_instruction(actor, &[id], instruction, validation.take(), &task.origin, record);
         }
         _ => exchange::run(actor, id, task, record),

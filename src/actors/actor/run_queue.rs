@@ -7,6 +7,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::ops::{Index, IndexMut};
+use std::time::{Duration, Instant};
 
 use super::turns::Turns;
 use crate::Result;
@@ -15,7 +16,7 @@ use crate::actors::message::{Message, Task};
 use crate::actors::priority::Priority;
 use crate::actors::unreported::OwnerId;
 
-/// After a burst of more tasks than this, an empty queue gives its memory back.
+/// After a burst of more tasks than this, an empty queue gives its memory back, once no other has come for a while.
 const KEPT_ENTRIES: usize = 1 << 13;
 
 /// Names one task, even after its entry has been reused. Older tasks compare less.
@@ -182,6 +183,7 @@ pub(super) struct RunQueue {
     /// What counts against each priority's bounds. Held tasks do not: their sender must be able to send more.
     load: [Load; LANES],
     cancelled: usize,
+    last_burst: Option<Instant>,
 }
 
 impl Index<TaskId> for RunQueue {
@@ -243,6 +245,14 @@ impl RunQueue {
     #[inline]
     pub(super) fn newest_of(&mut self, owner: OwnerId) -> Option<TaskId> {
         (*self.owner_tails.of(owner)).map(|index| self.id_at(index))
+    }
+
+    /// Makes room for a batch at once. Entries are large, so growing by steps would copy a burst several times.
+    pub(super) fn reserve(&mut self, tasks: usize) {
+        self.entries.reserve(tasks.saturating_sub(self.vacant.len()));
+        if self.entries.len() - self.vacant.len() + tasks > KEPT_ENTRIES {
+            self.last_burst = Some(Instant::now());
+        }
     }
 
     /// Adds a task, as `Ready` or `Held`.
@@ -427,9 +437,9 @@ impl RunQueue {
         }
     }
 
-    /// Gives back the memory that a burst has left, if no task remains.
-    pub(super) fn shrink(&mut self) {
-        if self.newest.is_none() && self.entries.len() > KEPT_ENTRIES {
+    /// Gives back the memory that a burst has left, if no task remains and the burst is at least this old.
+    pub(super) fn shrink(&mut self, age: Duration) {
+        if self.newest.is_none() && self.last_burst.is_some_and(|burst| burst.elapsed() >= age) {
             *self = Self::default();
         }
     }
@@ -482,6 +492,16 @@ mod tests {
         assert_eq!(queue.start_next(Some(Priority::Normal)), None);
         assert_eq!(queue.start_next(Some(Priority::Low)), Some(ids[1]));
         assert_eq!(queue.start_next(Some(Priority::Low)), None);
+    }
+
+    #[test]
+    fn the_memory_of_a_burst_is_kept_for_a_while() {
+        let mut queue = RunQueue::default();
+        queue.reserve(2 * KEPT_ENTRIES);
+        queue.shrink(Duration::from_secs(3600));
+        assert!(queue.entries.capacity() > KEPT_ENTRIES);
+        queue.shrink(Duration::ZERO);
+        assert_eq!(queue.entries.capacity(), 0);
     }
 
     #[test]
