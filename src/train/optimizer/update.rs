@@ -1,0 +1,191 @@
+//! Applying gradients to a model, all or nothing.
+//!
+//! A step is one instruction that reads every gradient, so it runs only if none has failed. It is given the weights
+//! and the state by value, and so updates them in place; if it does not run, the actor hands them back unchanged.
+//!
+//! Over several devices, each first rehearses its instruction with a verdict that changes nothing. That takes all the
+//! memory that the real one needs, and the real ones run only if every rehearsal has.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use super::{ByParam, NO_GRADIENTS, Optimizer, Queued, Unfinished};
+use crate::error::{Site, ensure};
+use crate::nn::{Module, Param, ParamId};
+use crate::ops::UpdateRule;
+use crate::tensor::{LeafHandle, LeafIds, Role, operation};
+use crate::train::params::Trainable;
+use crate::train::receipt::Receipt;
+use crate::train::verdict::{self, nothing_of};
+use crate::warning::warn_once;
+use crate::{DType, Device, Gradients, Result, Tensor};
+
+impl Optimizer {
+    pub(super) fn start(&mut self, model: &mut impl Module, grads: &Gradients, site: Site) -> Result<()> {
+        let params = Trainable::all(model)?;
+        self.check(&params)?;
+        let mut by_device = BTreeMap::<Device, ByParam>::new();
+        let mut sources = HashMap::new();
+        for param in &params {
+            let leaves: LeafIds = param.leaves.iter().copied().filter(|&leaf| grads.of_leaf(leaf).is_some()).collect();
+            let parts = leaves.iter().filter_map(|&leaf| grads.of_leaf(leaf));
+            parts.clone().try_for_each(|grad| grad.queued().map_err(crate::Error::report))?;
+            if let Some(grad) = parts.cloned().reduce(|total, grad| total + grad) {
+                by_device.entry(grad.device()).or_default().insert(param.id, grad);
+                sources.insert(param.id, leaves);
+            }
+        }
+        ensure!(!by_device.is_empty(), Autograd, "{NO_GRADIENTS}");
+        self.warn_of_strays(&params, grads);
+
+        by_device.values().try_for_each(|grads| self.move_state(grads))?;
+        by_device.values().for_each(|grads| self.make_state(grads));
+        // No one instruction sees all the gradients of a model that spans devices, so a verdict joins them.
+        let mut verdict = (self.clip_norm.is_some() || by_device.len() > 1).then(|| self.verdict(&by_device, &params));
+        if by_device.len() > 1 {
+            verdict = verdict.map(|verdict| self.rehearse(model, &by_device, verdict));
+        }
+        let queue =
+            |(&device, grads)| self.queue(model, grads, verdict.as_ref().map(|all| all.to(device)).as_ref(), site);
+        let updates = by_device.iter().map(queue).collect();
+        let measured = by_device.values().flat_map(|grads| params.iter().filter(|param| grads.contains_key(&param.id)));
+        let names = measured.map(|param| param.name.clone()).collect();
+        self.unfinished = Some(Unfinished { updates, names, sources });
+        Ok(())
+    }
+
+    /// An update gives a parameter a new leaf. So one that has its first leaf in two steps running is trained by
+    /// nobody.
+    fn warn_of_strays(&mut self, params: &[Trainable], grads: &Gradients) {
+        let before = std::mem::take(&mut self.strays);
+        if grads.untrained.is_empty() {
+            return;
+        }
+        let own: HashSet<u64> = params.iter().flat_map(|param| param.leaves.clone()).collect();
+        let strays = grads.untrained.iter().filter(|(leaf, _)| !own.contains(leaf));
+        self.strays = strays.clone().map(|&(leaf, _)| leaf).collect();
+        if let Some(origin) = strays.filter(|(leaf, _)| before.contains(leaf)).map(|(_, origin)| origin).min() {
+            warn_once(origin.to_string(), || {
+                format!(
+                    "the parameter that was made at {origin} gets gradients, but no optimizer has updated it; list its \
+                     field in `module!` or, if it is not to be trained by this loss, freeze it or `detach` its outputs"
+                )
+            });
+        }
+    }
+
+    /// The factor of the gradients, and then their sums of squares, by device and then in the order of `params`. Unless
+    /// it clips, it looks at none of their values.
+    fn verdict(&self, by_device: &BTreeMap<Device, ByParam>, params: &[Trainable]) -> Tensor {
+        let home = *by_device.keys().next().expect("some parameter has a gradient");
+        let measured = |grad: &Tensor| if self.clip_norm.is_some() { grad.clone() } else { nothing_of(grad) };
+        let squares = |grads: &ByParam| {
+            let grads: Vec<Tensor> = params.iter().filter_map(|param| grads.get(&param.id)).map(measured).collect();
+            Tensor::sum_squares(&grads).to(home)
+        };
+        let squares = Tensor::cat(&by_device.values().map(squares).collect::<Vec<_>>(), 1);
+        let one = Tensor::ones([1], DType::F32, home);
+        let factor = verdict::factor(&squares, one, self.clip_norm, &verdict::are_finite(&squares));
+        Tensor::cat(&[factor, squares.reshape(squares.numel())], 0)
+    }
+
+    /// The same verdict, which fails if any device could not take its step.
+    fn rehearse(&mut self, model: &mut impl Module, by_device: &BTreeMap<Device, ByParam>, verdict: Tensor) -> Tensor {
+        let mut parts = vec![verdict.clone()];
+        for (&device, grads) in by_device {
+            let refusal = Tensor::full(verdict.shape(), -1, DType::F32, device);
+            parts.push(nothing_of(&self.update(model, grads, Some(&refusal)).0).to(verdict.device()));
+        }
+        Tensor::cat(&parts, 0)
+    }
+
+    /// Has the state follow parameters that were moved. It waits, so that a move that fails replaces nothing.
+    fn move_state(&mut self, grads: &ByParam) -> Result<()> {
+        for (id, grad) in grads {
+            let tensors = self.state.get_mut(id).into_iter().flat_map(|state| &mut state.tensors);
+            for tensor in tensors.filter(|tensor| tensor.device() != grad.device()) {
+                let moved = tensor.to(grad.device());
+                moved.wait()?;
+                *tensor = moved;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives their first state to those of these parameters that have never been updated.
+    pub(in crate::train) fn make_state(&mut self, grads: &ByParam) {
+        let count = self.algorithm.rule(0).tensors() - 1;
+        for (&id, grad) in grads {
+            let zeros = || Ok(Tensor::zeros(grad.shape(), DType::F32, grad.device()));
+            let state = self.state.entry(id).or_default();
+            if state.steps == 0 {
+                state.tensors = (0..count).map(|_| operation("optimizer state", &[grad], zeros)).collect();
+            }
+        }
+    }
+
+    /// `grads` and the verdict are on one device, and the [state](Self::make_state) has been made.
+    pub(in crate::train) fn queue(
+        &mut self,
+        model: &mut impl Module,
+        grads: &ByParam,
+        verdict: Option<&Tensor>,
+        site: Site,
+    ) -> Queued {
+        let (receipt, params) = match verdict {
+            Some(verdict) if grads.is_empty() => (verdict.clone(), Vec::new()),
+            _ => self.update(model, grads, verdict),
+        };
+        Queued { params, receipt: Receipt::of(&receipt, site) }
+    }
+
+    /// Queues the instruction. Returns its receipt, and the parameters' new leaves.
+    fn update(
+        &mut self,
+        model: &mut impl Module,
+        grads: &ByParam,
+        verdict: Option<&Tensor>,
+    ) -> (Tensor, Vec<(ParamId, Option<LeafHandle>)>) {
+        let mut places = BTreeMap::<ParamId, (UpdateRule, Vec<&mut Param>)>::new();
+        for (name, param) in model.parameters_mut().into_iter().filter(|(_, param)| grads.contains_key(&param.id())) {
+            let rule = || self.settings(&name).rule(self.state[&param.id()].steps);
+            places.entry(param.id()).or_insert_with(|| (rule(), Vec::new())).1.push(param);
+        }
+        let mut values = Vec::new();
+        let mut recipes = Vec::new();
+        for ((id, grad), (_, ties)) in grads.iter().zip(places.values_mut()) {
+            // The gradient stands in while the weights are away, so that theirs is the only handle.
+            let weights = ties.iter_mut().map(|param| std::mem::replace(&mut param.value, grad.clone()));
+            let weights = weights.reduce(|first, _| first).expect("a parameter has a place");
+            let state = self.state.entry(*id).or_default();
+            // Until a step has succeeded, making the initial weights may have failed, and must be tried again.
+            recipes.push(weights.recipe().filter(|_| state.steps == 0));
+            values.push(weights.forced());
+            values.append(&mut state.tensors);
+        }
+        let rules = places.values().map(|&(rule, _)| rule).collect();
+        let grads: Vec<Tensor> = grads.values().cloned().collect();
+        // `CONSORT_CHECK=panic` can unwind from here, and the model must get its weights back even then.
+        let receipt = catch_unwind(AssertUnwindSafe(|| Tensor::update(rules, &mut values, &grads, verdict)));
+        let mut values = values.into_iter();
+        let mut leaves = Vec::new();
+        for ((id, (rule, ties)), recipe) in places.into_iter().zip(recipes) {
+            let weights = values.next().expect("one for each parameter").as_leaf(Role::Param);
+            let weights = recipe.into_iter().fold(weights, |weights, recipe| recipe.behind(weights));
+            ties.into_iter().for_each(|param| param.value = weights.clone());
+            self.state.entry(id).or_default().tensors.extend(values.by_ref().take(rule.tensors() - 1));
+            leaves.push((id, weights.leaf_handle()));
+        }
+        (receipt.unwrap_or_else(|panic| resume_unwind(panic)), leaves)
+    }
+
+    /// Waits for a step, and counts it if it happened. Returns its verdict, which is empty if it had none.
+    pub(in crate::train) fn confirm(&mut self, step: &Queued) -> Result<Vec<f32>> {
+        let verdict = step.receipt.wait()?;
+        if !verdict.first().is_some_and(|&factor| factor < 0.0) {
+            step.params.iter().for_each(|&(id, _)| self.state.entry(id).or_default().steps += 1);
+            self.updates += 1;
+        }
+        Ok(verdict)
+    }
+}
