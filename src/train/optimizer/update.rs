@@ -151,16 +151,17 @@ impl Optimizer {
             let rule = || self.settings(&name).rule(self.state[&param.id()].steps);
             places.entry(param.id()).or_insert_with(|| (rule(), Vec::new())).1.push(param);
         }
+        // Making initial weights can unwind, so it comes before anything is taken from the model.
+        let weights: Vec<Tensor> = places.values().map(|(_, ties)| ties[0].value.forced()).collect();
         let mut values = Vec::new();
         let mut recipes = Vec::new();
-        for ((id, grad), (_, ties)) in grads.iter().zip(places.values_mut()) {
-            // The gradient stands in while the weights are away, so that theirs is the only handle.
-            let weights = ties.iter_mut().map(|param| std::mem::replace(&mut param.value, grad.clone()));
-            let weights = weights.reduce(|first, _| first).expect("a parameter has a place");
+        for (((id, grad), (_, ties)), weights) in grads.iter().zip(places.values_mut()).zip(weights) {
             let state = self.state.entry(*id).or_default();
             // Until a step has succeeded, making the initial weights may have failed, and must be tried again.
-            recipes.push(weights.recipe().filter(|_| state.steps == 0));
-            values.push(weights.forced());
+            recipes.push(ties[0].value.recipe().filter(|_| state.steps == 0));
+            // The gradient stands in while the weights are away, so that theirs is the only handle.
+            ties.iter_mut().for_each(|param| param.value = grad.clone());
+            values.push(weights);
             values.append(&mut state.tensors);
         }
         let rules = places.values().map(|&(rule, _)| rule).collect();
