@@ -94,4 +94,5 @@ def main() -> None:
     print("A bar that passes the line is faster than every peer.")
 
 
-main()
+if __name__ == "__main__":
+    main()
