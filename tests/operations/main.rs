@@ -14,6 +14,7 @@ mod differences;
 mod display;
 mod edge_cases;
 mod fusion;
+mod halves;
 mod host_memory;
 mod kv_cache;
 mod layers;

@@ -10,6 +10,7 @@ mod copy;
 mod custom;
 mod elementwise;
 mod generate;
+mod halves;
 mod index;
 mod lanes;
 mod math;

@@ -1,9 +1,9 @@
 //! The types that elements are stored as, the two that kernels compute in, and conversion between them.
 
 use bytemuck::{Pod, Zeroable};
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::halves;
 use super::simd::vectorized;
 use crate::ops::{DType, Scalar};
 
@@ -61,8 +61,8 @@ stored!(
     bf16,
     |x| f32::from_bits(u32::from(x.to_bits()) << 16),
     x.to_f32() as i64,
-    bf16::from_f32(x),
-    bf16::from_f32(x as f32)
+    halves::to_bf16(x),
+    halves::to_bf16(x as f32)
 );
 stored!(i64, |x| x as f32, x, x as i64, x);
 stored!(i32, |x| x as f32, x.into(), x as i64 as i32, x as i32);
@@ -76,10 +76,10 @@ stored!(
     f16::from_f32(x),
     f16::from_f32(x as f32),
     fn widen(source: &[f16], out: &mut [f32]) {
-        source.convert_to_f32_slice(out)
+        halves::widen_f16(source, out)
     },
     fn narrow(source: &[f32], out: &mut [f16]) {
-        out.convert_from_f32_slice(source)
+        halves::narrow_f16(source, out)
     }
 );
 

@@ -58,6 +58,13 @@ pub(super) fn chosen() -> Result<Level> {
     CHOSEN.clone()
 }
 
+/// The level that kernels run at. The engine does not start if `CONSORT_SIMD` is invalid.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(super) fn level() -> Level {
+    *CHOSEN.as_ref().unwrap_or(&Level::Portable)
+}
+
 /// The best level that the CPU has, whichever is chosen.
 pub(super) fn best() -> Level {
     static BEST: LazyLock<Level> = LazyLock::new(|| present()[0]);
@@ -78,12 +85,12 @@ pub(super) fn dispatch<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
 
-        match *CHOSEN {
+        match level() {
             // SAFETY: a level is chosen only if `present` detected its features.
-            Ok(Level::Avx2) => return unsafe { avx2(kernel) },
+            Level::Avx2 => return unsafe { avx2(kernel) },
             // SAFETY: as above.
-            Ok(Level::Avx512) => return unsafe { avx512(kernel) },
-            _ => {}
+            Level::Avx512 => return unsafe { avx512(kernel) },
+            Level::Portable => {}
         }
     }
     kernel()
