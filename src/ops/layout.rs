@@ -99,16 +99,26 @@ impl Layout {
 
     /// The same elements in the same order, in the fewest dimensions.
     pub(crate) fn coalesce(&self) -> Self {
-        let mut merged = Self { offset: self.offset, ..Self::default() };
-        for (&size, &stride) in self.shape.iter().zip(self.strides.iter()).filter(|(size, _)| **size != 1) {
-            match merged.shape.len().checked_sub(1) {
-                Some(last) if merged.strides[last] == size * stride => {
+        let [merged] = Self::coalesce_all([self]);
+        merged
+    }
+
+    /// Layouts of one shape, with the dimensions merged that can be in all of them.
+    #[inline]
+    pub(crate) fn coalesce_all<const N: usize>(layouts: [&Self; N]) -> [Self; N] {
+        let mut merged = layouts.map(|layout| Self { offset: layout.offset, ..Self::default() });
+        for (dim, &size) in layouts[0].shape.iter().enumerate().filter(|(_, size)| **size != 1) {
+            let continues =
+                |number: usize| merged[number].strides.last() == Some(&(size * layouts[number].strides[dim]));
+            let merges = (0..N).all(continues);
+            for (merged, layout) in merged.iter_mut().zip(layouts) {
+                if merges {
+                    let last = merged.shape.len() - 1;
                     merged.shape[last] *= size;
-                    merged.strides[last] = stride;
-                }
-                _ => {
+                    merged.strides[last] = layout.strides[dim];
+                } else {
                     merged.shape.push(size);
-                    merged.strides.push(stride);
+                    merged.strides.push(layout.strides[dim]);
                 }
             }
         }
@@ -151,6 +161,11 @@ impl Layout {
     /// The first `rank` dimensions alone.
     pub(crate) fn leading(&self, rank: usize) -> Self {
         Self { shape: Dims::of(&self.shape[..rank]), strides: Dims::of(&self.strides[..rank]), offset: self.offset }
+    }
+
+    /// The dimensions from `first` on alone.
+    pub(crate) fn trailing(&self, first: usize) -> Self {
+        Self { shape: Dims::of(&self.shape[first..]), strides: Dims::of(&self.strides[first..]), offset: self.offset }
     }
 }
 

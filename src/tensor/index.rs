@@ -5,7 +5,7 @@ use super::launch::{apply, apply_donating};
 use super::{Integer, Integers, Slice, Tensor, operation};
 use crate::error::ensure;
 use crate::ops::{Dims, Op};
-use crate::{DType, Result};
+use crate::{DType, Result, Scalar};
 
 impl Tensor {
     /// For each position of `indices`, the element there, but with its position along `dim` replaced by the index.
@@ -109,20 +109,28 @@ impl Tensor {
     /// Zeroes each matrix above a diagonal: 0 is the main one, and a positive one lies above it.
     #[track_caller]
     pub fn tril(&self, diagonal: i64) -> Tensor {
-        operation("tril", &[self], || Ok(self.masked_fill(&self.diagonals()?.gt(diagonal), 0)))
+        operation("tril", &[self], || {
+            Ok(self.masked_fill(&self.beside_diagonal(diagonal, |column, on| column.gt(on))?, 0))
+        })
     }
 
     /// Zeroes each matrix below a diagonal: 0 is the main one, and a positive one lies above it.
     #[track_caller]
     pub fn triu(&self, diagonal: i64) -> Tensor {
-        operation("triu", &[self], || Ok(self.masked_fill(&self.diagonals()?.lt(diagonal), 0)))
+        operation("triu", &[self], || {
+            Ok(self.masked_fill(&self.beside_diagonal(diagonal, |column, on| column.lt(on))?, 0))
+        })
     }
 
-    /// The diagonal that each position of a matrix lies on.
-    fn diagonals(&self) -> Result<Tensor> {
+    /// Compares each position's column with the one in which a diagonal meets its row.
+    fn beside_diagonal(&self, diagonal: i64, compare: fn(&Tensor, Tensor) -> Tensor) -> Result<Tensor> {
         ensure!(self.rank() >= 2, Shape, "needs at least two dimensions");
-        let [rows, columns] = [2, 1].map(|back| Tensor::arange(0, self.shape()[self.rank() - back], 1, self.device()));
-        Ok(columns - rows.unsqueeze(1))
+        let [rows, columns] = [2, 1].map(|back| self.shape()[self.rank() - back] as i64);
+        let diagonal = diagonal.clamp(-rows, columns);
+        // A comparison of floats is fused with what uses it, so they are used wherever they are exact.
+        let step = if rows + columns <= 1 << f32::MANTISSA_DIGITS { Scalar::Float(1.0) } else { Scalar::Int(1) };
+        let on_diagonal = Tensor::arange(diagonal, diagonal + rows, step, self.device());
+        Ok(compare(&Tensor::arange(0, columns, step, self.device()), on_diagonal.unsqueeze(1)))
     }
 }
 

@@ -5,6 +5,7 @@
 //! test uses.
 
 mod arguments;
+mod arithmetic;
 mod autograd;
 mod batching;
 mod check_modes;
@@ -18,6 +19,7 @@ mod halves;
 mod host_memory;
 mod kv_cache;
 mod layers;
+mod layouts;
 #[path = "../support/devices.rs"]
 mod listed;
 mod look_ahead;

@@ -9,13 +9,16 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
+use half::f16;
 use smallvec::SmallVec;
 
-use super::elementwise::{Source, Spare, binary_cost, binary_floats, power, select_values, unary_cost, unary_floats};
+use super::elementwise::{binary_cost, binary_floats, power, select_values, unary_cost, unary_floats};
 use super::matrix::MatrixMut;
-use super::number::Number;
+use super::number::{Number, Stored};
+use super::simd::vectorized;
+use super::source::{Source, Spare};
 use super::view::{Out, View, load, store};
-use super::{conv, matmul, pool, simd};
+use super::{conv, halves, lanes, matmul, pool, simd};
 use crate::Result;
 use crate::devices::Block;
 use crate::ops::{BinaryOp, DType, Instruction, MAX_CHAIN_BUFFERS, Op, Program, Scalar, Slot};
@@ -118,7 +121,7 @@ pub(super) fn run(program: &Program, inputs: &[View], outputs: &mut [Out]) -> Re
         }
     };
     let mut home = Out { bytes: home_bytes, dtype: home_target.meta.spec.dtype, shape: &home_target.meta.spec.shape };
-    let epilogue = Epilogue::new(program, inputs, (home_slot, &home), outputs);
+    let epilogue = Epilogue::new(program, inputs, (home_slot, &home), outputs)?;
     match head {
         // A half type is summed elsewhere, and reaches the home only when the whole product is done.
         Some(head) if home.dtype == DType::F32 && home.bytes.len() > CACHED_BYTES => {
@@ -167,7 +170,7 @@ impl<'a> Epilogue<'a> {
         inputs: &[View<'a, 'a>],
         (home_slot, home): (Slot, &Out),
         others: Vec<(Slot, Out<'a>)>,
-    ) -> Self {
+    ) -> Result<Self> {
         let instructions = &program.steps[usize::from(program.has_head())..];
         let first_result = instructions[0].outputs[0].slot;
         let registers = registers(instructions);
@@ -203,18 +206,19 @@ impl<'a> Epilogue<'a> {
         };
         let steps = instructions.iter().enumerate().map(step).collect();
         // The slot after the inputs' is the head's result, which is in the home.
-        let source =
-            |slot: &Slot| inputs.get(*slot as usize).map_or(Source::InPlace, |&view| Source::new(view, view.shape()));
+        let source = |slot: &Slot| {
+            inputs.get(*slot as usize).map_or(Ok(Source::InPlace), |&view| Source::new(view, view.shape()))
+        };
         let addresses = home.bytes.as_ptr_range();
-        Self {
-            sources: source_slots.iter().map(source).collect(),
+        Ok(Self {
+            sources: source_slots.iter().map(source).collect::<Result<_>>()?,
             steps,
             registers: registers.iter().max().map_or(0, |last| last + 1),
             others: others.into_iter().map(|(_, output)| SharedOutput::new(output.bytes)).collect(),
             home_dtype: home.dtype,
             home: addresses.start.addr()..addresses.end.addr(),
             is_cached: home.bytes.len() <= CACHED_BYTES,
-        }
+        })
     }
 
     fn workspace(&self) -> Workspace {
@@ -251,10 +255,10 @@ impl<'a> Epilogue<'a> {
         for (number, step) in self.steps.iter().enumerate() {
             // Each step fetches its share of the next tile, so that memory is busy while it computes.
             if len == TILE && !self.is_cached {
-                let dense = self.sources.iter().zip(&tiles).filter(|(source, _)| matches!(source, Source::Dense(_)));
-                dense.for_each(|(_, tile)| simd::prefetch(tile.as_ptr(), step.prefetched.clone()));
+                let Range { start: first, end } = step.prefetched;
+                self.sources.iter().for_each(|source| source.prefetch(start + first, start + end));
                 let size = self.home_dtype.size();
-                simd::prefetch(home.as_ptr(), step.prefetched.start * size..step.prefetched.end * size);
+                simd::prefetch(home.as_ptr(), first * size..end * size);
             }
 
             let (before, rest) = registers.split_at_mut(step.register);
@@ -278,7 +282,10 @@ impl<'a> Epilogue<'a> {
                 Some(bytes) if is_last && step.dtype == DType::F32 => step.compute(cast_slice_mut(bytes), operand),
                 stored => {
                     step.compute(own, operand);
-                    step.round_and_store(own, stored);
+                    match stored {
+                        Some(bytes) if is_last => store(own, step.dtype, bytes),
+                        stored => step.round_and_store(own, stored),
+                    }
                 }
             }
         }
@@ -313,13 +320,19 @@ impl Step<'_> {
     /// Leaves in `values` what a later step would read if they had been stored.
     #[inline(always)]
     fn round_and_store(&self, values: &mut [f32], stored: Option<&mut [u8]>) {
-        if matches!(self.dtype, DType::F16 | DType::BF16) {
-            let mut halves = [0u16; TILE];
-            let bytes = stored.unwrap_or_else(|| cast_slice_mut(&mut halves[..values.len()]));
-            store(values, self.dtype, bytes);
-            load(bytes, self.dtype, values);
-        } else if let Some(bytes) = stored {
-            store(values, self.dtype, bytes);
+        match (self.dtype, stored) {
+            (DType::F16 | DType::BF16, Some(bytes)) => {
+                store(values, self.dtype, bytes);
+                load(bytes, self.dtype, values);
+            }
+            (_, Some(bytes)) => store(values, self.dtype, bytes),
+            (DType::BF16, None) => vectorized!(lanes::edit(values, [], |value, []| halves::round_to_bf16(value))),
+            (DType::F16, None) => {
+                let halves = &mut [f16::ZERO; TILE][..values.len()];
+                f16::narrow(values, halves);
+                f16::widen(halves, values);
+            }
+            (_, None) => {}
         }
     }
 }

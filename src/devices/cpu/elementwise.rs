@@ -1,110 +1,64 @@
 //! Operations on each element alone.
 //!
-//! The output is cut into tiles that fit the L1 cache. Each input gives a plain slice for a tile, converted,
-//! gathered or repeated as need be, so one loop for each operation serves every dtype and layout.
+//! The output is cut into tiles that fit the L1 cache. Each input is a [`Source`], which gives a plain slice for a
+//! tile, so one loop for each operation serves every layout. Floats are computed in `f32`, and integers in their own
+//! width.
 
 use bytemuck::cast_slice_mut;
-use smallvec::SmallVec;
 
 use super::lanes::map;
-use super::number::{Number, with_number};
+use super::number::{Number, with_integer};
 use super::simd::vectorized;
+use super::source::{Source, Spare, tile_len};
 use super::view::{Out, View, load, store};
-use super::{math, pool};
+use super::{integers, math, pool};
 use crate::Result;
 use crate::devices::{HostBuffer, Input, Output};
-use crate::ops::{BinaryOp, DType, Dims, Layout, Op, Scalar, UnaryOp};
+use crate::ops::{BinaryOp, DType, Op, Scalar, UnaryOp};
 
-const TILE: usize = 1024;
 const TINY: usize = 32;
-
-/// Room for a tile that is not in memory as it is needed. A short one costs no allocation.
-pub(super) type Spare<C> = SmallVec<[C; 64]>;
-
-#[allow(clippy::large_enum_variant, reason = "a box would cost a small operation more than its arithmetic")]
-pub(super) enum Source<'a, C> {
-    Dense(&'a [C]),
-    Constant(C),
-    /// The output's own old values.
-    InPlace,
-    Strided(View<'a, 'a>, Layout),
-}
-
-impl<'a, C: Number> Source<'a, C> {
-    /// The view, broadcast to `shape`.
-    #[inline(always)]
-    pub(super) fn new(view: View<'a, 'a>, shape: &Dims) -> Self {
-        // Kernels never run on empty tensors, so an input without bytes has given its buffer to the output.
-        if view.bytes.is_empty() {
-            return Self::InPlace;
-        }
-        let alike = view.dtype == C::DTYPE && view.layout.elements() == shape.elements();
-        match alike.then(|| view.contiguous()).flatten() {
-            Some(values) => Self::Dense(values),
-            None => Self::Strided(view, view.layout.expand(*shape).coalesce()),
-        }
-    }
-
-    /// The values for the tile at `start`, whose output is `bytes`.
-    #[inline(always)]
-    pub(super) fn tile<'s>(
-        &'s self,
-        start: usize,
-        len: usize,
-        bytes: &[u8],
-        dtype: DType,
-        spare: &'s mut Spare<C>,
-    ) -> &'s [C] {
-        match self {
-            Self::Dense(values) => return &values[start..start + len],
-            Self::Constant(value) => spare.resize(len, *value),
-            Self::InPlace if dtype == C::DTYPE => {
-                spare.clear();
-                spare.extend_from_slice(bytemuck::cast_slice(bytes));
-            }
-            Self::InPlace => load(bytes, dtype, sized(spare, len)),
-            Self::Strided(view, layout) => view.with_layout(layout).read(start, sized(spare, len)),
-        }
-        spare
-    }
-}
-
-fn sized<C: Number>(spare: &mut Spare<C>, len: usize) -> &mut [C] {
-    spare.resize(len, C::default());
-    spare
-}
+/// How many powers are computed together.
+const POWERS: usize = 128;
 
 type Kernel<'a, C, const N: usize> = &'a (dyn Fn(&mut [C], [&[C]; N]) + Sync);
 
-/// Runs `kernel`, which takes about `cost` cheap operations an element, over every tile.
+/// Shares out the output in pieces of whole tiles. `task` gets the index of a piece's first element, and its bytes.
+#[inline(always)]
+fn in_pieces<C>(out: &mut Out, cost: usize, task: impl Fn(usize, &mut [u8]) + Sync) {
+    let len = out.shape.elements();
+    if len <= tile_len::<C>() {
+        return task(0, out.bytes);
+    }
+    // A long piece of a large output spares the sources their setting up, and the hardware's prefetching a restart.
+    let piece = pool::per_piece(cost).max((len / 16).min(pool::per_piece(1))).next_multiple_of(tile_len::<C>());
+    let pieces = out.bytes.chunks_mut(piece * out.dtype.size()).enumerate();
+    pool::for_each(len * cost, pieces, |(number, bytes)| task(number * piece, bytes));
+}
+
+/// Runs `kernel`, which takes about `cost` cheap operations an element, over every tile. For a boolean output it must
+/// give 0 or 1.
 fn tiled<C: Number, const N: usize>(sources: &[Source<C>; N], out: &mut Out, cost: usize, kernel: Kernel<C, N>) {
     let dtype = out.dtype;
     let size = dtype.size();
     let len = out.shape.elements();
-    let run = |mut start: usize, bytes: &mut [u8]| {
+    in_pieces::<C>(out, cost, |mut start, bytes| {
         let mut spares: [Spare<C>; N] = std::array::from_fn(|_| Spare::new());
-        let mut result = Spare::new();
-        for bytes in bytes.chunks_mut(TILE * size) {
-            let count = TILE.min(len - start);
+        let mut results = None;
+        for bytes in bytes.chunks_mut(tile_len::<C>() * size) {
+            let count = tile_len::<C>().min(len - start);
             let mut inputs: [&[C]; N] = [&[]; N];
             for ((input, source), spare) in inputs.iter_mut().zip(sources).zip(&mut spares) {
                 *input = source.tile(start, count, bytes, dtype, spare);
             }
-            if dtype == C::DTYPE {
+            if C::stores(dtype) {
                 kernel(cast_slice_mut(bytes), inputs);
             } else {
-                kernel(sized(&mut result, count), inputs);
-                store(&result, dtype, bytes);
+                let results = results.get_or_insert_with(Spare::new).sized(count);
+                kernel(results, inputs);
+                store(results, dtype, bytes);
             }
             start += count;
         }
-    };
-    if len <= TILE {
-        return run(0, out.bytes);
-    }
-    let piece = pool::per_piece(cost).next_multiple_of(TILE);
-    pool::for_each(len * cost, out.bytes.chunks_mut(piece * size).enumerate(), |(number, bytes)| {
-        run(number * piece, bytes)
     });
 }
 
@@ -135,15 +89,46 @@ pub(super) fn tiny(op: &Op, inputs: &[Input<HostBuffer>], output: &mut Output<Ho
 }
 
 pub(super) fn cast(x: View, out: &mut Out) -> Result<()> {
-    // Integers, such as pixels, become floats by way of `f32` anyway, and get there sooner without `i64`.
-    let through = if out.dtype.is_float() { out.dtype } else { x.dtype };
-    with_number!(through, C => tiled::<C, 1>(&[Source::new(x, out.shape)], out, 1, &|out, [x]| out.copy_from_slice(x)));
+    if x.dtype.is_float() || out.dtype.is_float() {
+        cast_through::<f32>(x, out)
+    } else {
+        with_integer!(x.dtype, C => cast_through::<C>(x, out))
+    }
+}
+
+fn cast_through<C: Number>(x: View, out: &mut Out) -> Result<()> {
+    let source = Source::<C>::new(x, out.shape)?;
+    let dtype = out.dtype;
+    let size = dtype.size();
+    in_pieces::<C>(out, 1, |start, bytes| {
+        let len = bytes.len() / size;
+        match source {
+            Source::Dense(values) => store(&values[start..start + len], dtype, bytes),
+            Source::Converted(stored, from) if dtype == C::DTYPE => {
+                load::<C>(&stored[start * from.size()..][..len * from.size()], from, cast_slice_mut(bytes));
+            }
+            _ => {
+                let mut spare = Spare::new();
+                for (first, bytes) in (start..).step_by(tile_len::<C>()).zip(bytes.chunks_mut(tile_len::<C>() * size)) {
+                    store(source.tile(first, bytes.len() / size, bytes, dtype, &mut spare), dtype, bytes);
+                }
+            }
+        }
+    });
     Ok(())
 }
 
 pub(super) fn select(inputs: [View; 3], out: &mut Out) -> Result<()> {
-    with_number!(out.dtype, C => tiled::<C, 3>(&inputs.map(|view| Source::new(view, out.shape)), out, 2, &select_values));
-    Ok(())
+    fn select_as<C: Number>([condition, yes, no]: [View; 3], out: &mut Out) -> Result<()> {
+        let sources = [Source::new(condition, out.shape)?, Source::new(yes, out.shape)?, Source::new(no, out.shape)?];
+        tiled::<C, 3>(&sources, out, 2, &select_values);
+        Ok(())
+    }
+    if out.dtype.is_float() {
+        select_as::<f32>(inputs, out)
+    } else {
+        with_integer!(out.dtype, C => select_as::<C>(inputs, out))
+    }
 }
 
 pub(super) fn select_values<C: Number>(out: &mut [C], inputs: [&[C]; 3]) {
@@ -162,46 +147,60 @@ pub(super) fn binary_cost(op: BinaryOp) -> usize {
 
 pub(super) fn unary(op: UnaryOp, x: View, out: &mut Out) -> Result<()> {
     if x.dtype.is_float() {
-        tiled(&[Source::new(x, out.shape)], out, unary_cost(op), &|out, x| unary_floats(op, out, x));
+        tiled(&[Source::new(x, out.shape)?], out, unary_cost(op), &|out, x| unary_floats(op, out, x));
     } else {
-        tiled(&[Source::new(x, out.shape)], out, 1, &|out, x| unary_integers(op, out, x));
+        with_integer!(x.dtype, C => tiled::<C, 1>(&[Source::new(x, out.shape)?], out, 1, &|out, x| integers::unary(op, out, x)));
     }
     Ok(())
 }
 
 pub(super) fn binary(op: BinaryOp, a: View, b: View, out: &mut Out) -> Result<()> {
     if a.dtype.is_float() {
-        floats(op, &[Source::new(a, out.shape), Source::new(b, out.shape)], out)
+        let sources = [Source::new(a, out.shape)?, Source::new(b, out.shape)?];
+        tiled(&sources, out, binary_cost(op), &|out, x| binary_floats(op, out, x));
     } else {
-        integers(op, [Source::new(a, out.shape), Source::new(b, out.shape)], out)
+        with_integer!(a.dtype, C => binary_integers::<C>(op, &[Source::new(a, out.shape)?, Source::new(b, out.shape)?], out));
     }
+    Ok(())
 }
 
 pub(super) fn with_scalar(op: BinaryOp, x: View, scalar: Scalar, reversed: bool, out: &mut Out) -> Result<()> {
-    fn pair<'a, C: Number>(x: View<'a, 'a>, scalar: C, reversed: bool, out: &Out) -> [Source<'a, C>; 2] {
-        let (x, scalar) = (Source::new(x, out.shape), Source::Constant(scalar));
-        if reversed { [scalar, x] } else { [x, scalar] }
-    }
-    if x.dtype.is_float() {
-        floats(op, &pair(x, f32::of_scalar(scalar), reversed, out), out)
-    } else {
-        integers(op, pair(x, scalar.to_i64(), reversed, out), out)
-    }
-}
-
-fn floats(op: BinaryOp, sources: &[Source<f32>; 2], out: &mut Out) -> Result<()> {
     use BinaryOp::*;
+    fn pair<'a, C: Number>(x: View<'a, 'a>, scalar: Scalar, reversed: bool, out: &Out) -> Result<[Source<'a, C>; 2]> {
+        let x = Source::new(x, out.shape)?;
+        let scalar = Source::Constant(C::of_scalar(scalar));
+        Ok(if reversed { [scalar, x] } else { [x, scalar] })
+    }
     let cost = binary_cost(op);
-    match sources[1] {
-        Source::Constant(exponent) if op == Pow => tiled(sources, out, cost, &|out, [x, _]| power(exponent, out, [x])),
-        _ => tiled(sources, out, cost, &|out, x| binary_floats(op, out, x)),
+    match (x.dtype.is_float(), op, reversed) {
+        (true, Pow, false) => {
+            let exponent = f32::of_scalar(scalar);
+            tiled(&[Source::new(x, out.shape)?], out, cost, &|out, x| power(exponent, out, x));
+        }
+        (true, ..) => tiled(&pair(x, scalar, reversed, out)?, out, cost, &|out, x| binary_floats(op, out, x)),
+        (false, Pow, false) => with_integer!(x.dtype, C => {
+            tiled::<C, 1>(&[Source::new(x, out.shape)?], out, cost, &|out, x| integers::power(scalar.to_i64(), out, x));
+        }),
+        (false, ..) => with_integer!(x.dtype, C => {
+            // A number outside the dtype's range can be wrapped into it only if that leaves the result the same.
+            let fits = if x.dtype == DType::Bool {
+                matches!(scalar.to_i64(), 0 | 1)
+            } else {
+                matches!(op, Add | Sub | Mul | And | Or | Xor) || i64::of(C::of_scalar(scalar)) == scalar.to_i64()
+            };
+            if fits {
+                binary_integers::<C>(op, &pair(x, scalar, reversed, out)?, out);
+            } else {
+                tiled::<i64, 2>(&pair(x, scalar, reversed, out)?, out, cost, &|out, x| integers::binary(op, out, x));
+            }
+        }),
     }
     Ok(())
 }
 
-fn integers(op: BinaryOp, sources: [Source<i64>; 2], out: &mut Out) -> Result<()> {
-    tiled(&sources, out, 2, &|out, x| binary_integers(op, out, x));
-    Ok(())
+fn binary_integers<C: Number>(op: BinaryOp, sources: &[Source<C>; 2], out: &mut Out) {
+    let op = if (op, out.dtype) == (BinaryOp::Add, DType::Bool) { BinaryOp::Or } else { op };
+    tiled(sources, out, binary_cost(op), &|out, x| integers::binary(op, out, x));
 }
 
 /// A `match` whose every arm is a vectorized loop. A last arm for other operations is written as usual.
@@ -214,6 +213,8 @@ macro_rules! loops {
         }
     };
 }
+
+pub(super) use loops;
 
 pub(super) fn unary_floats(op: UnaryOp, out: &mut [f32], inputs: [&[f32]; 1]) {
     use UnaryOp::*;
@@ -240,22 +241,17 @@ pub(super) fn unary_floats(op: UnaryOp, out: &mut [f32], inputs: [&[f32]; 1]) {
         Gelu => x * math::normal_cdf(x),
         GeluTanh => math::gelu_tanh(x),
     } else unreachable!());
-    if matches!(op, Sin | Cos) {
+    if matches!(op, Sin | Cos) && any(&inputs[0][..out.len()], |x| x.abs() > math::SINE_LIMIT) {
         for (out, x) in out.iter_mut().zip(inputs[0]).filter(|(_, x)| x.abs() > math::SINE_LIMIT) {
             *out = if op == Sin { x.sin() } else { x.cos() };
         }
     }
 }
 
-fn unary_integers(op: UnaryOp, out: &mut [i64], inputs: [&[i64]; 1]) {
-    use UnaryOp::*;
-    loops!(op, out, inputs, |[x]| {
-        Neg => x.wrapping_neg(),
-        Abs => x.wrapping_abs(),
-        Sign => x.signum(),
-        Relu => x.max(0),
-        Floor | Ceil | Round => x,
-    } else unreachable!("{op:?} takes floats"))
+/// It has no early exit, so that it vectorizes.
+#[inline(always)]
+fn any(values: &[f32], holds: impl Fn(f32) -> bool) -> bool {
+    vectorized!(values.iter().fold(0, |found, &value| found | u32::from(holds(value))) != 0)
 }
 
 /// The exponents that models use are products and roots, as in PyTorch.
@@ -268,7 +264,38 @@ pub(super) fn power(exponent: f32, out: &mut [f32], inputs: [&[f32]; 1]) {
         -0.5 => 1.0 / x.sqrt(),
         -1.0 => 1.0 / x,
         -2.0 => 1.0 / (x * x),
-    } else map(out, inputs, |[x]| x.powf(exponent)))
+    } else any_power(out, inputs[0], std::iter::repeat(&[exponent; POWERS][..])))
+}
+
+/// `exponents` gives those for each [`POWERS`] bases. The logarithms have a loop of their own, because the processor
+/// overlaps the rounds of two short loops better than those of a long one.
+fn any_power<'a>(out: &mut [f32], bases: &[f32], exponents: impl Iterator<Item = &'a [f32]>) {
+    let mut logs = [0.0; POWERS];
+    vectorized!(for ((out, bases), exponents) in out.chunks_mut(POWERS).zip(bases.chunks(POWERS)).zip(exponents) {
+        map(
+            &mut logs[..out.len()],
+            [bases],
+            #[inline(always)]
+            |[x]| math::precise_log(x),
+        );
+        for (((out, &x), &log), &y) in out.iter_mut().zip(bases).zip(&logs).zip(exponents) {
+            *out = math::power(x, log, y);
+        }
+    });
+}
+
+fn remainder(out: &mut [f32], inputs @ [dividends, divisors]: [&[f32]; 2]) {
+    vectorized!(map(
+        out,
+        inputs,
+        #[inline(always)]
+        |[a, b]| math::small_remainder(a, b).floored(b)
+    ));
+    if any(out, f32::is_nan) {
+        for ((out, a), &b) in out.iter_mut().zip(dividends).zip(divisors).filter(|((out, _), _)| out.is_nan()) {
+            *out = (a % b).floored(b);
+        }
+    }
 }
 
 pub(super) fn binary_floats(op: BinaryOp, out: &mut [f32], inputs: [&[f32]; 2]) {
@@ -278,32 +305,20 @@ pub(super) fn binary_floats(op: BinaryOp, out: &mut [f32], inputs: [&[f32]; 2]) 
         Sub => a - b,
         Mul => a * b,
         Div => a / b,
-        Pow => a.powf(b),
-        Remainder => floored(a % b, b),
         ReluBackward => if b <= 0.0 { 0.0 } else { a },
         TanhBackward => a * (1.0 - b * b),
         SigmoidBackward => a * b * (1.0 - b),
         SiluBackward => a * math::silu_slope(b),
         GeluBackward => a * math::gelu_slope(b),
         GeluTanhBackward => a * math::gelu_tanh_slope(b),
-    } else compare(op, out, inputs))
+    } else match op {
+        Pow => any_power(out, inputs[0], inputs[1].chunks(POWERS)),
+        Remainder => remainder(out, inputs),
+        _ => compare(op, out, inputs),
+    })
 }
 
-fn binary_integers(op: BinaryOp, out: &mut [i64], inputs: [&[i64]; 2]) {
-    use BinaryOp::*;
-    loops!(op, out, inputs, |[a, b]| {
-        Add => a.wrapping_add(b),
-        Sub => a.wrapping_sub(b),
-        Mul => a.wrapping_mul(b),
-        Pow => integer_power(a, b),
-        Remainder => floored(a.wrapping_rem(b), b),
-        And => a & b,
-        Or => a | b,
-        Xor => a ^ b,
-    } else compare(op, out, inputs))
-}
-
-fn compare<C: Number>(op: BinaryOp, out: &mut [C], inputs: [&[C]; 2]) {
+pub(super) fn compare<C: Number>(op: BinaryOp, out: &mut [C], inputs: [&[C]; 2]) {
     use BinaryOp::*;
     let flag = |holds: bool| C::of(u8::from(holds));
     loops!(op, out, inputs, |[a, b]| {
@@ -316,26 +331,4 @@ fn compare<C: Number>(op: BinaryOp, out: &mut [C], inputs: [&[C]; 2]) {
         Gt => flag(a > b),
         Ge => flag(a >= b),
     } else unreachable!("{op:?} is not defined for {}", C::DTYPE))
-}
-
-/// Turns a remainder with the dividend's sign into one with the divisor's.
-#[inline(always)]
-fn floored<C: Number>(remainder: C, divisor: C) -> C {
-    let zero = C::default();
-    if remainder != zero && (remainder < zero) != (divisor < zero) { remainder.plus(divisor) } else { remainder }
-}
-
-/// Wraps. A negative power is truncated toward zero, as in PyTorch.
-fn integer_power(mut base: i64, exponent: i64) -> i64 {
-    if exponent < 0 && base != 1 && base != -1 {
-        return 0;
-    }
-    let (mut result, mut bits) = (1i64, exponent.unsigned_abs());
-    while bits > 0 {
-        if bits & 1 == 1 {
-            result = result.wrapping_mul(base);
-        }
-        (base, bits) = (base.wrapping_mul(base), bits >> 1);
-    }
-    result
 }

@@ -2,7 +2,7 @@
 
 use std::f32::consts::TAU;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{bytes_of, cast_slice_mut, fill_zeroes};
 
 use super::number::{Stored, with_stored};
 use super::simd::vectorized;
@@ -26,7 +26,11 @@ pub(super) fn fill(value: Scalar, out: &mut Out) -> Result<()> {
             Scalar::Float(value) if !out.dtype.is_integer() => <T as Stored>::from_f32(value as f32),
             _ => T::from_i64(value.to_i64()),
         };
-        in_pieces(cast_slice_mut::<u8, T>(out.bytes), 1, |_, out| out.fill(value));
+        if bytes_of(&value).iter().all(|&byte| byte == 0) {
+            in_pieces(cast_slice_mut::<u8, T>(out.bytes), 1, |_, out| fill_zeroes(out));
+        } else {
+            in_pieces(cast_slice_mut::<u8, T>(out.bytes), 1, |_, out| vectorized!(out.fill(value)));
+        }
     });
     Ok(())
 }

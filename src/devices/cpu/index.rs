@@ -1,82 +1,242 @@
-//! Gathering and scattering by index. The indices have been validated.
+//! Gathering and scattering by index, and the check that comes before them.
+//!
+//! Both walk two layouts together: the indices', and the *origins*, where each element would lie if its index were 0.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::copy::read_run;
+use super::copy::{Strides, copy_rows, for_each_block, untransposed};
 use super::number::{Number, with_bits, with_number};
-use super::simd::vectorized;
-use super::view::{Out, View, for_each_run};
+use super::simd::{prefetch, vectorized};
+use super::source::{Source, Spare, tile_len};
+use super::view::{Out, Scratch, Values, View, load, store};
 use super::{lanes, pool};
 use crate::Result;
-use crate::ops::{Dims, Layout, ValueCheck};
+use crate::ops::{Layout, ValueCheck};
 
 pub(super) fn validate(values: View, check: ValueCheck) -> Result<()> {
-    let values = values.dense::<i64>()?;
-    values.iter().find(|&&value| !check.allows(value)).map_or(Ok(()), |&value| Err(check.refusal(value)))
+    const TILE: usize = tile_len::<i64>();
+    let len = values.layout.elements();
+    let source = Source::<i64>::new(values, values.shape())?;
+    let piece = pool::per_piece(1);
+    let first_refused = |start: usize| {
+        let mut spare = Spare::new();
+        let end = len.min(start + piece);
+        (start..end).step_by(TILE).find_map(|first| {
+            let tile = source.tile(first, TILE.min(end - first), &[], values.dtype, &mut spare);
+            if allows_all(check, tile) { None } else { tile.iter().copied().find(|&value| !check.allows(value)) }
+        })
+    };
+    let mut starts = (0..len).step_by(piece);
+    let has_refused = AtomicBool::new(false);
+    pool::for_each(len, starts.clone(), |start| _ = has_refused.fetch_or(first_refused(start).is_some(), Relaxed));
+    // The error names the first bad value, whichever thread met one first.
+    let refused = has_refused.into_inner().then(|| starts.find_map(first_refused)).flatten();
+    refused.map_or(Ok(()), |value| Err(check.refusal(value)))
 }
 
-/// Whether the index is the same throughout each slice after `dim`, as it is for `index_select` and embeddings.
-fn picks_slices(indices: &Layout, dim: usize) -> bool {
-    (dim + 1..indices.shape.len()).all(|inner| indices.strides[inner] == 0 || indices.shape[inner] == 1)
+fn allows_all(check: ValueCheck, values: &[i64]) -> bool {
+    // Each kind of check gets a loop of its own, with no early exit, so that it vectorizes.
+    macro_rules! all {
+        ($check:expr) => {
+            vectorized!(values.iter().fold(0, |refused, &value| refused | i64::from(!$check.allows(value))) == 0)
+        };
+    }
+    match check {
+        ValueCheck::Index { bound } => all!(ValueCheck::Index { bound }),
+        ValueCheck::Label { classes, ignore } => all!(ValueCheck::Label { classes, ignore }),
+        ValueCheck::Divisor | ValueCheck::Condition(_) => all!(ValueCheck::Divisor),
+    }
 }
 
-/// The dimensions after `dim`, from position 0.
-fn after(layout: &Layout, dim: usize) -> Layout {
-    layout.permute(&(dim + 1..layout.shape.len()).collect::<Dims>()).rebased().coalesce()
+/// The places in a tensor that indices pick along one of its dimensions.
+struct Picks<'a> {
+    indices: Values<'a, i64>,
+    /// The origins' and the indices', coalesced together.
+    layouts: [Layout; 2],
+    /// The size and the stride of the dimension.
+    size: usize,
+    step: usize,
+}
+
+impl<'a> Picks<'a> {
+    fn new(tensor: &Layout, dim: usize, indices: View<'a, '_>) -> Result<Self> {
+        let (indices, layout) = indices.strided::<i64>()?;
+        let origins = tensor.narrow(dim, 0, 1).expand(layout.shape);
+        let layouts = Layout::coalesce_all([&origins, &layout]);
+        Ok(Self { indices, layouts, size: tensor.shape[dim], step: tensor.strides[dim] })
+    }
+
+    /// Whether every row picks the same neighbouring elements in reverse, as `flip` does.
+    fn reverses_rows(&self) -> bool {
+        let [origins, layout] = &self.layouts;
+        let [others @ .., 1] = &*layout.strides else { return false };
+        let indices = &self.indices[layout.offset..][..layout.shape[others.len()]];
+        (self.step, origins.strides[others.len()]) == (1, 0)
+            && others.iter().all(|&stride| stride == 0)
+            && indices.windows(2).all(|pair| pair[0] == pair[1] + 1)
+    }
+
+    /// The position of what an element of a block picks.
+    #[inline(always)]
+    fn position(&self, [origins, places]: [Strides; 2], row: usize, column: usize) -> usize {
+        origins.at(row, column) + self.indices[places.at(row, column)] as usize * self.step
+    }
+
+    /// Whether each row of a block has one index, and picks elements that lie side by side, as `index_select` does.
+    fn are_whole_rows([origins, places]: [Strides; 2]) -> bool {
+        (origins.column, places.column) == (1, 0)
+    }
+
+    /// Whether each row of a block has a list of indices into one contiguous row of the tensor.
+    fn are_within_rows(&self, [origins, places]: [Strides; 2]) -> bool {
+        (origins.column, places.column, self.step) == (0, 1, 1)
+    }
+
+    /// Starts to fetch the row that starts at `origin`, unless few of its cache lines will be picked. The hardware
+    /// cannot foresee the order in which they are.
+    #[inline(always)]
+    fn prefetch_row<T>(&self, tensor: &[T], origin: usize, picks: usize) {
+        if (64..=8 * picks).contains(&self.size) {
+            prefetch(tensor.as_ptr(), origin..origin + self.size);
+        }
+    }
 }
 
 pub(super) fn gather(dim: usize, source: View, indices: View, out: &mut Out) -> Result<()> {
-    let (indices, layout) = indices.strided::<i64>()?;
-    with_bits!(out.dtype, T => gather_as::<T>(dim, source, &indices, &layout, cast_slice_mut(out.bytes)));
+    let reads_most = 4 * out.shape.elements() >= source.layout.elements();
+    let (bytes, layout) =
+        if reads_most { untransposed(source)? } else { (Values::Borrowed(source.bytes), *source.layout) };
+    let picks = Picks::new(&layout, dim, indices)?;
+    with_bits!(out.dtype, T => gather_as::<T>(cast_slice(&bytes), &picks, cast_slice_mut(out.bytes)));
     Ok(())
 }
 
-fn gather_as<T: Pod + Send + Sync>(dim: usize, source: View, indices: &[i64], layout: &Layout, out: &mut [T]) {
-    let (data, step): (&[T], _) = (cast_slice(source.bytes), source.layout.strides[dim]);
-    // Where each output element would come from if its index were 0.
-    let origins = source.layout.narrow(dim, 0, 1).expand(layout.shape);
-    let inner = layout.shape.around(dim)[2];
-    if inner > 1 && picks_slices(layout, dim) {
-        let (slice, origins, layout) = (after(&origins, dim), origins.leading(dim + 1), layout.leading(dim + 1));
-        return pool::for_each_row(out, inner, inner, |row, out| {
-            let data = &data[origins.position(row) + indices[layout.position(row)] as usize * step..];
-            for_each_run(&slice, 0, inner, |position, stride, run| read_run(&data[position..], stride, &mut out[run]));
-        });
-    }
-    let last = layout.shape.len() - 1;
-    let (width, along, index_stride) = (layout.shape[last], origins.strides[last], layout.strides[last]);
-    let (origins, layout) = (origins.leading(last), layout.leading(last));
-    pool::for_each_row(out, width, 4 * width, |row, out| {
-        let (data, indices) = (&data[origins.position(row)..], &indices[layout.position(row)..]);
-        for (i, out) in out.iter_mut().enumerate() {
-            *out = data[i * along + indices[i * index_stride] as usize * step];
-        }
-    });
-}
-
-pub(super) fn scatter_add(dim: usize, indices: View, source: View, out: &mut Out) -> Result<()> {
-    let [_, size, inner] = out.shape.around(dim);
-    let (indices, layout) = indices.strided::<i64>()?;
-    let (count, slice) = (layout.shape[dim], after(&layout, dim));
-    let (whole_slices, starts) = (picks_slices(&layout, dim), layout.leading(dim + 1));
-    with_number!(out.dtype, C => {
-        let source = source.dense::<C>()?;
-        pool::for_each_row(&mut out.loaded::<C>()?, size * inner, 4 * count * inner, |outer, out| {
-            for row in outer * count..(outer + 1) * count {
-                let (values, indices) = (&source[row * inner..][..inner], &indices[starts.position(row)..]);
-                if whole_slices {
-                    let out = &mut out[indices[0] as usize * inner..][..inner];
-                    vectorized!(lanes::edit(out, [values], |total, [value]| total.plus(value)));
-                    continue;
-                }
-                for_each_run(&slice, 0, inner, |position, stride, run| {
-                    for (i, column) in run.enumerate() {
-                        let total = &mut out[indices[position + i * stride] as usize * inner + column];
-                        *total = total.plus(values[column]);
-                    }
+fn gather_as<T: Pod + Send + Sync>(data: &[T], picks: &Picks, out: &mut [T]) {
+    let reverses = picks.reverses_rows();
+    let piece = pool::per_piece(1);
+    pool::for_each(2 * out.len(), out.chunks_mut(piece).enumerate(), |(number, out)| {
+        for_each_block(picks.layouts.each_ref(), number * piece, out.len(), |block, [rows, columns], done| {
+            let out = &mut out[done..done + rows * columns];
+            if Picks::are_whole_rows(block) {
+                copy_rows(data, out, [rows, columns], |row| [picks.position(block, row, 0), row * columns]);
+            } else if reverses && columns >= 16 {
+                vectorized!(for (row, out) in out.chunks_mut(columns).enumerate() {
+                    let values = &data[picks.position(block, row, columns - 1)..][..columns];
+                    out.iter_mut().zip(values.iter().rev()).for_each(|(out, value)| *out = *value);
                 });
+            } else {
+                gather_singly(data, picks, block, columns, out);
             }
         });
     });
+}
+
+fn gather_singly<T: Pod>(data: &[T], picks: &Picks, block: [Strides; 2], columns: usize, out: &mut [T]) {
+    let [origins, places] = block;
+    let rows = out.chunks_mut(columns).enumerate();
+    if !picks.are_within_rows(block) {
+        return rows.for_each(|(row, out)| {
+            out.iter_mut().enumerate().for_each(|(column, out)| *out = data[picks.position(block, row, column)]);
+        });
+    }
+    let indices = &*picks.indices;
+    for (row, out) in rows {
+        picks.prefetch_row(data, origins.at(row + 1, 0), columns);
+        let values = &data[origins.at(row, 0)..];
+        let indices = &indices[places.at(row, 0)..][..columns];
+        in_fours(out, indices, |out, index| *out = values[index]);
+    }
+}
+
+/// Calls `visit` with each item and its index. The compiler does not unroll a loop that checks bounds.
+#[inline(always)]
+fn in_fours<T>(items: &mut [T], indices: &[i64], mut visit: impl FnMut(&mut T, usize)) {
+    let (items, last_items) = items.as_chunks_mut::<4>();
+    let (indices, last_indices) = indices.as_chunks::<4>();
+    for (items, indices) in items.iter_mut().zip(indices) {
+        (0..4).for_each(|i| visit(&mut items[i], indices[i] as usize));
+    }
+    last_items.iter_mut().zip(last_indices).for_each(|(item, &index)| visit(item, index as usize));
+}
+
+/// Each sum takes its terms in the order of the indices.
+pub(super) fn scatter_add(dim: usize, indices: View, source: View, out: &mut Out) -> Result<()> {
+    if indices.layout.elements() == 0 {
+        return Ok(());
+    }
+    let picks = Picks::new(&Layout::dense(*out.shape), dim, indices)?;
+    with_number!(out.dtype, C => scatter_add_as::<C>(dim, &picks, &source.dense()?, out))
+}
+
+fn scatter_add_as<C: Number>(dim: usize, picks: &Picks, source: &[C], out: &mut Out) -> Result<()> {
+    let [outer, size, inner] = out.shape.around(dim);
+    let layout = &picks.layouts[1];
+    let picks_rows = outer == 1 && (layout.shape.last(), layout.strides.last()) == (Some(&inner), Some(&0));
+    if out.dtype != C::DTYPE && picks_rows && inner >= 16 {
+        return add_to_stored_rows(picks, source, inner, out);
+    }
+    let terms = source.len() / outer;
+    let band = pool::per_piece(2 * terms);
+    let mut totals = out.loaded::<C>()?;
+    let pieces = totals.chunks_mut(band * size * inner).zip(source.chunks(band * terms)).enumerate();
+    pool::for_each(2 * source.len(), pieces, |(number, (totals, source))| {
+        let first = number * band;
+        for_each_block(picks.layouts.each_ref(), first * terms, source.len(), |mut block, [rows, columns], done| {
+            block[0].start -= first * size * inner;
+            scatter_block(&source[done..done + rows * columns], picks, block, columns, totals);
+        });
+    });
     Ok(())
+}
+
+fn scatter_block<C: Number>(source: &[C], picks: &Picks, block: [Strides; 2], columns: usize, totals: &mut [C]) {
+    let [origins, places] = block;
+    let rows = source.chunks(columns).enumerate();
+    if Picks::are_whole_rows(block) {
+        vectorized!(for (row, values) in rows {
+            add(&mut totals[picks.position(block, row, 0)..][..columns], values);
+        });
+    } else if picks.are_within_rows(block) {
+        for (row, values) in rows {
+            picks.prefetch_row(totals, origins.at(row + 1, 0), columns);
+            let totals = &mut totals[origins.at(row, 0)..];
+            for (&index, &value) in picks.indices[places.at(row, 0)..].iter().zip(values) {
+                totals[index as usize] = totals[index as usize].plus(value);
+            }
+        }
+    } else {
+        for (row, values) in rows {
+            for (column, &value) in values.iter().enumerate() {
+                let total = &mut totals[picks.position(block, row, column)];
+                *total = total.plus(value);
+            }
+        }
+    }
+}
+
+/// Adds rows to a table that is not stored as `C`, such as an embedding's gradient in a half type. Only the rows that
+/// are picked are converted, and each is rounded once.
+fn add_to_stored_rows<C: Number>(picks: &Picks, source: &[C], width: usize, out: &mut Out) -> Result<()> {
+    let layout = &picks.layouts[1];
+    let mut order = Scratch::<[usize; 2]>::new(source.len() / width)?;
+    for (row, entry) in order.iter_mut().enumerate() {
+        *entry = [picks.indices[layout.position(row * width)] as usize, row];
+    }
+    order.sort_unstable();
+    let row_bytes = width * out.dtype.size();
+    let mut totals = Scratch::<C>::new(width)?;
+    for group in order.chunk_by(|a, b| a[0] == b[0]) {
+        let bytes = &mut out.bytes[group[0][0] * row_bytes..][..row_bytes];
+        load(bytes, out.dtype, &mut totals);
+        vectorized!(group.iter().for_each(|&[_, row]| add(&mut totals, &source[row * width..])));
+        store(&totals, out.dtype, bytes);
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn add<C: Number>(totals: &mut [C], values: &[C]) {
+    lanes::edit(totals, [values], |total, [value]| total.plus(value));
 }

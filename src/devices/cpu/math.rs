@@ -3,6 +3,7 @@
 //! They are within a few units in the last place, and follow IEEE 754 for NaN and the infinities.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::ops::{Add, Mul};
 
 use crate::devices::series::{COS, ERF, ERFC, GELU_A, GELU_B, LOG, SIN};
 
@@ -14,7 +15,7 @@ pub(super) const SINE_LIMIT: f32 = 1e6;
 
 /// The polynomial with these coefficients, lowest first.
 #[inline(always)]
-fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+fn polynomial<T: Copy + Add<Output = T> + Mul<Output = T>, const N: usize>(x: T, coefficients: [T; N]) -> T {
     let mut total = coefficients[N - 1];
     for i in (0..N - 1).rev() {
         total = total * x + coefficients[i];
@@ -54,13 +55,19 @@ pub(super) fn exp(x: f32) -> f32 {
     (1.0 + q) * power_of_two(n >> 1) * second
 }
 
+/// `(n, m)` such that a positive, finite `x` is `2^n * m`, with `m` from the root of a half to the root of two.
+#[inline(always)]
+fn log_parts(x: f32) -> (f32, f32) {
+    let (normal, bias) = if x < f32::MIN_POSITIVE { (x * (1 << 24) as f32, 24) } else { (x, 0) };
+    let n = (normal.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()) as i32) >> 23;
+    ((n - bias) as f32, f32::from_bits(normal.to_bits().wrapping_sub((n << 23) as u32)))
+}
+
 #[inline(always)]
 pub(super) fn log(x: f32) -> f32 {
-    let (normal, bias) = if x < f32::MIN_POSITIVE { (x * (1 << 24) as f32, 24) } else { (x, 0) };
-    // x = 2^n * m, with m from the root of a half to the root of two; then ln m = 2 atanh s.
-    let n = (normal.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()) as i32) >> 23;
-    let m = f32::from_bits(normal.to_bits().wrapping_sub((n << 23) as u32));
-    let (n, s) = ((n - bias) as f32, (m - 1.0) / (m + 1.0));
+    let (n, m) = log_parts(x);
+    // ln m = 2 atanh s.
+    let s = (m - 1.0) / (m + 1.0);
     let series = s * polynomial(s * s, LOG);
     let finite = n * LN_2[0] + (series + n * LN_2[1]);
     let special = if x == 0.0 {
@@ -78,6 +85,46 @@ pub(super) fn log1p(x: f32) -> f32 {
     let rounded = 1.0 + x;
     let lost = (x - (rounded - 1.0)) / rounded;
     log(rounded) + if lost.is_nan() { 0.0 } else { lost }
+}
+
+/// The logarithm of the size of `x`, to the precision that [`power`] needs.
+#[inline(always)]
+pub(super) fn precise_log(x: f32) -> f64 {
+    let size = x.abs();
+    let (n, m) = log_parts(size);
+    let special = if size == 0.0 { f32::NEG_INFINITY } else { size };
+    let n = if (size > 0.0) & (size < f32::INFINITY) { n } else { special };
+    let s = (f64::from(m) - 1.0) / (f64::from(m) + 1.0);
+    let series = polynomial(s * s, [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0, 2.0 / 13.0]);
+    f64::from(n) * std::f64::consts::LN_2 + s * series
+}
+
+/// `x` to the power `y`, given the [`precise_log`] of `x`. A result that an `f32` can hold is exact.
+#[inline(always)]
+pub(super) fn power(x: f32, log: f64, y: f32) -> f32 {
+    use std::f64::consts::{LN_2, LOG2_E};
+    const SHIFT: f64 = (3u64 << 51) as f64;
+    const INVERSE_FACTORIALS: [f64; 9] =
+        [1.0, 1.0, 1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0, 1.0 / 40_320.0];
+    let exponent = (f64::from(y) * log).clamp(-110.0, 110.0);
+    let shifted = exponent * LOG2_E + SHIFT;
+    let scale = f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52);
+    let size = (polynomial(exponent - (shifted - SHIFT) * LN_2, INVERSE_FACTORIALS) * scale) as f32;
+    let size = if (y == 0.0) | (x.abs() == 1.0) { 1.0 } else { size };
+    let is_whole = y.trunc() == y;
+    let is_odd = is_whole & ((0.5 * y).trunc() != 0.5 * y);
+    let signed = if is_odd { size.copysign(x) } else { size };
+    if (x < 0.0) & (x > f32::NEG_INFINITY) & !is_whole { f32::NAN } else { signed }
+}
+
+/// Exactly `a % b`, or NaN if the quotient is too large for that or `b` is infinite.
+#[inline(always)]
+pub(super) fn small_remainder(a: f32, b: f32) -> f32 {
+    // Below this, the quotient cannot round up to a whole number, and its product with `b` is exact.
+    const LIMIT: f64 = (1 << 28) as f64;
+    let quotient = (f64::from(a) / f64::from(b)).trunc();
+    let remainder = if quotient.abs() < LIMIT { f64::from(a) - quotient * f64::from(b) } else { f64::NAN };
+    (remainder as f32).copysign(a)
 }
 
 #[inline(always)]

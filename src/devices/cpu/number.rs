@@ -1,4 +1,4 @@
-//! The types that elements are stored as, the two that kernels compute in, and conversion between them.
+//! The types that elements are stored as, those that kernels compute in, and conversion between them.
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
@@ -28,6 +28,17 @@ fn convert<S: Copy, D>(source: &[S], out: &mut [D], cast: impl Fn(S) -> D) {
     vectorized!(for (out, &value) in out.iter_mut().zip(source) {
         *out = cast(value);
     });
+}
+
+/// The same as `value as i64 as i32`, in steps that vectorize.
+#[inline(always)]
+fn wrapped(value: f32) -> i32 {
+    let bits = value.to_bits();
+    let significand = bits & 0x7f_ffff | 0x80_0000;
+    let exponent = (bits >> 23 & 0xff).wrapping_sub(150);
+    let magnitude = significand.unbounded_shl(exponent) | significand.unbounded_shr(exponent.wrapping_neg());
+    let low_bits = if value < 0.0 { magnitude.wrapping_neg() } else { magnitude };
+    if value >= i64::MAX as f32 { -1 } else { low_bits as i32 }
 }
 
 /// A `bool` for which any byte is valid, as reused memory needs.
@@ -65,9 +76,9 @@ stored!(
     halves::to_bf16(x as f32)
 );
 stored!(i64, |x| x as f32, x, x as i64, x);
-stored!(i32, |x| x as f32, x.into(), x as i64 as i32, x as i32);
-stored!(i8, |x| x.into(), x.into(), x as i64 as i8, x as i8);
-stored!(u8, |x| x.into(), x.into(), x as i64 as u8, x as u8);
+stored!(i32, |x| x as f32, x.into(), wrapped(x), x as i32);
+stored!(i8, |x| x.into(), x.into(), wrapped(x) as i8, x as i8);
+stored!(u8, |x| x.into(), x.into(), wrapped(x) as u8, x as u8);
 stored!(Flag, |x| x.0.into(), x.0.into(), Flag((x != 0.0).into()), Flag((x != 0).into()));
 stored!(
     f16,
@@ -83,7 +94,7 @@ stored!(
     }
 );
 
-/// A type to compute in: `f32` for the floats, `i64` for the rest.
+/// A type to compute in: `f32` for the floats, and for the rest `i64` or the dtype's own integer.
 pub(super) trait Number: Stored + PartialOrd + Default {
     const DTYPE: DType;
     const LEAST: Self;
@@ -94,6 +105,19 @@ pub(super) trait Number: Stored + PartialOrd + Default {
     fn store<T: Stored>(source: &[Self], out: &mut [T]);
     fn plus(self, other: Self) -> Self;
     fn is_nan(self) -> bool;
+
+    /// Whether elements of this dtype can be read as they lie.
+    #[inline(always)]
+    fn stores(dtype: DType) -> bool {
+        dtype == Self::DTYPE || (dtype, Self::DTYPE) == (DType::Bool, DType::U8)
+    }
+
+    /// Turns a remainder with the dividend's sign into one with the divisor's.
+    #[inline(always)]
+    fn floored(self, divisor: Self) -> Self {
+        let zero = Self::default();
+        if (self != zero) & ((self < zero) != (divisor < zero)) { self.plus(divisor) } else { self }
+    }
 
     /// NaN wins, as in PyTorch.
     #[inline(always)]
@@ -139,37 +163,43 @@ impl Number for f32 {
     }
 }
 
-impl Number for i64 {
-    const DTYPE: DType = DType::I64;
-    const LEAST: i64 = i64::MIN;
+macro_rules! integers {
+    ($($type:ty => $dtype:ident),*) => {$(
+        impl Number for $type {
+            const DTYPE: DType = DType::$dtype;
+            const LEAST: Self = Self::MIN;
 
-    #[inline(always)]
-    fn of<T: Stored>(value: T) -> i64 {
-        value.to_i64()
-    }
+            #[inline(always)]
+            fn of<T: Stored>(value: T) -> Self {
+                Self::from_i64(value.to_i64())
+            }
 
-    fn of_scalar(value: Scalar) -> i64 {
-        value.to_i64()
-    }
+            fn of_scalar(value: Scalar) -> Self {
+                Self::from_i64(value.to_i64())
+            }
 
-    fn load<T: Stored>(source: &[T], out: &mut [i64]) {
-        convert(source, out, T::to_i64);
-    }
+            fn load<T: Stored>(source: &[T], out: &mut [Self]) {
+                convert(source, out, Self::of);
+            }
 
-    fn store<T: Stored>(source: &[i64], out: &mut [T]) {
-        convert(source, out, T::from_i64);
-    }
+            fn store<T: Stored>(source: &[Self], out: &mut [T]) {
+                convert(source, out, |value| T::from_i64(value.into()));
+            }
 
-    #[inline(always)]
-    fn plus(self, other: i64) -> i64 {
-        self.wrapping_add(other)
-    }
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                self.wrapping_add(other)
+            }
 
-    #[inline(always)]
-    fn is_nan(self) -> bool {
-        false
-    }
+            #[inline(always)]
+            fn is_nan(self) -> bool {
+                false
+            }
+        }
+    )*};
 }
+
+integers!(i64 => I64, i32 => I32, i8 => I8, u8 => U8);
 
 /// Evaluates an expression with a name bound to the type that a dtype is stored as.
 macro_rules! with_stored {
@@ -212,7 +242,7 @@ macro_rules! with_stored {
     }};
 }
 
-/// The same, with the [`Number`] that the dtype is computed in.
+/// The same, with `f32` for a float and `i64` for any other dtype.
 macro_rules! with_number {
     ($dtype:expr, $T:ident => $body:expr) => {
         if $dtype.is_float() {
@@ -221,6 +251,30 @@ macro_rules! with_number {
         } else {
             type $T = i64;
             $body
+        }
+    };
+}
+
+/// The same, with the [`Number`] that stores an integer or boolean dtype.
+macro_rules! with_integer {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        match $dtype {
+            $crate::DType::I32 => {
+                type $T = i32;
+                $body
+            }
+            $crate::DType::I8 => {
+                type $T = i8;
+                $body
+            }
+            $crate::DType::U8 | $crate::DType::Bool => {
+                type $T = u8;
+                $body
+            }
+            _ => {
+                type $T = i64;
+                $body
+            }
         }
     };
 }
@@ -249,4 +303,4 @@ macro_rules! with_bits {
     };
 }
 
-pub(super) use {with_bits, with_number, with_stored};
+pub(super) use {with_bits, with_integer, with_number, with_stored};

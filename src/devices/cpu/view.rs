@@ -5,8 +5,8 @@ use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::number::{Number, with_stored};
-use super::pool;
+use super::number::{Number, with_bits, with_stored};
+use super::{copy, pool};
 use crate::Result;
 use crate::devices::scratch::{self, Charge};
 use crate::devices::{Block, HostBuffer, Input, Output};
@@ -48,25 +48,42 @@ impl<'a, 'l> View<'a, 'l> {
 
     /// Converts the elements from row-major index `start` on, to fill `out`. Quickest on a coalesced layout.
     pub(super) fn read<C: Number>(&self, start: usize, out: &mut [C]) {
-        with_stored!(self.dtype, T => {
-            let data: &[T] = cast_slice(self.bytes);
-            for_each_run(self.layout, start, out.len(), |position, stride, run| match (stride, &mut out[run]) {
-                (0, out) => out.fill(C::of(data[position])),
-                (1, out) => C::load(&data[position..][..out.len()], out),
-                (_, out) => out.iter_mut().enumerate().for_each(|(i, out)| *out = C::of(data[position + i * stride])),
-            })
-        })
+        /// A shorter run is quicker to convert after it has been put together with others.
+        const LONG_RUN: usize = 64;
+        if out.is_empty() {
+            return;
+        }
+        if C::stores(self.dtype) {
+            return copy::read(cast_slice(self.bytes), self.layout, start, out);
+        }
+        let size = self.dtype.size();
+        if let (&[.., width], [.., 1]) = (&*self.layout.shape, &*self.layout.strides)
+            && width >= LONG_RUN.min(out.len())
+        {
+            return for_each_run(self.layout, start, out.len(), |position, _, run| {
+                load(&self.bytes[position * size..][..run.len() * size], self.dtype, &mut out[run]);
+            });
+        }
+        let mut gathered = [0u64; 256];
+        let chunk = size_of_val(&gathered) / size;
+        for (first, out) in (start..).step_by(chunk).zip(out.chunks_mut(chunk)) {
+            let bytes = &mut cast_slice_mut::<_, u8>(&mut gathered)[..out.len() * size];
+            with_bits!(self.dtype, T => copy::read::<T>(cast_slice(self.bytes), self.layout, first, cast_slice_mut(bytes)));
+            load(bytes, self.dtype, out);
+        }
     }
 
     /// The elements in order, copied only if they have to be.
     pub(super) fn dense<C: Number>(&self) -> Result<Values<'a, C>> {
-        if let Some(values) = (self.dtype == C::DTYPE).then(|| self.contiguous()).flatten() {
-            return Ok(Values::Borrowed(values));
+        if C::stores(self.dtype) {
+            return copy::in_order(*self);
         }
-        let (layout, mut values) = (self.layout.coalesce(), Scratch::new(self.layout.elements())?);
+        let (bytes, layout) = copy::untransposed(*self)?;
+        let view = View { bytes: &bytes, dtype: self.dtype, layout: &layout.coalesce() };
+        let mut values = Scratch::new(layout.elements())?;
         let piece = pool::per_piece(1);
         pool::for_each(values.len(), values.chunks_mut(piece).enumerate(), |(number, out)| {
-            self.with_layout(&layout).read(number * piece, out);
+            view.read(number * piece, out)
         });
         Ok(Values::Owned(values))
     }
@@ -190,7 +207,11 @@ impl<'a> Out<'a> {
     pub(super) fn loaded<C: Number>(&mut self) -> Result<Staged<'_, C>> {
         let mut staged = self.staged()?;
         if let Some(copy) = &mut staged.copy {
-            load(staged.bytes, staged.dtype, copy);
+            let piece = pool::per_piece(1);
+            let pieces = staged.bytes.chunks(piece * staged.dtype.size());
+            pool::for_each(copy.len(), pieces.zip(copy.chunks_mut(piece)), |(bytes, out)| {
+                load(bytes, staged.dtype, out)
+            });
         }
         Ok(staged)
     }
