@@ -3,13 +3,13 @@
 //! Both settings are read once in a process, so the test runs this binary again for each, and compares digests.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::process::Command;
 use std::thread;
 
 use consort::{Device, Tensor};
 
 use crate::array::Array;
 use crate::placement::Placement;
+use crate::program::this_program;
 use crate::{Outcome, case, runner, workloads};
 
 /// Set for a child, which prints its digests instead of starting children.
@@ -56,7 +56,7 @@ fn print_digests() -> Outcome<()> {
 }
 
 fn digests(level: &str, threads: usize) -> Vec<String> {
-    let output = Command::new(std::env::current_exe().unwrap())
+    let output = this_program(&[])
         .args(["--exact", "determinism::results_are_bit_equal_across_simd_levels_and_threads", "--nocapture"])
         .envs([(CHILD, "1"), ("CONSORT_SIMD", level), ("CONSORT_THREADS", &threads.to_string())])
         .output()

@@ -12,6 +12,8 @@ mod determinism;
 mod listed;
 mod operators;
 mod placement;
+#[path = "../support/program.rs"]
+mod program;
 mod runner;
 mod workloads;
 

@@ -18,4 +18,6 @@ mod libraries;
 mod listed;
 mod machine_code;
 mod memory;
+#[path = "../support/program.rs"]
+mod program;
 mod training;

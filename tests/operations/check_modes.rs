@@ -1,19 +1,19 @@
 //! `CONSORT_CHECK`. A process reads it once, so each test runs itself again in a child.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::process::Command;
 
 use consort::nn::{BatchNorm2d, Conv2d, Embedding, KvCache, LayerNorm, Module, MultiHeadAttention};
 use consort::train::{AdamW, Optimizer};
 use consort::{AttentionOptions, ConvOptions, DType, ErrorKind, Reduction, Tensor, module, recompute};
 
+use crate::program::this_program;
 use crate::values::{failure, floats, list, tested, wave};
 
 fn in_mode(mode: &str, test: &str, body: fn()) {
     if std::env::var("CONSORT_CHECK").is_ok_and(|current| current == mode) {
         return body();
     }
-    let mut child = Command::new(std::env::current_exe().unwrap());
+    let mut child = this_program(&[]);
     let output = child.args(["--exact", &format!("check_modes::{test}")]).env("CONSORT_CHECK", mode).output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && report.contains(" 1 passed"), "{report}");

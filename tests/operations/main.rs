@@ -24,6 +24,8 @@ mod layouts;
 mod listed;
 mod look_ahead;
 mod modules;
+#[path = "../support/program.rs"]
+mod program;
 mod promotion;
 mod quantization;
 mod random;

@@ -1,7 +1,7 @@
 //! Keeping tests apart, and keeping them from hanging.
 
 use std::pin::Pin;
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{ExitStatus, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::task::{Context, Waker};
@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 
 use consort::faults::{Fault, Injected};
 use consort::{Device, Tensor};
+
+use crate::program::this_program;
 
 const WATCHDOG: Duration = Duration::from_secs(120);
 const ROLE: &str = "CONSORT_TEST_ROLE";
@@ -73,10 +75,8 @@ pub(crate) fn rerun(role: &str, variables: &[(&str, &str)]) -> (ExitStatus, Stri
 /// The same, through a launcher.
 pub(crate) fn rerun_under(launcher: &[&str], role: &str, variables: &[(&str, &str)]) -> (ExitStatus, String) {
     let (name, log) = (thread::current().name().unwrap().to_owned(), tempfile::NamedTempFile::new().unwrap());
-    let mut words = launcher.iter().map(Into::into).chain([std::env::current_exe().unwrap()]);
-    let mut command = Command::new(words.next().unwrap());
+    let mut command = this_program(launcher);
     command
-        .args(words)
         .args([&name, "--exact", "--nocapture"])
         .env(ROLE, role)
         .env("RUST_BACKTRACE", "0")

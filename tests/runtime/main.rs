@@ -34,6 +34,8 @@ mod mpi;
 mod priorities;
 mod process;
 mod profiling;
+#[path = "../support/program.rs"]
+mod program;
 mod random;
 mod replicas;
 mod scheduler;
