@@ -110,6 +110,16 @@ pub(crate) enum Op {
     SoftmaxBackward {
         log: bool,
     },
+    /// As `Softmax`, along any dimension. Only the CPU engine is sent it; the others are sent a transposed view.
+    SoftmaxAlong {
+        log: bool,
+        dim: usize,
+    },
+    /// The output's gradient and the output.
+    SoftmaxAlongBackward {
+        log: bool,
+        dim: usize,
+    },
     /// Rows `[m, n]` and weight; for layer norm, a bias too. Gives the output, and then in `f32` what was subtracted from
     /// each row and what it was multiplied by. RMS norm has no means, and empty rows have neither.
     Norm(NormOp),
@@ -123,7 +133,12 @@ pub(crate) enum Op {
     BatchNormBackward {
         eps: f32,
     },
-    /// Logits `[m, classes]` and labels `[m]`. Gives each row's `f32` loss.
+    /// `[n, c, l]`, weight, bias, mean and variance. Only the CPU engine is sent it, and only if no gradient is wanted.
+    BatchNormWith {
+        eps: f32,
+    },
+    /// Logits `[m, classes]` and labels `[m]`. Gives each row's `f32` loss. The CPU engine is also sent logits
+    /// `[m, classes, l]`, with labels `[m * l]`.
     CrossEntropy {
         ignore: i64,
     },

@@ -152,10 +152,16 @@ table! {
             => vec![products::linear(t[0], t[1], t[2])];
         Op::Softmax { log } =>
             New, Any, Never, cost::per_element(io), one(rules::float_map(x))
-            => vec![rows::softmax(t[0], *log)];
+            => vec![rows::softmax(t[0], t[0].last(), *log)];
         Op::SoftmaxBackward { log } =>
             New, Any, Never, cost::per_element(io), one(rules::softmax_backward(&x[0], &x[1]))
-            => vec![rows::softmax_backward(t[0], t[1], *log)];
+            => vec![rows::softmax_backward(t[0], t[1], t[1].last(), *log)];
+        Op::SoftmaxAlong { log, dim } =>
+            New, Any, Never, cost::per_element(io), one(rules::float_map(x))
+            => vec![rows::softmax(t[0], *dim, *log)];
+        Op::SoftmaxAlongBackward { log, dim } =>
+            New, Any, Never, cost::per_element(io), one(rules::softmax_backward(&x[0], &x[1]))
+            => vec![rows::softmax_backward(t[0], t[1], *dim, *log)];
         Op::Norm(norm) =>
             New, Any, Never, cost::per_element(io), rules::norm(*norm, x)
             => rows::norm(*norm, t);
@@ -168,6 +174,9 @@ table! {
         Op::BatchNormBackward { eps } =>
             New, Any, Never, cost::per_element(io), rules::batch_norm_backward(x)
             => rows::batch_norm_backward(*eps, t);
+        Op::BatchNormWith { eps } =>
+            New, Any, Never, cost::per_element(io), one(rules::float_map(x))
+            => vec![rows::batch_norm_with(*eps, t)];
         Op::CrossEntropy { ignore } =>
             New, Labels { ignore: *ignore }, Never, cost::per_element(io),
             one(rules::cross_entropy(&x[0], &x[1]))

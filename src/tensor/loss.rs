@@ -79,7 +79,11 @@ impl Tensor {
                 "the classes must be dimension 1; flatten the logits to rows, and the labels too"
             );
             ensure!(labels.shape() == expected, Shape, "the labels must be {expected:?}, not {:?}", labels.shape());
-            let (rows, list) = (logits.as_rows()?, labels.reshape(labels.numel()));
+            let rows = match self.rank() > 2 && self.has_strided_lines_on_cpu(1) {
+                true => self.reshape(self.spec().shape.around(1)),
+                false => logits.as_rows()?,
+            };
+            let list = labels.reshape(labels.numel());
             let losses = apply(Op::CrossEntropy { ignore }, &[&rows, &list])?;
             let losses = losses.record(&[&rows], [&rows, &list, &losses], move |_, grad, [rows, labels, losses]| {
                 apply(Op::CrossEntropyBackward { ignore }, &[grad, rows, labels, losses])

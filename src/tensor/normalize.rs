@@ -5,7 +5,7 @@ use super::launch::{apply, apply_all};
 use super::{Integer, Tensor, operation};
 use crate::error::ensure;
 use crate::ops::{NormOp, Op};
-use crate::{DType, Result};
+use crate::{DType, Device, Result};
 
 impl Tensor {
     /// Exponentials, scaled to sum to one along a dimension.
@@ -21,10 +21,22 @@ impl Tensor {
     }
 
     fn softmax_along(&self, dim: usize, log: bool) -> Result<Tensor> {
+        if self.has_strided_lines_on_cpu(dim) {
+            let y = apply(Op::SoftmaxAlong { log, dim }, &[self])?;
+            return Ok(
+                y.record(&[self], [&y], move |_, grad, [y]| apply(Op::SoftmaxAlongBackward { log, dim }, &[grad, y]))
+            );
+        }
         let x = self.lifted().transpose(dim, -1);
         let y = apply(Op::Softmax { log }, &[&x])?;
         let y = y.record(&[&x], [&y], move |_, grad, [y]| apply(Op::SoftmaxBackward { log }, &[grad, y]));
         Ok(y.transpose(dim, -1).reshape(self.shape()))
+    }
+
+    /// Whether this is on the CPU, and `dim` is not innermost in shape or in memory. That engine then works along `dim`
+    /// where it lies, which is quicker than making rows of it.
+    pub(super) fn has_strided_lines_on_cpu(&self, dim: usize) -> bool {
+        matches!(self.device(), Device::Cpu(_)) && dim + 1 < self.rank() && self.layout().strides[dim] > 1
     }
 
     /// Gives each row of the last dimension a mean of 0 and a variance of 1, then scales and shifts it.
@@ -108,12 +120,21 @@ impl Tensor {
         operation("batch_norm_with", &operands, || {
             let shape @ [_, channels, _] = self.channels()?;
             ensure!(self.dtype().is_float(), DType, "needs floats, not {}", self.dtype());
-            let column = |name, values, default| {
-                Ok::<_, crate::Error>(self.per_feature(name, values, channels, default)?.cast(DType::F32).unsqueeze(1))
+            let checked = |name, values, default| {
+                Ok::<_, crate::Error>(self.per_feature(name, values, channels, default)?.cast(DType::F32))
             };
-            let scale = column("weight", weight, 1)? * (column("variance", Some(variance), 1)? + eps).rsqrt();
-            let y = (self.reshape(shape) - column("mean", Some(mean), 0)?) * scale + column("bias", bias, 0)?;
-            Ok(y.cast(self.dtype()).reshape(self.shape()))
+            let weight = checked("weight", weight, 1)?;
+            let variance = checked("variance", Some(variance), 1)?;
+            let mean = checked("mean", Some(mean), 0)?;
+            let bias = checked("bias", bias, 0)?;
+            let x = self.reshape(shape);
+            let y = if matches!(self.device(), Device::Cpu(_)) && !operands.iter().any(|operand| operand.is_tracked()) {
+                apply(Op::BatchNormWith { eps: eps as f32 }, &[&x, &weight, &bias, &mean, &variance])?
+            } else {
+                let scale = weight.unsqueeze(1) * (variance.unsqueeze(1) + eps).rsqrt();
+                ((x - mean.unsqueeze(1)) * scale + bias.unsqueeze(1)).cast(self.dtype())
+            };
+            Ok(y.reshape(self.shape()))
         })
     }
 

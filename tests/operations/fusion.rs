@@ -94,7 +94,10 @@ fn cross_entropy_agrees() {
         let options = CrossEntropyOptions::default()
             .reduction(t.choices.pick(&[Reduction::Mean, Reduction::Sum, Reduction::None]))
             .ignore_index(t.choices.pick(&[-100, 1]));
-        t.input(&[rows, classes]).cross_entropy_with(&labels, options)
+        match t.choices.one_in(2) {
+            true => t.input(&[rows, classes]).cross_entropy_with(&labels, options),
+            false => t.input(&[1, classes, rows]).cross_entropy_with(&labels.unsqueeze(0), options),
+        }
     });
 }
 

@@ -4,6 +4,7 @@
 //! Any `cpu:N` is a device of its own. A test that injects a fault, seeds or measures memory takes an N that no other
 //! test uses.
 
+mod along;
 mod arguments;
 mod arithmetic;
 mod autograd;

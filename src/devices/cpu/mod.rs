@@ -5,6 +5,7 @@
 
 mod attention;
 mod chain;
+mod columns;
 mod conv;
 mod copy;
 mod custom;
@@ -19,6 +20,7 @@ mod matmul;
 mod matrix;
 mod norm;
 mod number;
+mod pieces;
 mod pool;
 mod pooling;
 mod quant;
@@ -208,12 +210,15 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
         Op::Dropout(dropout) => generate::dropout(dropout, x[0], out),
         Op::PackedMatmul(product) => quant::product(*product, x[0], x[1], out),
         Op::Linear => matmul::linear(x[0], x[1], x[2], out, None),
-        Op::Softmax { log } => softmax::softmax(*log, x[0], out),
-        Op::SoftmaxBackward { log } => softmax::softmax_backward(*log, x[0], x[1], out),
+        Op::Softmax { log } => softmax::softmax(*log, out.shape.len() - 1, x[0], out),
+        Op::SoftmaxBackward { log } => softmax::softmax_backward(*log, out.shape.len() - 1, x[0], x[1], out),
+        Op::SoftmaxAlong { log, dim } => softmax::softmax(*log, *dim, x[0], out),
+        Op::SoftmaxAlongBackward { log, dim } => softmax::softmax_backward(*log, *dim, x[0], x[1], out),
         Op::Norm(norm) => norm::norm(*norm, x, outputs),
         Op::NormBackward(norm) => norm::norm_backward(*norm, x, outputs),
         Op::BatchNorm { eps } => norm::batch_norm(*eps, x, outputs),
         Op::BatchNormBackward { eps } => norm::batch_norm_backward(*eps, x, outputs),
+        Op::BatchNormWith { eps } => norm::batch_norm_with(*eps, x, out),
         Op::CrossEntropy { ignore } => softmax::cross_entropy(*ignore, x[0], x[1], out),
         Op::CrossEntropyBackward { ignore } => softmax::cross_entropy_backward(*ignore, x, out),
         Op::Attention(settings) => attention::forward(**settings, x, outputs),

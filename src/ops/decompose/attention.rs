@@ -59,7 +59,7 @@ pub(in crate::ops) fn forward<'a>(settings: &AttentionOp, inputs: &[Term<'a>]) -
 pub(in crate::ops) fn backward<'a>(settings: &AttentionOp, grad: Term<'a>, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
     let [grad, query, key, value] = [swapped(grad), inputs[0], inputs[1], inputs[2]].map(|x| grouped(x, inputs[1]));
     let [weights, _] = weights(settings, inputs);
-    let scores = softmax_backward(dropped(settings, grad.matmul(value.t())), weights, false);
+    let scores = softmax_backward(dropped(settings, grad.matmul(value.t())), weights, weights.last(), false);
     let scaled = scores * settings.scale;
     vec![
         by_token(scaled.matmul(key), inputs[0]),

@@ -3,19 +3,18 @@
 use super::term::Term;
 use crate::ops::{BinaryOp, DType, NormOp, ReduceOp, UnaryOp};
 
-pub(in crate::ops) fn softmax(x: Term, log: bool) -> Term {
-    if x.shape()[x.last()] == 0 {
+pub(in crate::ops) fn softmax(x: Term, dim: usize, log: bool) -> Term {
+    if x.shape()[dim] == 0 {
         return x;
     }
-    let shifted = x - x.reduce(ReduceOp::Max, &[x.last()]);
+    let shifted = x - x.reduce(ReduceOp::Max, &[dim]);
     let powers = shifted.unary(UnaryOp::Exp);
-    let total = powers.sum(&[x.last()]);
+    let total = powers.sum(&[dim]);
     if log { shifted - total.unary(UnaryOp::Log) } else { powers / total }
 }
 
-pub(in crate::ops) fn softmax_backward<'a>(grad: Term<'a>, y: Term<'a>, log: bool) -> Term<'a> {
-    let row = [y.last()];
-    if log { grad - y.unary(UnaryOp::Exp) * grad.sum(&row) } else { y * (grad - (grad * y).sum(&row)) }
+pub(in crate::ops) fn softmax_backward<'a>(grad: Term<'a>, y: Term<'a>, dim: usize, log: bool) -> Term<'a> {
+    if log { grad - y.unary(UnaryOp::Exp) * grad.sum(&[dim]) } else { y * (grad - (grad * y).sum(&[dim])) }
 }
 
 pub(in crate::ops) fn norm<'a>(norm: NormOp, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
@@ -60,20 +59,26 @@ pub(in crate::ops) fn batch_norm_backward<'a>(eps: f32, inputs: &[Term<'a>]) -> 
     vec![(grad - grad.mean(BATCH) - unit * along.mean(BATCH)) * (scale * weight), along.sum(BATCH), grad.sum(BATCH)]
 }
 
-/// The labels as a column, and which of them to ignore.
-fn column(labels: Term, ignore: i64) -> (Term, Term) {
-    let labels = labels.cast(DType::I64).reshape(&[labels.shape()[0], 1]);
+pub(in crate::ops) fn batch_norm_with<'a>(eps: f32, inputs: &[Term<'a>]) -> Term<'a> {
+    let [weight, bias, mean, variance] = [1, 2, 3, 4].map(|number| as_column(inputs[number]));
+    (inputs[0] - mean) * (weight * (variance + eps).unary(UnaryOp::Rsqrt)) + bias
+}
+
+/// The labels in the shape of the logits, with one class, and which of them to ignore.
+fn beside<'a>(logits: Term<'a>, labels: Term<'a>, ignore: i64) -> (Term<'a>, Term<'a>) {
+    let labels = labels.cast(DType::I64).reshape(&logits.shape().with(1, 1));
     (labels, labels.scalar(BinaryOp::Eq, ignore))
 }
 
 pub(in crate::ops) fn cross_entropy<'a>(ignore: i64, logits: Term<'a>, labels: Term<'a>) -> Term<'a> {
-    let (labels, ignored) = column(labels, ignore);
-    softmax(logits, true).gather(1, labels.replace(ignored, 0)).unary(UnaryOp::Neg).replace(ignored, 0.0)
+    let (labels, ignored) = beside(logits, labels, ignore);
+    softmax(logits, 1, true).gather(1, labels.replace(ignored, 0)).unary(UnaryOp::Neg).replace(ignored, 0.0)
 }
 
 pub(in crate::ops) fn cross_entropy_backward<'a>(ignore: i64, inputs: &[Term<'a>]) -> Term<'a> {
     let logits = inputs[1];
-    let (labels, ignored) = column(inputs[2], ignore);
-    let one_hot = logits.iota(0, &logits.shape()[1..]).binary(BinaryOp::Eq, labels).cast(DType::F32);
-    ((softmax(logits, false) - one_hot) * inputs[0].reshape(&labels.shape())).replace(ignored, 0.0)
+    let (labels, ignored) = beside(logits, inputs[2], ignore);
+    let classes = logits.iota(0, &[logits.shape()[1], 1][..logits.last()]);
+    let one_hot = classes.binary(BinaryOp::Eq, labels).cast(DType::F32);
+    ((softmax(logits, 1, false) - one_hot) * inputs[0].reshape(&labels.shape())).replace(ignored, 0.0)
 }

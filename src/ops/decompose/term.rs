@@ -73,7 +73,7 @@ impl Term<'_> {
         self.layout.shape
     }
 
-    pub(super) fn last(self) -> usize {
+    pub(in crate::ops) fn last(self) -> usize {
         self.shape().len() - 1
     }
 
