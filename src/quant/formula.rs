@@ -205,7 +205,7 @@ mod tests {
             let (scheme, width): (Scheme, _) = (name.parse().unwrap(), 1 << 15);
             let noise = |i: usize| ((i * i) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_be_bytes()[0];
             let row: Vec<u8> = (0..scheme.row_bytes(width).unwrap()).map(noise).collect();
-            let (mut unpacked, mut expected) = (Unpacked::new(scheme, width, scheme.group(width)), vec![0.0; width]);
+            let (mut unpacked, mut expected) = (Unpacked::new(scheme, width), vec![0.0; width]);
             unpacked.read(&row);
             unpacked.decode(&mut expected);
             for (column, expected) in (0u32..).zip(expected) {

@@ -13,5 +13,4 @@ pub(crate) mod unpack;
 
 pub(crate) use scale::{Halves, ScaleType};
 pub use scheme::Scheme;
-use scheme::{Code, Plain, Span};
-pub(crate) use scheme::{Format, Gguf};
+pub(crate) use scheme::{Code, Format, Gguf, Plain, Span};

@@ -42,6 +42,7 @@ static FP8: [f32; 128] = {
 };
 
 impl ScaleType {
+    #[inline]
     pub(crate) fn size(self) -> usize {
         match self {
             Self::F32 => 4,
@@ -60,7 +61,7 @@ impl ScaleType {
     }
 
     #[inline(always)]
-    pub(super) fn value(self, bits: u32) -> f32 {
+    pub(crate) fn value(self, bits: u32) -> f32 {
         match self {
             Self::F32 => f32::from_bits(bits),
             Self::F16 => Halves::table().0[bits as u16 as usize],

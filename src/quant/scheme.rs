@@ -113,6 +113,7 @@ fn word<T: PartialEq>(table: &[(&'static str, T)], value: T) -> Option<&'static 
 }
 
 impl Code {
+    #[inline]
     pub(crate) fn bits(self) -> usize {
         match self {
             Self::Int8 => 8,
@@ -126,6 +127,7 @@ impl Code {
         if self == Self::Fp4 { 6.0 } else { ((1 << (self.bits() - 1)) - 1) as f32 }
     }
 
+    #[inline]
     pub(crate) fn bytes(self, width: usize) -> usize {
         width.div_ceil(8 / self.bits())
     }
@@ -153,6 +155,7 @@ impl Gguf {
     }
 
     /// The values and the bytes in a block.
+    #[inline]
     pub(crate) const fn block(self) -> (usize, usize) {
         match self {
             Self::Q8_0 => (32, 34),

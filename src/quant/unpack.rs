@@ -2,11 +2,13 @@
 
 use std::array::from_fn;
 
+use bytemuck::{cast_slice, cast_slice_mut};
+
 use super::codebook::{self, Codebook};
-use super::{Code, Format, Gguf, Halves, Plain, Scheme, Span};
+use super::{Code, Format, Gguf, Halves, Plain, ScaleType, Scheme, Span};
 
 /// Rows of integer codes come in multiples of this many, so that no loop over them has a remainder.
-pub(crate) const RUN: usize = 32;
+const RUN: usize = 32;
 
 /// A row as integers. Element `i` is `codes[i] * unit * scales[i / group] - minimums[i / group]`.
 pub(crate) struct Unpacked {
@@ -22,8 +24,8 @@ pub(crate) struct Unpacked {
 }
 
 impl Unpacked {
-    /// `group` is the scheme's own, or divides it.
-    pub(crate) fn new(scheme: Scheme, width: usize, group: usize) -> Self {
+    pub(crate) fn new(scheme: Scheme, width: usize) -> Self {
+        let group = scheme.group(width);
         let padded = width.next_multiple_of(RUN);
         let groups = vec![0.0; padded.div_ceil(group)];
         Self {
@@ -48,43 +50,84 @@ impl Unpacked {
     /// The row that was read last, without the factor.
     #[inline(always)]
     pub(crate) fn decode(&self, out: &mut [f32]) {
+        let done = match self.group {
+            8 => self.decode_short_groups::<8>(out),
+            16 => self.decode_short_groups::<16>(out),
+            32 => self.decode_short_groups::<32>(out),
+            _ => 0,
+        };
         let unit = self.scheme.unit();
         let groups = out.chunks_mut(self.group).zip(self.codes.chunks(self.group));
-        for ((out, codes), (scale, minimum)) in groups.zip(self.scales.iter().zip(&self.minimums)) {
+        for ((out, codes), (scale, minimum)) in groups.zip(self.scales.iter().zip(&self.minimums)).skip(done) {
             for (out, &code) in out.iter_mut().zip(codes) {
                 *out = f32::from(code) * unit * scale - minimum;
             }
         }
     }
 
+    /// Decodes the whole groups, and gives their count. A loop over so few values is slow unless its length is known.
+    #[inline(always)]
+    fn decode_short_groups<const GROUP: usize>(&self, out: &mut [f32]) -> usize {
+        let unit = self.scheme.unit();
+        let groups = out.as_chunks_mut::<GROUP>().0.iter_mut().zip(self.codes.as_chunks::<GROUP>().0);
+        for ((out, &codes), (&scale, &minimum)) in groups.zip(self.scales.iter().zip(&self.minimums)) {
+            for (out, code) in out.iter_mut().zip(codes) {
+                *out = f32::from(code) * unit * scale - minimum;
+            }
+            // This keeps the compiler from running its vectors across the groups.
+            std::hint::black_box(());
+        }
+        out.len() / GROUP
+    }
+
     #[inline(always)]
     fn read_plain(&mut self, Plain { code, span, scale, .. }: Plain, row: &[u8]) {
-        #[inline(always)]
-        fn spread<const N: usize>(bytes: &[u8], codes: &mut [i16], value: impl Fn(i16) -> i16) {
-            for (codes, &byte) in codes.as_chunks_mut::<N>().0.iter_mut().zip(bytes) {
-                *codes = from_fn(|i| value(i16::from(byte) << (16 - (i + 1) * 8 / N) >> (16 - 8 / N)));
+        let (bytes, scales) = row.split_at(code.bytes(self.width));
+        // Each code first goes to the top of a byte of its own.
+        let tops: &mut [u8] = cast_slice_mut(&mut self.runs);
+        match code {
+            Code::Int8 => tops[..bytes.len()].copy_from_slice(bytes),
+            Code::Int4 | Code::Fp4 => {
+                let pairs = cast_slice_mut::<_, u16>(tops).iter_mut().zip(bytes);
+                pairs.for_each(|(pair, &byte)| *pair = u16::from(byte) << 4 & 0xf0 | u16::from(byte) << 8);
+            }
+            Code::Int2 => {
+                let fours = cast_slice_mut::<_, u32>(tops).iter_mut().zip(bytes);
+                fours.for_each(|(four, &byte)| {
+                    *four = (0..4).fold(0, |four, i| four | u32::from(byte) << (6 + 6 * i) & 0xc0 << (8 * i))
+                });
             }
         }
-        let (bytes, scales) = row.split_at(code.bytes(self.width));
-        match code {
-            Code::Int8 => spread::<1>(bytes, &mut self.codes, |code| code),
-            Code::Int4 => spread::<2>(bytes, &mut self.codes, |code| code),
-            Code::Int2 => spread::<4>(bytes, &mut self.codes, |code| code),
-            Code::Fp4 => spread::<2>(bytes, &mut self.codes, |code| {
-                let size = (code & 7).max(2 * (code & 7) - 4).max(4 * (code & 7) - 16);
-                if code < 0 { -size } else { size }
-            }),
+        let codes = self.codes.iter_mut().zip(cast_slice::<_, i8>(tops));
+        if code == Code::Fp4 {
+            for (code, &top) in codes {
+                let size = i16::from(top) >> 4 & 7;
+                let size = size.max(2 * size - 4).max(4 * size - 16);
+                *code = if top < 0 { -size } else { size };
+            }
+        } else {
+            let shift = 8 - code.bits();
+            codes.for_each(|(code, &top)| *code = i16::from(top) >> shift);
         }
-        let repeats = self.scheme.group(self.width);
         if span == Span::Tensor {
             return self.scales.fill(1.0);
         }
-        let size = scale.size();
-        let value = |bytes: &[u8]| scale.value(bytes.iter().rfold(0, |bits, &byte| bits << 8 | u32::from(byte)));
-        match repeats.div_ceil(self.group) {
-            1 => self.scales.iter_mut().zip(scales.chunks_exact(size)).for_each(|(out, bytes)| *out = value(bytes)),
-            count => self.scales.chunks_mut(count).zip(scales.chunks(size)).for_each(|(out, x)| out.fill(value(x))),
+        match scale {
+            ScaleType::F32 => self.read_scales(scales, f32::from_le_bytes),
+            ScaleType::F16 => {
+                let halves = Halves::table();
+                self.read_scales(scales, |bytes: [u8; 2]| halves.read(&bytes, 0));
+            }
+            ScaleType::BF16 => {
+                self.read_scales(scales, |bytes| ScaleType::BF16.value(u16::from_le_bytes(bytes).into()))
+            }
+            ScaleType::Fp8 => self.read_scales(scales, |[byte]| ScaleType::Fp8.value(byte.into())),
         }
+    }
+
+    #[inline(always)]
+    fn read_scales<const SIZE: usize>(&mut self, bytes: &[u8], value: impl Fn([u8; SIZE]) -> f32) {
+        self.scales.iter_mut().zip(bytes.as_chunks().0).for_each(|(scale, &bytes)| *scale = value(bytes));
     }
 
     /// The codes are sorted out eight at a time, as the bytes of a word, and then widened all together.
@@ -154,18 +197,23 @@ impl Unpacked {
             }),
             Gguf::IQ4_NL => blocks!(IQ4_NL, 1, |block, runs, scales, _| {
                 scales[0] = halves.read(block, 0);
-                runs[0] = look_up(nibbles(block, 2), &codebook::IQ4);
+                runs[0] = nibbles(block, 2);
             }),
             Gguf::IQ4_XS => blocks!(IQ4_XS, 8, |block, runs, scales, _| {
                 *scales = iq4_xs_scales(block, halves);
                 for (i, run) in runs.iter_mut().enumerate() {
-                    *run = look_up(nibbles(block, 8 + 16 * i), &codebook::IQ4);
+                    *run = nibbles(block, 8 + 16 * i);
                 }
             }),
             Gguf::MXFP4 => blocks!(MXFP4, 1, |block, runs, scales, _| {
-                scales[0] = mxfp4_scale(block);
-                runs[0] = look_up(nibbles(block, 1), &codebook::MXFP4);
+                scales[0] = mxfp4_scale(block[0]);
+                runs[0] = nibbles(block, 1);
             }),
+        }
+        match format {
+            Gguf::IQ4_NL | Gguf::IQ4_XS => look_up(cast_slice_mut(&mut self.runs), &codebook::IQ4),
+            Gguf::MXFP4 => look_up(cast_slice_mut(&mut self.runs), &codebook::MXFP4),
+            _ => {}
         }
         let zero = match format {
             Gguf::Q3_K => 4,
@@ -174,7 +222,7 @@ impl Unpacked {
             Gguf::Q6_K => 32,
             _ => 0,
         };
-        for (code, &byte) in self.codes.iter_mut().zip(bytemuck::cast_slice::<_, i8>(&self.runs)) {
+        for (code, &byte) in self.codes.iter_mut().zip(cast_slice::<_, i8>(&self.runs)) {
             *code = i16::from(byte) - zero;
         }
     }
@@ -219,16 +267,18 @@ fn topped(low: Run, high: Run) -> Run {
     from_fn(|i| low[i] | high[i] << 4)
 }
 
-/// The values of four-bit codes, as signed bytes.
+/// Replaces four-bit codes with their values. Adding up the steps below each is vectorized, and indexing is not.
 #[inline(always)]
-fn look_up(codes: Run, codebook: &Codebook) -> Run {
-    let codes: [u8; RUN] = bytemuck::cast(codes);
-    bytemuck::cast(codes.map(|code| codebook[usize::from(code & 15)]))
+fn look_up(codes: &mut [i8], codebook: &Codebook) {
+    for code in codes {
+        let step = |i: usize| codebook[i].wrapping_sub(codebook[i - 1]) & -i8::from(*code >= i as i8);
+        *code = (1..16).map(step).fold(codebook[0], i8::wrapping_add);
+    }
 }
 
 /// Sixteen scales and sixteen minimums. Each byte has a scale in its low half and a minimum in its high one.
 #[inline(always)]
-pub(crate) fn q2_k_scales(block: &[u8], halves: Halves) -> [[f32; 16]; 2] {
+fn q2_k_scales(block: &[u8], halves: Halves) -> [[f32; 16]; 2] {
     let scale_unit = halves.read(block, 80);
     let minimum_unit = halves.read(block, 82);
     [from_fn(|i| scale_unit * f32::from(block[i] & 15)), from_fn(|i| minimum_unit * f32::from(block[i] >> 4))]
@@ -236,7 +286,7 @@ pub(crate) fn q2_k_scales(block: &[u8], halves: Halves) -> [[f32; 16]; 2] {
 
 /// Sixteen scales of six bits, stored with 32 added. Eight bytes hold their low four bits, and four bytes the rest.
 #[inline(always)]
-pub(crate) fn q3_k_scales(block: &[u8], halves: Halves) -> [f32; 16] {
+fn q3_k_scales(block: &[u8], halves: Halves) -> [f32; 16] {
     let unit = halves.read(block, 108);
     let words: [u32; 3] = bytemuck::pod_read_unaligned(&block[96..108]);
     let joined: [u32; 4] = from_fn(|i| {
@@ -249,7 +299,7 @@ pub(crate) fn q3_k_scales(block: &[u8], halves: Halves) -> [f32; 16] {
 
 /// Eight scales and eight minimums of six bits each, in twelve bytes.
 #[inline(always)]
-pub(crate) fn k_scales(block: &[u8], halves: Halves) -> [[f32; 8]; 2] {
+fn k_scales(block: &[u8], halves: Halves) -> [[f32; 8]; 2] {
     let units = [halves.read(block, 0), halves.read(block, 2)];
     let word = |at: usize| u32::from_le_bytes(from_fn(|i| block[at + i]));
     let part = |kind: usize| {
@@ -262,14 +312,14 @@ pub(crate) fn k_scales(block: &[u8], halves: Halves) -> [[f32; 8]; 2] {
 
 /// Sixteen scales of a signed byte each.
 #[inline(always)]
-pub(crate) fn q6_k_scales(block: &[u8], halves: Halves) -> [f32; 16] {
+fn q6_k_scales(block: &[u8], halves: Halves) -> [f32; 16] {
     let unit = halves.read(block, 208);
     from_fn(|i| unit * f32::from(block[192 + i] as i8))
 }
 
 /// Eight scales of six bits, stored with 32 added. Two bytes hold their high two bits, and four bytes the rest.
 #[inline(always)]
-pub(crate) fn iq4_xs_scales(block: &[u8], halves: Halves) -> [f32; 8] {
+fn iq4_xs_scales(block: &[u8], halves: Halves) -> [f32; 8] {
     let unit = halves.read(block, 0);
     from_fn(|i| {
         let low = block[4 + i / 2] >> (i % 2 * 4) & 15;
@@ -278,12 +328,18 @@ pub(crate) fn iq4_xs_scales(block: &[u8], halves: Halves) -> [f32; 8] {
     })
 }
 
-/// Two to the power of the first byte less 128: half of the E8M0 scale, because the codebook's values are doubled.
+/// Two to the power of the exponent less 128: half of the E8M0 scale, because the codebook's values are doubled.
 /// The two smallest are subnormal. GGUF reads 255 as a power like any other, though E8M0 makes it a NaN.
 #[inline(always)]
-pub(crate) fn mxfp4_scale(block: &[u8]) -> f32 {
-    f32::from_bits(match u32::from(block[0]) {
-        exponent @ 0..2 => 1 << (21 + exponent),
-        exponent => (exponent - 1) << 23,
-    })
+pub(crate) fn mxfp4_scale(exponent: u8) -> f32 {
+    static SCALES: [f32; 256] = {
+        let (mut table, mut exponent) = ([0.0; 256], 0);
+        while exponent < 256 {
+            table[exponent as usize] =
+                f32::from_bits(if exponent < 2 { 1 << (21 + exponent) } else { (exponent - 1) << 23 });
+            exponent += 1;
+        }
+        table
+    };
+    SCALES[usize::from(exponent)]
 }

@@ -1,6 +1,7 @@
 //! Quantized tensors: their values, their views and their products.
 
 mod low_bit;
+mod rows;
 mod tiling;
 
 use consort::library::FileLibrary;

@@ -1,11 +1,7 @@
 //! Packing and unpacking quantized rows. `product` multiplies by them.
 
-mod dots;
-mod integers;
-mod panels;
+mod integer;
 mod product;
-#[cfg(target_arch = "x86_64")]
-mod x86;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -26,18 +22,28 @@ use crate::{Result, Scheme};
 struct Rows<'a> {
     scheme: Scheme,
     width: usize,
-    view: View<'a, 'a>,
+    count: usize,
+    /// From the first row on.
+    bytes: &'a [u8],
+    /// The bytes in a row.
+    len: usize,
+    stride: usize,
 }
 
 impl<'a> Rows<'a> {
+    fn new(scheme: Scheme, width: usize, view: View<'a, '_>) -> Self {
+        let [count, len] = view.shape().array();
+        let bytes = view.bytes.get(view.layout.offset..).unwrap_or_default();
+        Self { scheme, width, count, bytes, len, stride: view.layout.strides[0] }
+    }
+
     #[inline(always)]
     fn row(self, number: usize) -> &'a [u8] {
-        let layout = self.view.layout;
-        &self.view.bytes[layout.offset + number * layout.strides[0]..][..layout.shape[1]]
+        &self.bytes[number * self.stride..][..self.len]
     }
 
     fn decode(self, rows: Range<usize>, out: &mut [f32]) {
-        let mut unpacked = Unpacked::new(self.scheme, self.width, self.scheme.group(self.width));
+        let mut unpacked = Unpacked::new(self.scheme, self.width);
         for (number, out) in rows.zip(out.chunks_mut(self.width)) {
             self.read(number, &mut unpacked);
             vectorized!(unpacked.decode(out));
@@ -100,7 +106,7 @@ pub(super) fn unpack(scheme: Scheme, view: View, outputs: &mut [Out]) -> Result<
     let [values, scales, minimums] = outputs else { unreachable!("there are three parts") };
     let (width, groups) = (values.shape[1], scales.shape[1]);
     let (mut values, mut scales, mut minimums) = (values.staged()?, scales.staged()?, minimums.staged::<f32>()?);
-    let (rows, mut unpacked) = (Rows { scheme, width, view }, Unpacked::new(scheme, width, scheme.group(width)));
+    let (rows, mut unpacked) = (Rows::new(scheme, width, view), Unpacked::new(scheme, width));
     let parts = values.chunks_mut(width).zip(scales.chunks_mut(groups).zip(minimums.chunks_mut(groups)));
     for (number, (values, (scales, minimums))) in parts.enumerate() {
         rows.read(number, &mut unpacked);
@@ -113,7 +119,7 @@ pub(super) fn unpack(scheme: Scheme, view: View, outputs: &mut [Out]) -> Result<
 
 pub(super) fn dequantize(scheme: Scheme, view: View, out: &mut Out) -> Result<()> {
     let (width, mut out) = (out.shape[1], out.staged::<f32>()?);
-    let (rows, piece) = (Rows { scheme, width, view }, pool::per_piece(width));
+    let (rows, piece) = (Rows::new(scheme, width, view), pool::per_piece(width));
     pool::for_each(out.len(), out.chunks_mut(piece * width).enumerate(), |(number, out)| {
         rows.decode(number * piece..number * piece + out.len() / width, out);
     });
