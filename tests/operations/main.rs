@@ -25,6 +25,7 @@ mod layouts;
 mod listed;
 mod look_ahead;
 mod modules;
+mod products;
 #[path = "../support/program.rs"]
 mod program;
 mod promotion;

@@ -1,19 +1,19 @@
 //! Batched matrix products, cut into tiles for the threads.
 
-use std::ops::Range;
+use bytemuck::cast_slice_mut;
 
 use super::chain::{CACHED_BYTES, Epilogue};
-use super::matrix::{self, Matrix, MatrixMut};
+use super::matrix::{self, Matrix, MatrixMut, with_float};
 use super::pool;
-use super::view::{Out, Scratch, View};
+use super::vectors::Float;
+use super::view::{Out, View};
 use crate::Result;
 use crate::ops::{DType, Dims, Layout};
 
-const FEW_ROWS: usize = 16;
 /// A tile keeps at least this many rows, or packing its columns again would cost more than the cache saves.
 const TALL: usize = 384;
-/// The elements of a half operand that are converted at a time, when there are few rows.
-const CONVERTED: usize = 1 << 15;
+/// A tile of a half type is summed in working memory, and has no more elements than this.
+const HALF_TILE: usize = 3 << 16;
 
 pub(super) fn matmul(a: View, b: View, out: &mut Out) -> Result<()> {
     if out.dtype.is_float() { floats(a, b, None, out, None) } else { integers(a, b, out) }
@@ -34,11 +34,12 @@ fn sizes(a: View, output: &Dims) -> [usize; 3] {
 }
 
 /// Each tile packs its operands again, so the number of tiles grows more slowly than the work.
-fn tile_size(batch: usize, [m, n, k]: [usize; 3]) -> [usize; 2] {
+fn tile_size(batch: usize, [m, n, k]: [usize; 3], dtype: DType) -> [usize; 2] {
     let work = matrix::work(m, n, k).saturating_mul(batch);
     let wanted = if work < 1 << 16 { 1 } else { 2usize << ((work.ilog2() - 16) / 4).min(6) };
     let (mut tile, mut count) = ([m, n], batch);
-    while count < wanted && tile[0].max(tile[1]) > 32 {
+    let is_too_large = |tile: [usize; 2]| dtype != DType::F32 && tile[0] * tile[1] > HALF_TILE;
+    while (count < wanted && tile[0].max(tile[1]) > 32) || is_too_large(tile) {
         // Columns cost more to pack than rows, so they are shared out first.
         let (side, unit) = if tile[1] > 32 && 3 * tile[1] > tile[0] { (1, 16) } else { (0, 6) };
         tile[side] = tile[side].div_ceil(2).next_multiple_of(unit);
@@ -51,52 +52,70 @@ fn tile_size(batch: usize, [m, n, k]: [usize; 3]) -> [usize; 2] {
     tile
 }
 
-/// An epilogue runs on each tile as it is finished, and needs an output of `f32`.
-pub(super) fn floats(a: View, b: View, bias: Option<&[f32]>, out: &mut Out, epilogue: Option<&Epilogue>) -> Result<()> {
-    let shape = out.shape;
-    let [m, n, k] = sizes(a, shape);
-    let (a, a_layout) = a.strided::<f32>()?;
-    // Few rows use each value of `b` few times, so converting a half type is then most of the work: do it in cache.
-    let whole = (b.dtype == DType::F32 || m > FEW_ROWS).then(|| b.strided::<f32>()).transpose()?;
-    let a_layout = batched(a_layout, shape);
-    let b_layout = batched(whole.as_ref().map_or(*b.layout, |whole| whole.1), shape);
-    let mut out = out.staged::<f32>()?;
-    let batch = out.len() / (m * n);
-    let size = if whole.is_some() {
-        tile_size(batch, [m, n, k])
-    } else {
-        [m, (CONVERTED / k.max(1)).max(1).next_multiple_of(16)]
-    };
-    let tiles = out.chunks_mut(m * n).enumerate();
-    let tiles = tiles.flat_map(|(number, out)| MatrixMut::dense(out, m, n).tiles(size).map(move |tile| (number, tile)));
-    pool::try_for_each(matrix::work(m, n, k).saturating_mul(batch), tiles, |(number, (mut tile, rows, columns))| {
-        if let Some(bias) = bias {
-            (0..rows.len()).for_each(|row| tile.row(row).copy_from_slice(&bias[columns.clone()]));
-        }
-        let mut multiply =
-            |b: Matrix| tile.product(Matrix::of(&a, &a_layout, number).rows(rows.clone()), b, 1.0, bias.is_some());
-        match &whole {
-            Some((b, _)) => multiply(Matrix::of(b, &b_layout, number).columns(columns)),
-            None => converted(b.with_layout(&b_layout), number, columns, multiply)?,
-        }
-        if let Some(epilogue) = epilogue {
-            epilogue.finish_tile(&mut tile);
-        }
-        Ok(())
-    })
+/// An operand's matrix for each of the output's.
+struct Batch<'a> {
+    view: View<'a, 'a>,
+    /// Where each matrix starts.
+    starts: Layout,
+    shape: [usize; 2],
+    strides: [usize; 2],
 }
 
-/// Calls `then` with some columns of one of the matrices in `b`, converted in the order in which they lie.
-fn converted(b: View, number: usize, columns: Range<usize>, then: impl FnOnce(Matrix)) -> Result<()> {
-    let dim = b.shape().len() - 2;
-    let matrix = Layout { offset: b.layout.leading(dim).position(number), ..b.layout.permute(&[dim, dim + 1]) };
-    let (part, by_columns) = (matrix.narrow(1, columns.start, columns.len()), matrix.strides[0] < matrix.strides[1]);
-    let part = if by_columns { part.transpose(0, 1) } else { part };
-    let mut values = Scratch::new(part.elements())?;
-    b.with_layout(&part.coalesce()).read(0, &mut values);
-    let values = Matrix::dense(&values, part.shape[0], part.shape[1]);
-    then(if by_columns { values.t() } else { values });
-    Ok(())
+impl<'a> Batch<'a> {
+    fn new(view: View<'a, 'a>, output: &Dims) -> Self {
+        let layout = batched(*view.layout, output);
+        let dim = output.len() - 2;
+        let last_two = |values: &[usize]| [values[dim], values[dim + 1]];
+        let starts = layout.leading(dim).coalesce();
+        Self { view, starts, shape: last_two(&layout.shape), strides: last_two(&layout.strides) }
+    }
+
+    #[inline]
+    fn matrix(&self, number: usize) -> Matrix<'a> {
+        Matrix::strided(self.view.bytes, self.view.dtype, self.starts.position(number), self.shape, self.strides)
+    }
+}
+
+/// An epilogue runs on each tile as it is finished, and needs an output of `f32`.
+pub(super) fn floats(a: View, b: View, bias: Option<&[f32]>, out: &mut Out, epilogue: Option<&Epilogue>) -> Result<()> {
+    let [a, b] = [a, b].map(|view| Batch::new(view, out.shape));
+    with_float!(out.dtype, T => by_tiles::<T>(&a, &b, bias, out, epilogue))
+}
+
+/// A tile is part of one product, or several small ones.
+fn by_tiles<T: Float>(
+    a: &Batch,
+    b: &Batch,
+    bias: Option<&[f32]>,
+    out: &mut Out,
+    epilogue: Option<&Epilogue>,
+) -> Result<()> {
+    let [m, k] = a.shape;
+    let n = b.shape[1];
+    let values: &mut [T] = cast_slice_mut(out.bytes);
+    let batch = values.len() / (m * n);
+    let work = matrix::work(m, n, k.max(8));
+    let size = tile_size(batch, [m, n, k], out.dtype);
+    let together = if size == [m, n] { pool::per_piece(work) } else { 1 };
+    let tiles = values.chunks_mut(together * m * n).enumerate().flat_map(|(number, out)| {
+        let tiles = MatrixMut::dense(out, out.len() / n, n).tiles([together * size[0], size[1]]);
+        tiles.map(move |tile| (number * together, tile))
+    });
+    pool::try_for_each(work.saturating_mul(batch), tiles, |(first, (mut tile, rows, columns))| {
+        tile.as_f32(|tile| {
+            if let Some(bias) = bias {
+                (0..rows.len()).for_each(|row| tile.row(row).copy_from_slice(&bias[columns.clone()]));
+            }
+            if together == 1 {
+                tile.product(a.matrix(first).rows(rows), b.matrix(first).columns(columns), 1.0, bias.is_some());
+            } else {
+                for (number, rows) in (first..).zip(matrix::ranges(rows.len(), m)) {
+                    tile.part(rows, 0..n).product(a.matrix(number), b.matrix(number), 1.0, bias.is_some());
+                }
+            }
+            epilogue.iter().for_each(|epilogue| epilogue.finish_tile(tile));
+        })
+    })
 }
 
 fn integers(a: View, b: View, out: &mut Out) -> Result<()> {

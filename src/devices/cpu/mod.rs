@@ -30,8 +30,8 @@ mod simd;
 mod softmax;
 mod sort;
 mod source;
-mod unfold;
 mod update;
+mod vectors;
 mod view;
 
 use std::cell::Cell;
@@ -193,8 +193,8 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
         Op::Concat { dim } => copy::concat(*dim, x, out),
         Op::Replace => copy::copy(x[1], out),
         Op::Check(_) => Ok(()),
-        Op::Unfold(window) => unfold::unfold(window, x[0], out),
-        Op::Fold(window, _) => unfold::fold(window, x[0], out),
+        Op::Unfold(window) => conv::unfold(window, x[0], out),
+        Op::Fold(window, _) => conv::fold(window, x[0], out),
         Op::Dequantize { scheme, .. } => quant::dequantize(*scheme, x[0], out),
         Op::Quantize(scheme) => quant::quantize(*scheme, x[0], outputs),
         Op::Pack(scheme) => quant::pack(*scheme, x, outputs),

@@ -1,126 +1,181 @@
-//! Strided matrices of `f32`, which are known to lie within their memory.
+//! Matrices of floats that are known to lie within their memory, and their products.
+//!
+//! A product reads its operands where they lie, in any float dtype and with any strides, and sums in `f32`.
 
-#[cfg(target_arch = "x86_64")]
 mod blocked;
+mod copy;
+mod dots;
+mod kernel;
+mod output;
 mod product;
+#[cfg(test)]
+mod tests;
 
-use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::ops::Layout;
+use bytemuck::cast_slice;
+
+pub(super) use self::output::MatrixMut;
+use super::vectors::MAX_LANES;
+use crate::ops::{DType, Layout};
+
+/// Where each row lies, or each column. An element lies at the sum of its row's offset and its column's.
+#[derive(Clone, Copy)]
+enum Offsets<'a> {
+    Strided(usize),
+    Listed(&'a [usize]),
+}
+
+impl Offsets<'_> {
+    #[inline(always)]
+    fn at(self, index: usize) -> usize {
+        match self {
+            Self::Strided(stride) => index * stride,
+            Self::Listed(offsets) => offsets[index],
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Matrix<'a> {
-    /// From its first element to its last.
-    data: &'a [f32],
+    /// From the offset 0 on.
+    bytes: &'a [u8],
+    dtype: DType,
     shape: [usize; 2],
-    strides: [usize; 2],
+    offsets: [Offsets<'a>; 2],
+    /// Whether a whole vector can be read from any element on.
+    is_padded: bool,
+    /// Whether a `bf16` holds each value exactly.
+    fits_bf16: bool,
 }
 
+/// Evaluates an expression with a name bound to the type of a matrix's elements.
+macro_rules! with_float {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        match $dtype {
+            $crate::DType::F16 => {
+                type $T = half::f16;
+                $body
+            }
+            $crate::DType::BF16 => {
+                type $T = half::bf16;
+                $body
+            }
+            _ => {
+                type $T = f32;
+                $body
+            }
+        }
+    };
+}
+
+pub(super) use with_float;
+
 impl<'a> Matrix<'a> {
-    fn new(data: &'a [f32], offset: usize, shape: [usize; 2], strides: [usize; 2]) -> Self {
-        let reach = || (shape[0] - 1) * strides[0] + (shape[1] - 1) * strides[1];
-        Self { data: if shape.contains(&0) { &[] } else { &data[offset..=offset + reach()] }, shape, strides }
+    /// How many elements to leave after a matrix, so that products need not copy it to read its last vector.
+    pub(super) const PADDING: usize = MAX_LANES;
+
+    #[inline]
+    fn new(bytes: &'a [u8], dtype: DType, shape: [usize; 2], offsets: [Offsets<'a>; 2]) -> Self {
+        let farthest = |dim: usize| match offsets[dim] {
+            Offsets::Strided(stride) => (shape[dim] - 1) * stride,
+            Offsets::Listed(offsets) => offsets.iter().fold(0, |most, &offset| most.max(offset)),
+        };
+        let reach = if shape.contains(&0) { 0 } else { farthest(0) + farthest(1) + 1 };
+        assert!(dtype.is_float() && reach * dtype.size() <= bytes.len());
+        let is_padded = (reach + Self::PADDING) * dtype.size() <= bytes.len();
+        Self { bytes, dtype, shape, offsets, is_padded, fits_bf16: dtype == DType::BF16 }
     }
 
     /// Row-major, at the start of `data`.
+    #[inline]
     pub(super) fn dense(data: &'a [f32], rows: usize, columns: usize) -> Self {
-        Self::new(data, 0, [rows, columns], [columns, 1])
+        Self::strided(cast_slice(data), DType::F32, 0, [rows, columns], [columns, 1])
+    }
+
+    #[inline]
+    pub(super) fn strided(bytes: &'a [u8], dtype: DType, first: usize, shape: [usize; 2], steps: [usize; 2]) -> Self {
+        Self::new(bytes.get(first * dtype.size()..).unwrap_or(&[]), dtype, shape, steps.map(Offsets::Strided))
     }
 
     /// The matrix with this row-major number among the last two dimensions of a layout.
-    pub(super) fn of(data: &'a [f32], layout: &Layout, number: usize) -> Self {
+    pub(super) fn of(bytes: &'a [u8], dtype: DType, layout: &Layout, number: usize) -> Self {
         let dim = layout.shape.len() - 2;
         let pair = |values: &[usize]| [values[dim], values[dim + 1]];
-        Self::new(data, layout.leading(dim).position(number), pair(&layout.shape), pair(&layout.strides))
+        Self::strided(bytes, dtype, layout.leading(dim).position(number), pair(&layout.shape), pair(&layout.strides))
+    }
+
+    /// Rows that start at these places in `data`, and may overlap. `data` should be in the cache.
+    #[inline]
+    pub(super) fn listed(data: &'a [f32], starts: &'a [usize], columns: usize) -> Self {
+        let offsets = [Offsets::Listed(starts), Offsets::Strided(1)];
+        Self::new(cast_slice(data), DType::F32, [starts.len(), columns], offsets)
+    }
+
+    /// Notes that the values were widened from `dtype`, so that a product may narrow them again.
+    pub(super) fn widened_from(self, dtype: DType) -> Self {
+        Self { fits_bf16: dtype == DType::BF16, ..self }
     }
 
     pub(super) fn height(&self) -> usize {
         self.shape[0]
     }
 
+    #[inline]
     pub(super) fn t(self) -> Self {
-        Self { data: self.data, shape: [self.shape[1], self.shape[0]], strides: [self.strides[1], self.strides[0]] }
+        Self { shape: [self.shape[1], self.shape[0]], offsets: [self.offsets[1], self.offsets[0]], ..self }
     }
 
-    pub(super) fn rows(self, rows: Range<usize>) -> Self {
-        Self::new(self.data, rows.start * self.strides[0], [rows.len(), self.shape[1]], self.strides)
+    #[inline]
+    pub(super) fn rows(mut self, rows: Range<usize>) -> Self {
+        assert!(rows.end <= self.shape[0]);
+        self.shape[0] = rows.len();
+        match &mut self.offsets[0] {
+            Offsets::Strided(stride) => {
+                self.bytes = self.bytes.get(rows.start * *stride * self.dtype.size()..).unwrap_or(&[]);
+            }
+            Offsets::Listed(offsets) => *offsets = &offsets[rows],
+        }
+        self
     }
 
+    #[inline]
     pub(super) fn columns(self, columns: Range<usize>) -> Self {
         self.t().rows(columns).t()
     }
-}
 
-/// A rectangle of a row-major matrix, borrowed exclusively.
-pub(super) struct MatrixMut<'a> {
-    start: *mut f32,
-    shape: [usize; 2],
-    stride: usize,
-    borrow: PhantomData<&'a mut [f32]>,
-}
-
-// SAFETY: it is an exclusive borrow of its elements, like `&mut [f32]`.
-unsafe impl Send for MatrixMut<'_> {}
-
-/// A part of a matrix, and which rows and columns it is.
-pub(super) type Tile<'a> = (MatrixMut<'a>, Range<usize>, Range<usize>);
-
-impl<'a> MatrixMut<'a> {
-    pub(super) fn dense(data: &'a mut [f32], rows: usize, columns: usize) -> Self {
-        Self {
-            start: data[..rows * columns].as_mut_ptr(),
-            shape: [rows, columns],
-            stride: columns,
-            borrow: PhantomData,
-        }
-    }
-
-    /// Cuts the matrix into disjoint tiles of at most this size.
-    pub(super) fn tiles(
-        self,
-        [height, width]: [usize; 2],
-    ) -> impl DoubleEndedIterator<Item = Tile<'a>> + ExactSizeIterator + Send {
-        let across = self.shape[1].div_ceil(width);
-        (0..self.shape[0].div_ceil(height) * across).map(move |number| {
-            let (whole, row, column) = (&self, number / across * height, number % across * width);
-            let shape = [height.min(whole.shape[0] - row), width.min(whole.shape[1] - column)];
-            let start = whole.start.wrapping_add(row * whole.stride + column);
-            (Self { start, shape, ..*whole }, row..row + shape[0], column..column + shape[1])
-        })
-    }
-
-    pub(super) fn row(&mut self, row: usize) -> &mut [f32] {
-        assert!(row < self.shape[0]);
-        // SAFETY: the row lies within the rectangle, which we borrow exclusively.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.shape[1]) }
-    }
-
-    /// Calls `visit` with each stretch of elements that lie side by side: each row, or else all of them at once.
-    pub(super) fn for_each_run(&mut self, mut visit: impl FnMut(&mut [f32])) {
-        let [rows, columns] = self.shape;
-        if columns < self.stride {
-            return (0..rows).for_each(|row| visit(self.row(row)));
-        }
-        // SAFETY: the rows are whole, so the rectangle is one run, which we borrow exclusively.
-        visit(unsafe { std::slice::from_raw_parts_mut(self.start, rows * columns) });
-    }
-
-    pub(super) fn part(&mut self, rows: Range<usize>, columns: Range<usize>) -> MatrixMut<'_> {
-        assert!(rows.end <= self.shape[0] && columns.end <= self.shape[1]);
-        let start = self.start.wrapping_add(rows.start * self.stride + columns.start);
-        MatrixMut { start, shape: [rows.len(), columns.len()], ..*self }
-    }
-
-    #[cfg(target_arch = "x86_64")]
+    /// Whether the elements of each row lie side by side.
     #[inline(always)]
-    fn rows<const N: usize>(&mut self) -> [&mut [f32]; N] {
-        assert!(N == self.shape[0]);
-        // SAFETY: as in `row`, and no two rows overlap.
-        std::array::from_fn(|row| unsafe {
-            std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.shape[1])
-        })
+    fn lies_by_rows(&self) -> bool {
+        matches!(self.offsets[1], Offsets::Strided(stride) if stride == 1 || self.shape[1] == 1)
     }
+
+    /// Whether the kernel can read its rows as they are.
+    #[inline(always)]
+    fn has_f32_rows(&self) -> bool {
+        self.dtype == DType::F32 && self.lies_by_rows()
+    }
+
+    /// The elements from the offset 0 on. `T` is the matrix's dtype.
+    #[inline(always)]
+    fn elements<T: bytemuck::Pod>(&self) -> &'a [T] {
+        assert!(size_of::<T>() == self.dtype.size());
+        cast_slice(self.bytes)
+    }
+
+    /// One row of a matrix that lies by rows.
+    #[inline(always)]
+    fn row<T: bytemuck::Pod>(&self, row: usize) -> &'a [T] {
+        &self.elements()[self.offsets[0].at(row)..][..self.shape[1]]
+    }
+}
+
+/// Cuts `0..len` into ranges of `step`, and perhaps a shorter one.
+#[inline(always)]
+pub(super) fn ranges(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    std::iter::successors(Some(0), move |first| Some(first + step))
+        .take_while(move |&first| first < len)
+        .map(move |first| first..len.min(first + step))
 }
 
 /// The work of a matrix product in the pool's units. One with few rows or columns is bound by memory.

@@ -1,174 +1,135 @@
-//! The product of two matrices, by whichever of `blocked` and `gemm` is quicker for its shape.
+//! The product of two matrices, by whichever method should be quickest for their shapes and layouts.
+//!
+//! Each method can also compute the transposed product, `bᵀ * aᵀ`. So a layer's weights are seldom copied: they take
+//! the part that is read where it lies, and the few rows of the input are what is packed.
 
-use super::super::simd;
-#[cfg(target_arch = "x86_64")]
-use super::super::simd::Level;
-use super::{Matrix, MatrixMut, work};
-use crate::devices::interrupt;
+use std::cell::RefCell;
 
-/// `gemm` computes up to so many results as plain dot products, where both operands lie along the sum.
-const DOTS: usize = 256;
+use super::super::vectors::{Vectors, with_vectors};
+use super::blocked::{self, Blocks};
+use super::kernel::Scaling;
+use super::{Matrix, MatrixMut, dots};
+use crate::ops::DType;
 
-/// The most work in one call of `gemm`, which cannot be interrupted: about a millisecond's.
-const CALL_WORK: usize = 1 << 23;
-/// `gemm` sums about this many terms at a time itself, so cutting a sum into such parts costs little.
-const CALL_TERMS: usize = 512;
+/// With more rows than this on both sides, dot products are bound by loads from the L2 cache.
+const MOST_DOT_ROWS: usize = 48;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Method {
+    Blocked,
+    Dots,
+}
+
+/// A thread's memory for the parts of operands that are copied.
+#[derive(Default)]
+pub(super) struct Workspace {
+    pub panels: Vec<f32>,
+    pub strips: Vec<f32>,
+    pub sums: Vec<f32>,
+}
+
+thread_local!(static WORKSPACE: RefCell<Workspace> = RefCell::default());
+
+/// `len` elements of `memory`, with any values, from the start of a cache line.
+pub(super) fn aligned(memory: &mut Vec<f32>, len: usize) -> &mut [f32] {
+    if memory.len() < len + 16 {
+        memory.resize(len + 16, 0.0);
+    }
+    let skipped = memory.as_ptr().addr().wrapping_neg() % 64 / size_of::<f32>();
+    &mut memory[skipped..][..len]
+}
 
 impl MatrixMut<'_> {
     /// Sets the matrix to `scale * a * b`, or adds that to it, on this thread. A long product gives way as it goes.
     pub(in super::super) fn product(&mut self, a: Matrix, b: Matrix, scale: f32, add: bool) {
-        assert!(self.shape == [a.shape[0], b.shape[1]] && a.shape[1] == b.shape[0]);
-        let [m, n] = self.shape;
-        match Method::choose(a, b) {
-            Method::Gemm if work(m, n, a.shape[1]) > CALL_WORK => self.by_gemm_in_parts(a, b, scale, add),
-            Method::Gemm => self.by_gemm(a, b, scale, add),
-            Method::Dots => {
-                let width = DOTS / m / 4 * 4;
-                for columns in (0..n).step_by(width).map(|first| first..n.min(first + width)) {
-                    if !interrupt::proceeds() {
-                        return;
-                    }
-                    self.part(0..m, columns.clone()).by_gemm(a, b.columns(columns), scale, add);
-                }
-            }
-            // SAFETY: the method is chosen only on a processor with AVX2, and a level only if the processor has it.
-            #[cfg(target_arch = "x86_64")]
-            Method::Blocked => unsafe {
-                match simd::chosen() {
-                    Ok(Level::Avx512) => super::blocked::with_avx512(self, a, b, scale, add),
-                    _ => super::blocked::with_avx2(self, a, b, scale, add),
-                }
-            },
-        }
-    }
-
-    /// The parts depend on the shapes alone.
-    fn by_gemm_in_parts(&mut self, a: Matrix, b: Matrix, scale: f32, add: bool) {
-        let [m, n] = self.shape;
-        let k = a.shape[1];
-        let depth = (k / work(m, n, k).div_ceil(CALL_WORK)).max(1).next_multiple_of(CALL_TERMS).min(k);
-        let height = m.div_ceil(work(m, n, depth).div_ceil(CALL_WORK)).next_multiple_of(48);
-        for terms in (0..k).step_by(depth).map(|first| first..k.min(first + depth)) {
-            for rows in (0..m).step_by(height).map(|first| first..m.min(first + height)) {
-                if !interrupt::proceeds() {
-                    return;
-                }
-                let a = a.rows(rows.clone()).columns(terms.clone());
-                self.part(rows, 0..n).by_gemm(a, b.rows(terms.clone()), scale, add || terms.start > 0);
-            }
-        }
-    }
-
-    #[rustfmt::skip]
-    fn by_gemm(&mut self, a: Matrix, b: Matrix, scale: f32, add: bool) {
-        let ([m, n], k) = (self.shape, a.shape[1]);
-        let [[a_row, a_column], [b_row, b_column]] = [a, b].map(|matrix| matrix.strides.map(|stride| stride as isize));
-        // SAFETY: the shapes agree, and each constructor checked that its matrix lies within its slice. The output
-        // is borrowed exclusively, so it overlaps neither input. `gemm` takes column strides first, and computes
-        // `alpha * out + beta * a * b`.
-        unsafe {
-            gemm::gemm(
-                m, n, k,
-                self.start, 1, self.stride as isize, add,
-                a.data.as_ptr(), a_column, a_row,
-                b.data.as_ptr(), b_column, b_row,
-                1.0, scale, false, false, false, gemm::Parallelism::None,
-            );
-        }
+        with_vectors!(cpu => product(cpu, self, &a, &b, Scaling { scale, add }));
     }
 }
 
-enum Method {
-    Gemm,
-    /// `gemm` again, on so few columns at a time that it packs nothing.
-    Dots,
-    #[cfg(target_arch = "x86_64")]
-    Blocked,
+pub(super) fn product<V: Vectors>(cpu: V, out: &mut MatrixMut, a: &Matrix, b: &Matrix, scaling: Scaling) {
+    assert!(out.shape == [a.shape[0], b.shape[1]] && a.shape[1] == b.shape[0]);
+    if out.shape.contains(&0) || a.shape[1] == 0 {
+        return out.for_each_run(|run| run.iter_mut().filter(|_| !scaling.add).for_each(|out| *out = 0.0));
+    }
+    // Choosing among the methods would take as long as a small product does.
+    let fills_vectors = 2 * b.shape[1] > V::LANES || b.shape[0] <= 16;
+    if fills_vectors && Blocks::choose(cpu, a, b).are_needless(a, b) {
+        return blocked::in_place(cpu, out, a, b, scaling);
+    }
+    let [a_t, b_t] = [a.t(), b.t()];
+    let costs = [
+        (blocked_cost(cpu, a, b, false), Method::Blocked, false),
+        (blocked_cost(cpu, &b_t, &a_t, true), Method::Blocked, true),
+        (dots_cost::<V>(a, &b_t), Method::Dots, false),
+        (dots_cost::<V>(&b_t, a), Method::Dots, true),
+    ];
+    let (_, method, is_transposed) =
+        costs.into_iter().fold(costs[0], |best, next| if next.0 < best.0 { next } else { best });
+    product_by(cpu, method, is_transposed, out, a, b, scaling);
 }
 
-impl Method {
-    /// Goes by the processor, as `gemm` does, so that the chosen level changes no result.
-    fn choose(a: Matrix, b: Matrix) -> Self {
-        let ([m, k], n) = (a.shape, b.shape[1]);
-        let are_dots = |most_rows| a.strides[1] == 1 && b.strides[0] == 1 && (2..=most_rows).contains(&m) && k >= 8 * m;
-        match simd::best() {
-            _ if are_dots(8) => Self::Dots,
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512 if are_dots(32) => Self::Dots,
-            _ if m <= 4 || n <= 4 || k == 0 => Self::Gemm,
-            // `gemm` is slow to pack a `b` that lies by columns, and quick to read one by rows where it lies.
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2 if b.strides[1] != 1 || m > 16 => Self::Blocked,
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512 if b.strides[1] != 1 => Self::Blocked,
-            _ => Self::Gemm,
+/// The product must not be empty. Dot products need `b` to lie by columns or, if transposed, `a` by rows.
+pub(super) fn product_by<V: Vectors>(
+    cpu: V,
+    method: Method,
+    is_transposed: bool,
+    out: &mut MatrixMut,
+    a: &Matrix,
+    b: &Matrix,
+    scaling: Scaling,
+) {
+    let [a, b] = if is_transposed { [b.t(), a.t()] } else { [*a, *b] };
+    let mut run = |workspace: &mut Workspace| match method {
+        Method::Blocked => {
+            let blocks = Blocks::choose(cpu, &a, &b);
+            blocked::Product { cpu, a, b, blocks, is_transposed }.run(out, scaling, workspace);
         }
-    }
+        Method::Dots => dots::Product { cpu, few: a, many: b.t(), is_transposed }.run(out, scaling, workspace),
+    };
+    // A product that interrupts another on the same thread gets memory of its own.
+    WORKSPACE.with(|workspace| run(workspace.try_borrow_mut().as_deref_mut().unwrap_or(&mut Workspace::default())));
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+// Costs are estimates, in the time of one multiplication of vectors.
 
-    type Product = fn(&mut MatrixMut, Matrix, Matrix, f32, bool);
+fn vectors<V: Vectors>(len: usize) -> f32 {
+    len.div_ceil(V::LANES) as f32
+}
 
-    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
-    fn products() -> Vec<Product> {
-        let mut all: Vec<Product> = vec![|out, a, b, scale, add| out.product(a, b, scale, add)];
-        #[cfg(target_arch = "x86_64")]
-        {
-            use super::super::blocked::{with_avx2, with_avx512};
-            if simd::best() != Level::Portable {
-                // SAFETY: both other levels have AVX2.
-                all.push(|out, a, b, scale, add| unsafe { with_avx2(out, a, b, scale, add) });
-            }
-            if simd::best() == Level::Avx512 {
-                // SAFETY: the processor has it.
-                all.push(|out, a, b, scale, add| unsafe { with_avx512(out, a, b, scale, add) });
-            }
-        }
-        all
+/// What it costs to copy a matrix into rows of `f32`.
+fn copy_cost<V: Vectors>(matrix: &Matrix) -> f32 {
+    let [rows, columns] = matrix.shape;
+    let for_each_vector = match (matrix.lies_by_rows(), matrix.t().lies_by_rows(), matrix.dtype) {
+        (true, ..) => 4.0,
+        (false, true, DType::F32) => 10.0,
+        (false, true, _) => 13.0,
+        (false, false, _) => 4.0 * V::LANES as f32,
+    };
+    rows as f32 * vectors::<V>(columns) * for_each_vector
+}
+
+fn blocked_cost<V: Vectors>(cpu: V, a: &Matrix, b: &Matrix, is_transposed: bool) -> f32 {
+    let [m, k] = a.shape;
+    let blocks = Blocks::choose(cpu, a, b);
+    let across = vectors::<V>(b.shape[1]);
+    // A lone vector keeps too few sums in flight, and so do few rows.
+    let lone = if b.shape[1].div_ceil(V::LANES) % (V::REGISTERS / 8) == 1 { 0.4 } else { 0.0 };
+    let for_each_term = (m as f32 * (across + lone)).max(8.0).max(1.5 * across);
+    let products = k as f32 * for_each_term * if blocks.pairs { 0.55 } else { 1.0 };
+    let stores = m as f32 * across * k.div_ceil(blocks.depth) as f32 * if is_transposed { 14.0 } else { 3.0 };
+    let strips = if a.has_f32_rows() && !blocks.pairs { 0.0 } else { copy_cost::<V>(a) };
+    let panels = if blocks.packs { copy_cost::<V>(b) } else { 0.0 };
+    products + stores + strips + panels
+}
+
+fn dots_cost<V: Vectors>(few: &Matrix, many: &Matrix) -> f32 {
+    let [m, k] = few.shape;
+    if m > MOST_DOT_ROWS || !many.lies_by_rows() {
+        return f32::INFINITY;
     }
-
-    /// By rows, by columns, or with gaps both ways.
-    fn laid_out(data: &[f32], shape: [usize; 2], layout: usize) -> Matrix<'_> {
-        Matrix::new(data, 1, shape, [[shape[1] + 1, 1], [1, shape[0] + 2], [2 * shape[1], 2]][layout])
-    }
-
-    #[test]
-    fn a_product_in_parts_is_exact() {
-        let data: Vec<f32> = (0..1 << 20).map(|i: u64| (i * i * 7919 % 1009 % 9) as f32 - 4.0).collect();
-        for [m, n, k] in [[500, 700, 1100], [3, 900, 1030]] {
-            let (a, b) = (Matrix::dense(&data, m, k), Matrix::dense(&data[9..], k, n));
-            let [mut whole, mut parts] = [(); 2].map(|()| vec![3.0; m * n]);
-            MatrixMut::dense(&mut whole, m, n).by_gemm(a, b, 0.5, false);
-            MatrixMut::dense(&mut parts, m, n).by_gemm_in_parts(a, b, 0.5, false);
-            assert!(whole == parts, "{m} x {n} x {k}");
-        }
-    }
-
-    /// The values are small integers, so that every order of summation is exact.
-    #[test]
-    fn every_method_is_exact_at_every_edge_and_writes_nothing_else() {
-        let data: Vec<f32> = (0..1 << 19).map(|i: u64| (i * i * 7919 % 1009 % 9) as f32 - 4.0).collect();
-        let edges = (1..=130).map(|n| [1 + n % 13, n, 1 + n * 7 % 23]);
-        let shapes =
-            edges.chain([[2, 300, 17], [7, 77, 60], [31, 21, 250], [55, 50, 330], [9, 530, 321], [5, 1100, 3]]);
-        for (case, [m, n, k]) in shapes.enumerate() {
-            for layouts in 0..9 {
-                let (a, b) = (laid_out(&data, [m, k], layouts / 3), laid_out(&data[9..], [k, n], layouts % 3));
-                let at = |x: Matrix, row: usize, column: usize| x.data[row * x.strides[0] + column * x.strides[1]];
-                let (add, mut wanted) = ((case + layouts) % 2 == 0, vec![3.0; m * (n + 5)]);
-                for (row, column) in (0..m).flat_map(|row| (0..n).map(move |column| (row, column))) {
-                    let sum: f32 = (0..k).map(|term| at(a, row, term) * at(b, term, column)).sum();
-                    wanted[row * (n + 5) + 2 + column] = 0.5 * sum + if add { 3.0 } else { 0.0 };
-                }
-                for (method, product) in products().into_iter().enumerate() {
-                    let mut got = vec![3.0; wanted.len()];
-                    product(&mut MatrixMut::dense(&mut got, m, n + 5).part(0..m, 2..n + 2), a, b, 0.5, add);
-                    assert!(got == wanted, "method {method}, {m} x {n} x {k}, layouts {layouts}");
-                }
-            }
-        }
-    }
+    let passes = m.div_ceil(dots::height::<V>(many.dtype)) as f32;
+    let widening = if many.dtype == DType::F32 { 0.0 } else { 0.2 * passes };
+    let for_each_row = vectors::<V>(k) * ((1.1 * m as f32).max(2.0) + widening) + 6.0 * m as f32 + 10.0 * passes;
+    let copy = if few.has_f32_rows() { 0.0 } else { copy_cost::<V>(few) };
+    many.shape[0].next_multiple_of(dots::GROUP) as f32 * for_each_row + copy
 }

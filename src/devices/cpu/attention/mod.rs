@@ -1,38 +1,35 @@
 //! Attention, a block of queries at a time, so that the whole matrix of scores never exists.
 //!
-//! Operands are read where they lie: heads split from a projection, or a KV cache, are not copied first.
+//! Operands are read where they lie: heads split from a projection, or a KV cache of any float dtype, are not
+//! copied first.
+
+mod scores;
 
 use std::ops::Range;
 
+use self::scores::{Total, add_mask, exponentiate};
 use super::generate::dropout_factors;
 use super::matrix::{self, Matrix, MatrixMut};
 use super::simd::vectorized;
-use super::view::{Out, Scratch, Values, View};
+use super::view::{Out, Scratch, View};
 use super::{lanes, pool, softmax};
+use crate::Result;
 use crate::devices::interrupt;
 use crate::ops::{AttentionOp, Layout};
-use crate::{DType, Result};
 
+/// The queries in a block.
 const BLOCK: usize = 64;
 
-/// A matrix for each head of each sample.
-struct Heads<'a>(Values<'a, f32>, Layout);
-
-impl<'a> Heads<'a> {
-    fn new(view: View<'a, 'a>) -> Result<Self> {
-        view.strided().map(|(values, layout)| Self(values, layout))
-    }
-
-    fn head(&self, number: usize) -> Matrix<'_> {
-        Matrix::of(&self.0, &self.1, number)
-    }
+/// The matrix of one head of one sample.
+fn head_of<'a>(heads: &View<'a, '_>, number: usize) -> Matrix<'a> {
+    Matrix::of(heads.bytes, heads.dtype, heads.layout, number)
 }
 
 struct Problem<'a> {
     settings: AttentionOp,
-    query: Heads<'a>,
-    key: Heads<'a>,
-    value: Heads<'a>,
+    query: View<'a, 'a>,
+    key: View<'a, 'a>,
+    value: View<'a, 'a>,
     mask: Option<(View<'a, 'a>, Layout)>,
     queries: usize,
     keys: usize,
@@ -42,20 +39,20 @@ struct Problem<'a> {
 }
 
 impl<'a> Problem<'a> {
-    fn new(settings: AttentionOp, inputs: &[View<'a, 'a>]) -> Result<Self> {
+    fn new(settings: AttentionOp, inputs: &[View<'a, 'a>]) -> Self {
         let ([batch, heads, queries, width], [_, shared, keys, _]) =
             (inputs[0].shape().array(), inputs[1].shape().array());
-        Ok(Self {
+        Self {
             settings,
-            query: Heads::new(inputs[0])?,
-            key: Heads::new(inputs[1])?,
-            value: Heads::new(inputs[2])?,
+            query: inputs[0],
+            key: inputs[1],
+            value: inputs[2],
             mask: inputs.get(3).map(|&mask| (mask, mask.layout.expand(inputs[0].shape().with(3, keys)).coalesce())),
             queries,
             keys,
             sharing: heads / shared,
             work: matrix::work(queries, keys, 2 * width + 64).saturating_mul(batch * heads),
-        })
+        }
     }
 
     fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
@@ -72,38 +69,21 @@ impl<'a> Problem<'a> {
         (head * self.queries + query) * self.keys
     }
 
-    /// How much each of these queries attends to each key that the last of them sees. It also writes the log-sum-exp of
-    /// each one's scores.
-    fn weights(&self, head: usize, queries: Range<usize>, log_sums: &mut [f32]) -> Result<(Scratch<f32>, usize)> {
+    /// How much each of these queries attends to each key that the last of them sees, before that is divided by the
+    /// query's total. It also writes each one's [`Total`].
+    fn weights(&self, head: usize, queries: Range<usize>, totals: &mut [Total]) -> Result<(Scratch<f32>, usize)> {
         let seen = self.visible(queries.end - 1);
-        let (mut weights, mut added) =
-            (Scratch::new(queries.len() * seen)?, Scratch::new(self.mask.map_or(0, |_| seen))?);
-        let (query, key) =
-            (self.query.head(head).rows(queries.clone()), self.key.head(head / self.sharing).rows(0..seen));
+        let mut weights = Scratch::new(queries.len() * seen)?;
+        let query = head_of(&self.query, head).rows(queries.clone());
+        let key = head_of(&self.key, head / self.sharing).rows(0..seen);
         MatrixMut::dense(&mut weights, queries.len(), seen).product(query, key.t(), self.settings.scale, false);
-        log_sums.fill(0.0);
-        for ((query, row), log_sum) in queries.zip(weights.chunks_mut(seen.max(1))).zip(log_sums) {
+        for ((query, row), total) in queries.zip(weights.chunks_mut(seen.max(1))).zip(totals) {
             let (row, hidden) = row.split_at_mut(self.visible(query));
             hidden.fill(0.0);
             if let Some((mask, layout)) = &self.mask {
-                mask.with_layout(layout).read(self.first_score(head, query), &mut added);
-                if mask.dtype == DType::Bool {
-                    vectorized!(lanes::edit(&mut added, [], |sees, []| if sees == 0.0 {
-                        f32::NEG_INFINITY
-                    } else {
-                        0.0
-                    }));
-                }
-                vectorized!(lanes::edit(row, [&added], |score, [added]| score + added));
+                add_mask(mask.with_layout(layout), self.first_score(head, query), row);
             }
-            vectorized! {
-                let peak = lanes::peak(row);
-                if peak == f32::NEG_INFINITY && !row.iter().any(|score| score.is_nan()) {
-                    row.fill(0.0);
-                } else {
-                    *log_sum = peak + softmax::normalize(row, peak).ln();
-                }
-            }
+            *total = exponentiate(row);
         }
         Ok((weights, seen))
     }
@@ -135,17 +115,22 @@ fn heads(values: &mut [f32], [batch, length, heads, width]: [usize; 4]) -> Vec<M
 
 pub(super) fn forward(settings: AttentionOp, inputs: &[View], outputs: &mut [Out]) -> Result<()> {
     let [out, log_sums] = outputs else { unreachable!("attention has two outputs") };
-    let (problem, shape @ [_, _, _, width]) = (Problem::new(settings, inputs)?, out.shape.array());
+    let (problem, shape @ [_, _, _, width]) = (Problem::new(settings, inputs), out.shape.array());
     let (mut out, mut log_sums) = (out.staged::<f32>()?, log_sums.staged::<f32>()?);
     let heads = heads(&mut out, shape).into_iter().zip(log_sums.chunks_mut(problem.queries)).enumerate();
     let blocks = heads.flat_map(|(head, (out, log_sums))| {
         out.tiles([BLOCK, width]).zip(log_sums.chunks_mut(BLOCK)).map(move |block| (head, block))
     });
     pool::try_for_each(problem.work, blocks, |(head, ((mut out, queries, _), log_sums))| {
-        let (mut weights, seen) = problem.weights(head, queries.clone(), log_sums)?;
+        let mut totals = [Total::NOTHING; BLOCK];
+        let (mut weights, seen) = problem.weights(head, queries.clone(), &mut totals)?;
         drop_out(&mut weights, problem.factors(head, queries.clone(), seen)?.as_deref());
-        let value = problem.value.head(head / problem.sharing).rows(0..seen);
+        let value = head_of(&problem.value, head / problem.sharing).rows(0..seen);
         out.product(Matrix::dense(&weights, queries.len(), seen), value, 1.0, false);
+        for (row, (log_sum, total)) in log_sums.iter_mut().zip(totals).enumerate() {
+            *log_sum = total.log_sum();
+            total.divide(out.row(row));
+        }
         Ok(())
     })
 }
@@ -153,7 +138,7 @@ pub(super) fn forward(settings: AttentionOp, inputs: &[View], outputs: &mut [Out
 /// The weights are computed from the scores alone. A log-sum-exp would lose them where a mask adds a huge number to all.
 pub(super) fn backward(settings: AttentionOp, grad: View, inputs: &[View], outputs: &mut [Out]) -> Result<()> {
     let by_head = grad.layout.transpose(1, 2);
-    let (problem, grad) = (Problem::new(settings, inputs)?, Heads::new(grad.with_layout(&by_head))?);
+    let (problem, grad) = (Problem::new(settings, inputs), grad.with_layout(&by_head));
     let ([batch, shared, keys, width], value_width) = (inputs[1].shape().array(), inputs[2].shape()[3]);
     let mut staged = outputs.iter_mut().map(Out::staged::<f32>).collect::<Result<Vec<_>>>()?;
     staged[1..].iter_mut().for_each(|total| total.fill(0.0));
@@ -172,10 +157,12 @@ pub(super) fn backward(settings: AttentionOp, grad: View, inputs: &[View], outpu
             for queries in problem.blocks() {
                 interrupt::give_way()?;
                 let rows = queries.len();
-                let (mut weights, seen) = problem.weights(head, queries.clone(), &mut [0.0; BLOCK])?;
+                let mut totals = [Total::NOTHING; BLOCK];
+                let (mut weights, seen) = problem.weights(head, queries.clone(), &mut totals)?;
+                weights.chunks_mut(seen.max(1)).zip(totals).for_each(|(row, total)| total.divide(row));
                 let factors = problem.factors(head, queries.clone(), seen)?;
-                let [grad, query] = [&grad, &problem.query].map(|x| x.head(head).rows(queries.clone()));
-                let [key, value] = [&problem.key, &problem.value].map(|x| x.head(number).rows(0..seen));
+                let [grad, query] = [&grad, &problem.query].map(|x| head_of(x, head).rows(queries.clone()));
+                let [key, value] = [&problem.key, &problem.value].map(|x| head_of(x, number).rows(0..seen));
 
                 let mut scores = Scratch::new(rows * seen)?;
                 MatrixMut::dense(&mut scores, rows, seen).product(grad, value.t(), 1.0, false);
