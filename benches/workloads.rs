@@ -23,6 +23,8 @@ mod llama;
 
 #[path = "support/resnet.rs"]
 mod resnet;
+#[path = "support/resnet18.rs"]
+mod resnet18;
 
 use std::time::Instant;
 
@@ -34,7 +36,7 @@ use models::{Classifier, Cnn, Mlp};
 
 type Workload = fn(Device) -> Result<f64>;
 
-const WORKLOADS: [(&str, Workload); 15] = [
+const WORKLOADS: [(&str, Workload); 16] = [
     ("dispatch", dispatch),
     ("tracked", tracked),
     ("roundtrip", roundtrip),
@@ -47,6 +49,7 @@ const WORKLOADS: [(&str, Workload); 15] = [
     ("gpt2", gpt2_step),
     ("gpt2-bf16", |device| gpt2_in_bf16(device, gpt2_config().without_dropout(), [4, 64])),
     ("gpt2-1024", |device| gpt2_in_bf16(device, gpt2_config(), if is_small() { [2, 128] } else { [8, 1024] })),
+    ("resnet18", resnet18),
     ("resnet50", resnet50),
     ("prefill", |device| token(device, 128, 128)),
     ("decode", |device| token(device, 64, 1)),
@@ -173,6 +176,14 @@ fn gpt2_in_bf16(device: Device, config: gpt2::Config, shape: [usize; 2]) -> Resu
     let tokens = Tensor::randint(0..config.vocab_size as i64, shape, device);
     let mut trainer = in_bf16(gpt2::Gpt2::new(&config, device), device)?;
     median_seconds(large_repeats(device), || trainer.step(&tokens, |model, shard| model.loss(&shard.batch)))
+}
+
+fn resnet18(device: Device) -> Result<f64> {
+    let mut model = resnet18::ResNet18::new(device).detached();
+    model.eval();
+    let side = if is_small() { 32 } else { 224 };
+    let image = Tensor::randn([1, 3, side, side], device);
+    median_seconds(21, || model.logits(&image).to_vec::<f32>())
 }
 
 fn resnet50(device: Device) -> Result<f64> {

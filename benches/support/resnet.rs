@@ -4,7 +4,7 @@ use consort::nn::{BatchNorm2d, Conv2d, Linear};
 use consort::{ConvOptions, DType, Device, PoolOptions, Tensor, module};
 
 #[derive(Clone)]
-struct NormedConv {
+pub(crate) struct NormedConv {
     conv: Conv2d,
     norm: BatchNorm2d,
 }
@@ -12,7 +12,7 @@ struct NormedConv {
 module!(NormedConv { conv, norm });
 
 impl NormedConv {
-    fn new([inputs, outputs]: [usize; 2], kernel: usize, stride: usize, device: Device) -> Self {
+    pub(crate) fn new([inputs, outputs]: [usize; 2], kernel: usize, stride: usize, device: Device) -> Self {
         let options = ConvOptions::default().stride(stride).padding(kernel / 2);
         Self {
             conv: Conv2d::new(inputs, outputs, kernel, options, device).without_bias(),
@@ -20,7 +20,7 @@ impl NormedConv {
         }
     }
 
-    fn forward(&self, x: &Tensor) -> Tensor {
+    pub(crate) fn forward(&self, x: &Tensor) -> Tensor {
         self.norm.forward(&self.conv.forward(x))
     }
 }
