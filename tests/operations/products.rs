@@ -26,7 +26,16 @@ fn assert_is(got: &Tensor, wanted: &[f32], what: &str) {
 
 #[test]
 fn batches_of_products_are_exact_in_every_float_dtype_and_layout() {
-    let sizes = [[700, 4, 4, 4], [40, 17, 9, 5], [3, 70, 130, 33], [1, 1, 1, 5000], [1, 520, 430, 3], [2, 7, 300, 400]];
+    let sizes = [
+        [3000, 2, 3, 2],
+        [1, 5, 9, 9001],
+        [700, 4, 4, 4],
+        [40, 17, 9, 5],
+        [3, 70, 130, 33],
+        [1, 1, 1, 5000],
+        [1, 520, 430, 3],
+        [2, 7, 300, 400],
+    ];
     for [batch, m, n, k] in sizes {
         let a = values(batch * m * k, 1);
         let b = values(batch * k * n, 2);
@@ -142,6 +151,10 @@ fn convolutions_are_exact_when_cut_into_bands_blocks_and_samples_side_by_side() 
         new([3, 17, 2, 2], 400, 3),
         new([2, 19, 30, 31], 20, 1),
         Convolution { groups: 37, ..new([9, 37, 14, 14], 37, 7) },
+        Convolution { groups: 21, stride: [2, 2], ..new([3, 21, 23, 18], 21, 5) },
+        Convolution { groups: 300, ..new([1, 300, 3, 2], 300, 3) },
+        Convolution { groups: 9, ..new([1, 9, 130, 120], 9, 3) },
+        Convolution { groups: 8, filters: 8, image: [2, 8, 1, 90], ..signal(90, 7) },
         Convolution { groups: 3, stride: [2, 2], ..new([2, 3, 75, 80], 6, 3) },
         Convolution { groups: 2, ..new([1, 4, 6, 5], 202, 3) },
         Convolution { stride: [2, 2], ..new([1, 3, 64, 61], 9, 7) },
@@ -166,16 +179,17 @@ fn convolutions_are_exact_for_any_small_window() {
         least + (state >> 33) as usize % (most - least + 1)
     };
     for number in 0..400 {
-        let groups = draw(1, 2);
+        let is_depthwise = number % 5 == 0;
+        let groups = if is_depthwise { draw(8, 18) } else { draw(1, 2) };
         let [kernel, stride, padding, dilation] =
             [[1, 4], [1, 3], [0, 3], [1, 3]].map(|[least, most]| [(); 2].map(|()| draw(least, most)));
         let [height, width] = [0, 1].map(|axis| {
             let least = (dilation[axis] * (kernel[axis] - 1) + 1).saturating_sub(2 * padding[axis]).max(1);
             draw(least, least + [1, 18][number / (1 + axis) % 2])
         });
-        let image = [draw(1, 3), groups * draw(1, 3), height, width];
+        let image = [draw(1, 3), groups * if is_depthwise { 1 } else { draw(1, 3) }, height, width];
         let stride = if number % 3 == 0 { [1, 1] } else { stride };
-        let filters = groups * [1, 2, 16][draw(0, 2)];
+        let filters = groups * if is_depthwise { 1 } else { [1, 2, 16][draw(0, 2)] };
         Convolution { image, filters, groups, kernel, stride, padding, dilation }.check(DType::F32);
     }
 }

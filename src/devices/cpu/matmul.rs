@@ -1,12 +1,14 @@
 //! Batched matrix products, cut into tiles for the threads.
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::chain::{CACHED_BYTES, Epilogue};
+use super::lanes::edit;
 use super::matrix::{self, Matrix, MatrixMut, with_float};
 use super::pool;
+use super::simd::vectorized;
 use super::vectors::Float;
-use super::view::{Out, View};
+use super::view::{Out, Scratch, View};
 use crate::Result;
 use crate::ops::{DType, Dims, Layout};
 
@@ -14,6 +16,12 @@ use crate::ops::{DType, Dims, Layout};
 const TALL: usize = 384;
 /// A tile of a half type is summed in working memory, and has no more elements than this.
 const HALF_TILE: usize = 3 << 16;
+/// The sum of a result with no more elements than this is cut into parts, of at least so many terms.
+const SMALL_RESULT: usize = 1 << 14;
+const SHORTEST_PART: usize = 2048;
+const MOST_PARTS: usize = 16;
+/// A product of no more multiplications than this is done in plain loops, before a kernel could have started.
+const TINY: usize = 32;
 
 pub(super) fn matmul(a: View, b: View, out: &mut Out) -> Result<()> {
     if out.dtype.is_float() { floats(a, b, None, out, None) } else { integers(a, b, out) }
@@ -79,7 +87,40 @@ impl<'a> Batch<'a> {
 /// An epilogue runs on each tile as it is finished, and needs an output of `f32`.
 pub(super) fn floats(a: View, b: View, bias: Option<&[f32]>, out: &mut Out, epilogue: Option<&Epilogue>) -> Result<()> {
     let [a, b] = [a, b].map(|view| Batch::new(view, out.shape));
+    let [m, k] = a.shape;
+    let n = b.shape[1];
+    if out.shape.elements() == m * n && m * n <= SMALL_RESULT && k >= 2 * SHORTEST_PART.max(8 * m.max(n)) {
+        return by_parts_of_the_sum(a.matrix(0), b.matrix(0), [m, n, k], bias, out, epilogue);
+    }
     with_float!(out.dtype, T => by_tiles::<T>(&a, &b, bias, out, epilogue))
+}
+
+/// Tiles of a small result would be few, and each would read a whole operand again. So a long sum is cut instead.
+fn by_parts_of_the_sum(
+    a: Matrix,
+    b: Matrix,
+    [m, n, k]: [usize; 3],
+    bias: Option<&[f32]>,
+    out: &mut Out,
+    epilogue: Option<&Epilogue>,
+) -> Result<()> {
+    let count = (k / SHORTEST_PART.max(8 * m.max(n))).min(MOST_PARTS);
+    let depth = k.div_ceil(1 << count.ilog2()).next_multiple_of(16);
+    let mut parts = Scratch::new(k.div_ceil(depth) * m * n)?;
+    pool::for_each(matrix::work(m, n, k), parts.chunks_mut(m * n).enumerate(), |(number, part)| {
+        let terms = number * depth..k.min((number + 1) * depth);
+        MatrixMut::dense(part, m, n).product(a.columns(terms.clone()), b.rows(terms), 1.0, false);
+    });
+    let mut out = out.staged::<f32>()?;
+    match bias {
+        Some(bias) => out.chunks_mut(n).for_each(|row| row.copy_from_slice(bias)),
+        None => out.fill(0.0),
+    }
+    vectorized!(for part in parts.chunks(m * n) {
+        edit(&mut out, [part], |total, [x]| total + x);
+    });
+    epilogue.iter().for_each(|epilogue| epilogue.finish_tile(&mut MatrixMut::dense(&mut out, m, n)));
+    Ok(())
 }
 
 /// A tile is part of one product, or several small ones.
@@ -106,7 +147,9 @@ fn by_tiles<T: Float>(
             if let Some(bias) = bias {
                 (0..rows.len()).for_each(|row| tile.row(row).copy_from_slice(&bias[columns.clone()]));
             }
-            if together == 1 {
+            if size == [m, n] && (1..=TINY).contains(&(m * n * k)) {
+                tiny_products::<T>(a, b, first, tile, rows.len() / m, bias.is_some());
+            } else if together == 1 {
                 tile.product(a.matrix(first).rows(rows), b.matrix(first).columns(columns), 1.0, bias.is_some());
             } else {
                 for (number, rows) in (first..).zip(matrix::ranges(rows.len(), m)) {
@@ -116,6 +159,22 @@ fn by_tiles<T: Float>(
             epilogue.iter().for_each(|epilogue| epilogue.finish_tile(tile));
         })
     })
+}
+
+/// Computes `count` products from the one numbered `first` on, or adds them to `out`.
+fn tiny_products<T: Float>(a: &Batch, b: &Batch, first: usize, out: &mut MatrixMut, count: usize, add: bool) {
+    let [m, k] = a.shape;
+    let [a_values, b_values] = [a, b].map(|batch| cast_slice::<u8, T>(batch.view.bytes));
+    for number in 0..count {
+        let [a_start, b_start] = [a, b].map(|batch| batch.starts.position(first + number));
+        for row in 0..m {
+            for (column, out) in out.row(number * m + row).iter_mut().enumerate() {
+                let a_value = |term: usize| a_values[a_start + row * a.strides[0] + term * a.strides[1]].to_f32();
+                let b_value = |term: usize| b_values[b_start + term * b.strides[0] + column * b.strides[1]].to_f32();
+                *out = (0..k).fold(if add { *out } else { 0.0 }, |sum, term| sum + a_value(term) * b_value(term));
+            }
+        }
+    }
 }
 
 fn integers(a: View, b: View, out: &mut Out) -> Result<()> {

@@ -5,10 +5,11 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 
 use super::super::lanes::{edit, fold};
-use super::super::matrix::{Matrix, MatrixMut, ranges};
+use super::super::matrix::{MatrixMut, Tile, ranges};
 use super::super::pool;
 use super::super::simd::vectorized;
 use super::super::view::{Out, Scratch, View};
+use super::depthwise::Depthwise;
 use super::forward::Forward;
 use super::windows::Windows;
 use super::{Plan, TASKS};
@@ -22,6 +23,9 @@ pub(in super::super) fn backward_input(conv: &Conv, grad: View, weight: View, ou
     let grad = grad.dense::<f32>()?;
     let weight = weight.dense::<f32>()?;
     let mut out = out.staged::<f32>()?;
+    if let Some(depthwise) = Depthwise::new(&plan) {
+        return depthwise.backward_input(&grad, &weight, &mut out);
+    }
     // That convolution multiplies weights by its padding, which would give NaN for one that is not finite.
     let is_finite = || vectorized!(fold([&weight], 0.0, |[x]| x * 0.0, |a, b| a + b)) == 0.0;
     let Some(patches) = plan.patches.reversed().filter(|_| is_finite()) else {
@@ -39,29 +43,32 @@ fn by_folding(plan: &Plan, grad: &[f32], weight: &[f32], out: &mut [f32]) -> Res
     let patches = &plan.patches;
     let pixels = patches.pixels();
     let block = plan.block();
-    let bands = plan.bands(plan.band_height(block * patches.taps()));
-    let bands: Vec<_> = bands.map(|(rows, places)| (patches.crops(rows), places)).collect();
-    let blocks = out.chunks_mut(plan.channels * pixels).enumerate().flat_map(|(unit, out)| {
-        out.chunks_mut(block * pixels).enumerate().map(move |(number, planes)| (unit, number * block, planes))
-    });
-    pool::try_for_each(plan.work(), blocks, |(unit, first, planes)| {
-        let terms = plan.terms(&(first..first + planes.len() / pixels));
-        let weight = plan.by_filter(weight, unit % plan.groups, plan.depth()).t().rows(terms.clone());
-        let grad = plan.by_filter(grad, unit, patches.places());
-        let mut windows = Scratch::new(terms.len().saturating_mul(bands[0].1.len()))?;
-        planes.fill(0.0);
+    let together = plan.side_by_side();
+    let height = if together > 1 { patches.down.places } else { plan.band_height(block * patches.taps()) };
+    let bands: Vec<_> = plan.bands(height).map(|(rows, places)| (patches.crops(rows), places)).collect();
+    // Only samples of one group are taken together, so a unit is then a sample.
+    let units = MatrixMut::dense(out, plan.samples * plan.groups, plan.channels * pixels);
+    pool::try_for_each(plan.work(), units.tiles([together, block * pixels]), |(mut tile, units, columns)| {
+        let terms = plan.terms(&(columns.start / pixels..columns.end / pixels));
+        let group = units.start % plan.groups;
+        let first = units.start / plan.groups;
+        let weight = plan.by_filter(weight, group, plan.depth()).t().rows(terms.clone());
+        let mut memory = plan.memory_to_join(units.len())?;
+        let grad = plan.joined(grad, first..first + units.len(), group, &mut memory);
+        let mut windows = Scratch::new(terms.len().saturating_mul(units.len() * bands[0].1.len()))?;
+        tile.for_each_run(|planes| planes.fill(0.0));
         for (crops, places) in &bands {
             interrupt::give_way()?;
-            MatrixMut::dense(&mut windows, terms.len(), places.len()).product(
-                weight,
-                grad.columns(places.clone()),
-                1.0,
-                false,
-            );
-            let mut rows = windows.chunks_mut(places.len());
-            vectorized!(for plane in planes.chunks_mut(pixels) {
-                for (crop, values) in crops.iter().zip(&mut rows) {
-                    patches.add_back(crop, values, plane);
+            let width = units.len() * places.len();
+            let grad = grad.columns(places.start..places.start + width);
+            MatrixMut::dense(&mut windows, terms.len(), width).product(weight, grad, 1.0, false);
+            vectorized!(for slot in 0..units.len() {
+                let mut first = slot * places.len();
+                for plane in tile.row(slot).chunks_mut(pixels) {
+                    for crop in crops {
+                        patches.add_back(crop, &mut windows[first..][..places.len()], plane);
+                        first += width;
+                    }
                 }
             });
         }
@@ -69,38 +76,63 @@ fn by_folding(plan: &Plan, grad: &[f32], weight: &[f32], out: &mut [f32]) -> Res
     })
 }
 
-/// Each task sums over a share of the samples, for a block of the channels of one group.
 pub(in super::super) fn backward_weight(conv: &Conv, grad: View, image: View, out: &mut Out) -> Result<()> {
     let plan = Plan::new(conv, image.shape(), out.shape, out.dtype)?;
     let grad = grad.dense::<f32>()?;
     let image = image.dense::<f32>()?;
     let mut out = out.staged::<f32>()?;
+    let taps = plan.patches.taps();
+    match Depthwise::new(&plan) {
+        Some(depthwise) => {
+            // All the filters are one row, so that those of a block are too.
+            let shape = [1, out.len()];
+            sum_in_shares(&plan, &mut out, shape, [1, depthwise.block() * taps], |(mut tile, _, terms), samples| {
+                depthwise.backward_weight([&grad, &image], samples, terms.start / taps..terms.end / taps, tile.row(0))
+            })
+        }
+        None => sum_in_shares(
+            &plan,
+            &mut out,
+            [plan.groups * plan.filters, plan.depth()],
+            [plan.filters, plan.block() * taps],
+            |(mut tile, filters, terms), samples| {
+                let share = Share {
+                    samples,
+                    group: filters.start / plan.filters,
+                    channels: terms.start / taps..terms.end / taps,
+                };
+                share.sum(&plan, &grad, &image, &mut tile)
+            },
+        ),
+    }
+}
+
+/// Has `task` set each tile of the weight's gradient for each share of the samples, and adds up the shares.
+/// The gradient is taken as a matrix of these rows and columns.
+fn sum_in_shares(
+    plan: &Plan,
+    out: &mut [f32],
+    [rows, columns]: [usize; 2],
+    size: [usize; 2],
+    task: impl Fn(Tile, Range<usize>) -> Result<()> + Sync,
+) -> Result<()> {
     if plan.samples == 0 {
         out.fill(0.0);
         return Ok(());
     }
-    let shares = TASKS.div_ceil(plan.groups * plan.channels.div_ceil(plan.block()));
+    let shares = TASKS.div_ceil(rows.div_ceil(size[0]) * columns.div_ceil(size[1]));
     let share = plan.samples.div_ceil(shares).next_multiple_of(plan.side_by_side());
     // The first share is summed in the output itself.
-    let mut others = Scratch::<f32>::new((plan.samples.div_ceil(share) - 1) * out.len())?;
-    let group_len = plan.filters * plan.depth();
-    let totals: Vec<_> = out.chunks_mut(group_len).chain(others.chunks_mut(group_len)).collect();
-    let taps = plan.patches.taps();
-    let tiles = totals.into_iter().enumerate().flat_map(|(number, total)| {
-        let tiles = MatrixMut::dense(total, plan.filters, plan.depth()).tiles([plan.filters, plan.block() * taps]);
-        tiles.map(move |tile| (number, tile))
+    let len = out.len();
+    let mut others = Scratch::<f32>::new((plan.samples.div_ceil(share) - 1) * len)?;
+    let totals: Vec<_> =
+        [&mut *out].into_iter().chain(others.chunks_mut(len)).zip(ranges(plan.samples, share)).collect();
+    let tiles = totals.into_iter().flat_map(|(total, samples)| {
+        MatrixMut::dense(total, rows, columns).tiles(size).map(move |tile| (tile, samples.clone()))
     });
-    pool::try_for_each(plan.work(), tiles, |(number, (mut tile, _, terms))| {
-        let first = number / plan.groups * share;
-        let part = Share {
-            samples: first..plan.samples.min(first + share),
-            group: number % plan.groups,
-            channels: terms.start / taps..terms.end / taps,
-        };
-        part.sum(&plan, &grad, &image, &mut tile)
-    })?;
-    vectorized!(for other in others.chunks(out.len()) {
-        edit(&mut out, [other], |total, [x]| total + x);
+    pool::try_for_each(plan.work(), tiles, |(tile, samples)| task(tile, samples))?;
+    vectorized!(for other in others.chunks(len) {
+        edit(out, [other], |total, [x]| total + x);
     });
     Ok(())
 }
@@ -116,34 +148,19 @@ impl Share {
     fn sum(&self, plan: &Plan, grad: &[f32], image: &[f32], out: &mut MatrixMut) -> Result<()> {
         let together = plan.side_by_side();
         let height = if together > 1 { plan.patches.down.places } else { plan.window_band_height() };
-        let unit = |sample: usize| sample * plan.groups + self.group;
-        let mut joined = Scratch::new(if together > 1 { plan.filters * together * plan.patches.places() } else { 0 })?;
+        let mut memory = plan.memory_to_join(together)?;
         for (rows, places) in plan.bands(height) {
             let mut windows = Windows::new(&plan.patches, rows, self.channels.len(), together)?;
             for samples in ranges(self.samples.len(), together) {
                 interrupt::give_way()?;
                 let has_started = places.start > 0 || samples.start > 0;
                 let samples = self.samples.start + samples.start..self.samples.start + samples.end;
-                let grad = match together {
-                    1 => plan.by_filter(grad, unit(samples.start), plan.patches.places()).columns(places.clone()),
-                    _ => side_by_side(plan, grad, samples.clone(), &mut joined),
-                };
-                let windows = windows.of(samples, |sample| plan.planes(image, unit(sample), &self.channels));
-                out.product(grad, windows.widened_from(plan.dtype).t(), 1.0, has_started);
+                let columns = places.start..places.start + samples.len() * places.len();
+                let grad = plan.joined(grad, samples.clone(), self.group, &mut memory).columns(columns);
+                let planes = |sample| plan.planes(image, sample * plan.groups + self.group, &self.channels);
+                out.product(grad, windows.of(samples, planes).widened_from(plan.dtype).t(), 1.0, has_started);
             }
         }
         Ok(())
     }
-}
-
-/// Copies the gradients of some samples into one matrix, with a row for each filter.
-fn side_by_side<'a>(plan: &Plan, grad: &[f32], samples: Range<usize>, memory: &'a mut [f32]) -> Matrix<'a> {
-    let places = plan.patches.places();
-    let width = samples.len() * places;
-    for (filter, row) in memory.chunks_mut(width).take(plan.filters).enumerate() {
-        for (sample, out) in samples.clone().zip(row.chunks_mut(places)) {
-            out.copy_from_slice(&grad[(sample * plan.filters + filter) * places..][..places]);
-        }
-    }
-    plan.by_filter(memory, 0, width)
 }

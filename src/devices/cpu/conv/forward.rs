@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::super::chain::Epilogue;
-use super::super::matrix::{MatrixMut, ranges};
+use super::super::matrix::{Matrix, MatrixMut, ranges};
 use super::super::pool;
 use super::super::view::{Out, Scratch, View};
+use super::depthwise::Depthwise;
 use super::windows::Windows;
 use super::{Plan, TASKS};
 use crate::Result;
@@ -13,7 +14,8 @@ use crate::devices::interrupt;
 use crate::ops::Conv;
 
 /// A task that shares an image with others keeps at least this many filters, since each copies the windows again.
-const FEWEST_FILTERS: usize = 48;
+/// Those of strided and of small images take longer to copy.
+const FEWEST_FILTERS: [usize; 2] = [64, 128];
 /// And no task has more, so that its result stays in the cache from one block of channels to the next.
 const MOST_FILTERS: usize = 384;
 
@@ -28,7 +30,11 @@ pub(in super::super) fn forward(
     let image = inputs[0].dense::<f32>()?;
     let weight = inputs[1].dense::<f32>()?;
     let bias = inputs.get(2).map(View::dense::<f32>).transpose()?;
-    Forward { plan, image: &image, weight: &weight, bias: bias.as_deref(), epilogue }.run(&mut out.staged()?)
+    let mut out = out.staged::<f32>()?;
+    match Depthwise::new(&plan) {
+        Some(depthwise) => depthwise.forward(&image, &weight, bias.as_deref(), &mut out, epilogue),
+        None => Forward { plan, image: &image, weight: &weight, bias: bias.as_deref(), epilogue }.run(&mut out),
+    }
 }
 
 pub(super) struct Forward<'a> {
@@ -47,8 +53,10 @@ impl Forward<'_> {
     /// The filters in a task, when the images make this many tasks.
     fn filters_in_task(&self, tasks: usize) -> usize {
         let filters = self.plan.filters;
+        let is_slow_to_copy = !self.plan.patches.is_shift() || self.plan.side_by_side() > 1;
+        let fewest = FEWEST_FILTERS[usize::from(is_slow_to_copy)];
         let mut parts = filters.div_ceil(MOST_FILTERS);
-        while parts * tasks < TASKS && filters / (2 * parts) >= FEWEST_FILTERS {
+        while parts * tasks < TASKS && filters / (2 * parts) >= fewest {
             parts *= 2;
         }
         filters.div_ceil(parts)
@@ -88,19 +96,14 @@ impl Forward<'_> {
         let tiles = MatrixMut::dense(out, plan.samples, plan.filters * places).tiles([together, filters * places]);
         pool::try_for_each(plan.work(), tiles, |(mut tile, samples, columns)| {
             let filters = columns.start / places..columns.end / places;
+            let count = filters.len();
             let width = samples.len() * places;
             let mut windows = Windows::new(&plan.patches, 0..plan.patches.down.places, plan.block(), samples.len())?;
-            let mut sums = Scratch::new(filters.len() * width)?;
-            self.multiply(
-                &mut MatrixMut::dense(&mut sums, filters.len(), width),
-                &mut windows,
-                samples.clone(),
-                filters,
-            )?;
+            let mut sums = Scratch::new(count * width)?;
+            self.multiply(&mut MatrixMut::dense(&mut sums, count, width), &mut windows, samples.clone(), filters)?;
             for slot in 0..samples.len() {
-                for (plane, sums) in tile.row(slot).chunks_mut(places).zip(sums.chunks(width)) {
-                    plane.copy_from_slice(&sums[slot * places..][..places]);
-                }
+                let own = Matrix::dense(&sums, count, width).columns(slot * places..(slot + 1) * places);
+                MatrixMut::dense(tile.row(slot), count, places).copy_from(own);
             }
             self.epilogue.iter().for_each(|epilogue| epilogue.finish_tile(&mut tile));
             Ok(())

@@ -1,8 +1,10 @@
 //! Convolution as matrix products of the weights, as they lie, with [`Windows`] that stay in the cache.
 //!
 //! A task takes a band of an image, or several small images side by side, and a block of the channels at a time.
+//! [`depthwise`] has kernels for the convolutions whose products would have only one row.
 
 mod backward;
+mod depthwise;
 mod forward;
 mod patches;
 mod unfold;
@@ -14,7 +16,8 @@ pub(super) use self::backward::{backward_input, backward_weight};
 pub(super) use self::forward::forward;
 use self::patches::Patches;
 pub(super) use self::unfold::{fold, unfold};
-use super::matrix::{self, Matrix, ranges};
+use super::matrix::{self, Matrix, MatrixMut, ranges};
+use super::view::Scratch;
 use crate::Result;
 use crate::ops::{Conv, DType, Dims};
 
@@ -102,6 +105,28 @@ impl Plan {
     /// One group's filters, or one unit's output: a matrix with a row for each filter.
     fn by_filter<'a>(&self, data: &'a [f32], number: usize, width: usize) -> Matrix<'a> {
         Matrix::dense(&data[number * self.filters * width..], self.filters, width).widened_from(self.dtype)
+    }
+
+    /// The outputs of these samples, side by side in one matrix. Those of several are copied into `memory`.
+    fn joined<'a>(&self, outputs: &'a [f32], samples: Range<usize>, group: usize, memory: &'a mut [f32]) -> Matrix<'a> {
+        let places = self.patches.places();
+        if samples.len() == 1 {
+            return self.by_filter(outputs, samples.start * self.groups + group, places);
+        }
+        let width = samples.len() * places;
+        for (slot, planes) in outputs.chunks(self.filters * places).skip(samples.start).take(samples.len()).enumerate()
+        {
+            let mut joined = MatrixMut::dense(memory, self.filters, width);
+            joined
+                .part(0..self.filters, slot * places..(slot + 1) * places)
+                .copy_from(self.by_filter(planes, 0, places));
+        }
+        self.by_filter(memory, 0, width)
+    }
+
+    /// Memory for [`joined`](Self::joined).
+    fn memory_to_join(&self, samples: usize) -> Result<Scratch<f32>> {
+        Scratch::new(if samples > 1 { self.filters * samples * self.patches.places() } else { 0 })
     }
 
     /// The elements of a filter that belong to some channels.

@@ -7,6 +7,9 @@ use super::super::number::Number;
 use crate::Result;
 use crate::ops::Window;
 
+/// A crop of up to so many places is small. The first is for a shift, which is quicker to copy.
+const SMALL_CROP: [usize; 2] = [16, 64];
+
 /// A window's travel along one axis.
 pub(super) struct Axis {
     pub pixels: usize,
@@ -39,6 +42,9 @@ pub(super) struct Crop {
     rows: Range<usize>,
     columns: Range<usize>,
     first_pixel: usize,
+    /// In a small crop, the pixel under each place, which is quicker to look up than rows are to copy. Padding is past
+    /// the image's end.
+    listed: Vec<usize>,
 }
 
 impl Patches {
@@ -83,19 +89,27 @@ impl Patches {
 
     /// Whether a crop is the image shifted, so that it can be moved in one piece.
     #[inline(always)]
-    fn is_shift(&self) -> bool {
+    pub(super) fn is_shift(&self) -> bool {
         self.down.step == 1 && self.across.step == 1 && self.across.places == self.across.pixels
     }
 
     /// The crop of so many rows whose first place is on the pixel `[top, left]`.
-    pub(super) fn crop(&self, [top, left]: [isize; 2], rows: usize) -> Crop {
-        let (rows, top) = self.down.inside(top, rows);
-        let (columns, left) = self.across.inside(left, self.across.places);
-        Crop {
-            rows: if columns.is_empty() { 0..0 } else { rows },
-            columns,
-            first_pixel: top * self.across.pixels + left,
+    pub(super) fn crop(&self, [top, left]: [isize; 2], height: usize) -> Crop {
+        let width = self.across.places;
+        let (rows, top) = self.down.inside(top, height);
+        let (columns, left) = self.across.inside(left, width);
+        let first_pixel = top.saturating_mul(self.across.pixels).saturating_add(left);
+        let mut listed = Vec::new();
+        if height * width <= SMALL_CROP[usize::from(!self.is_shift())] {
+            listed.resize(height * width, usize::MAX);
+            for (down, row) in rows.clone().enumerate() {
+                for (across, column) in columns.clone().enumerate() {
+                    let distance = down * self.down.step * self.across.pixels + across * self.across.step;
+                    listed[row * width + column] = first_pixel + distance;
+                }
+            }
         }
+        Crop { rows: if columns.is_empty() { 0..0 } else { rows }, columns, first_pixel, listed }
     }
 
     /// The crop of each kernel position, for a band of rows of places.
@@ -143,12 +157,21 @@ impl Patches {
     /// Fills `out`, which has the crop's size, from a plane of the image.
     #[inline(always)]
     pub(super) fn copy<C: Number>(&self, crop: &Crop, plane: &[C], out: &mut [C]) {
-        if crop.rows.is_empty() {
+        if !crop.listed.is_empty() {
+            for (out, &pixel) in out.iter_mut().zip(&crop.listed) {
+                *out = plane.get(pixel).copied().unwrap_or_default();
+            }
+            return;
+        } else if crop.rows.is_empty() {
             return out.fill(C::default());
         }
         let span = self.span(crop);
-        out[..span.start].fill(C::default());
-        out[span.end..].fill(C::default());
+        for padding in [0..span.start, span.end..out.len()] {
+            // An empty fill would still be a call.
+            if !padding.is_empty() {
+                out[padding].fill(C::default());
+            }
+        }
         let out = &mut out[span];
         self.for_each_run(
             crop,
@@ -162,7 +185,12 @@ impl Patches {
     /// Adds each of `values`, which are spoiled, to the pixel that [`copy`](Self::copy) would have taken it from.
     #[inline(always)]
     pub(super) fn add_back(&self, crop: &Crop, values: &mut [f32], plane: &mut [f32]) {
-        if crop.rows.is_empty() {
+        if !crop.listed.is_empty() {
+            for (value, &pixel) in values.iter().zip(&crop.listed) {
+                plane.get_mut(pixel).into_iter().for_each(|total| *total += value);
+            }
+            return;
+        } else if crop.rows.is_empty() {
             return;
         }
         let values = &mut values[self.span(crop)];

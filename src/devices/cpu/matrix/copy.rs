@@ -1,12 +1,18 @@
 //! Copying a matrix into rows of `f32`, whatever its dtype and however it lies.
 
 use super::super::number::Stored;
-use super::super::vectors::{Float, MAX_LANES, Vectors};
+use super::super::vectors::{Float, MAX_LANES, Vectors, with_vectors};
 use super::{Matrix, MatrixMut, ranges, with_float};
 use crate::ops::DType;
 
 /// The half values of each column that are widened at a time, before they are transposed.
 const WIDENED: usize = 256;
+
+impl MatrixMut<'_> {
+    pub(in super::super) fn copy_from(&mut self, source: Matrix) {
+        with_vectors!(cpu => copy(cpu, &source, self));
+    }
+}
 
 /// Sets `out` to `source`.
 pub(super) fn copy<V: Vectors>(cpu: V, source: &Matrix, out: &mut MatrixMut) {
@@ -82,12 +88,13 @@ pub(super) fn transpose<V: Vectors, const ADD: bool>(cpu: V, source: &Matrix, ou
                     let vectors = cpu.transpose(|lane| unsafe { lanes[lane].add(first).cast::<[f32; 4]>().read() });
                     for (column, vector) in (first..).zip(vectors) {
                         let out = out.row(column);
-                        cpu.store(out, if ADD { cpu.mul_add(cpu.splat(1.0), vector, cpu.load(out)) } else { vector });
+                        cpu.store(out, if ADD { cpu.add(vector, cpu.load(out)) } else { vector });
                     }
                 }
                 for column in width / 4 * 4..width {
-                    for (out, row) in out.row(column).iter_mut().zip(rows.clone()) {
-                        let value = source.row::<f32>(row)[column];
+                    for (out, start) in out.row(column).iter_mut().zip(lanes) {
+                        // SAFETY: each lane's row has this column.
+                        let value = unsafe { *start.add(column) };
                         *out = if ADD { *out + value } else { value };
                     }
                 }

@@ -19,7 +19,7 @@ pub(in super::super) struct MatrixMut<'a, T = f32> {
 unsafe impl<T: Send> Send for MatrixMut<'_, T> {}
 
 /// A part of a matrix, and which rows and columns it is.
-type Tile<'a, T> = (MatrixMut<'a, T>, Range<usize>, Range<usize>);
+pub(in super::super) type Tile<'a, T = f32> = (MatrixMut<'a, T>, Range<usize>, Range<usize>);
 
 impl<'a, T: Send> MatrixMut<'a, T> {
     #[inline]

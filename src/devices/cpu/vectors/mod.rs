@@ -43,7 +43,12 @@ pub(super) trait Vectors: Copy {
     /// `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
-    /// The same for one lane, in loops that are left to the compiler.
+    #[inline(always)]
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        self.mul_add(self.splat(1.0), a, b)
+    }
+
+    /// [`mul_add`](Self::mul_add) for one lane, in loops that are left to the compiler.
     #[inline(always)]
     fn mul_add_lane(self, a: f32, b: f32, c: f32) -> f32 {
         a.mul_add(b, c)
