@@ -38,16 +38,6 @@ impl Window {
         Ok([0, 1].map(|axis| (padded[axis] - span[axis]) / stride[axis] + 1))
     }
 
-    /// The places along an axis at which kernel position `tap` is inside the image, and the pixel under the first.
-    pub(crate) fn inside(&self, axis: usize, tap: usize, size: usize, places: usize) -> (Range<usize>, usize) {
-        let shift = tap * self.dilation[axis];
-        let padding = self.padding[axis];
-        let stride = self.stride[axis];
-        let end = (size + padding).saturating_sub(shift).div_ceil(stride).min(places);
-        let start = padding.saturating_sub(shift).div_ceil(stride).min(end);
-        (start..end, (start * stride + shift).saturating_sub(padding))
-    }
-
     /// The pixels along an axis that an undilated window covers at one place.
     pub(crate) fn covered(&self, axis: usize, place: usize, size: usize) -> Range<usize> {
         let start = place * self.stride[axis];

@@ -23,13 +23,13 @@ pub(in super::super) fn backward_input(conv: &Conv, grad: View, weight: View, ou
     let grad = grad.dense::<f32>()?;
     let weight = weight.dense::<f32>()?;
     let mut out = out.staged::<f32>()?;
-    if let Some(depthwise) = Depthwise::new(&plan) {
-        return depthwise.backward_input(&grad, &weight, &mut out);
-    }
     // That convolution multiplies weights by its padding, which would give NaN for one that is not finite.
     let is_finite = || vectorized!(fold([&weight], 0.0, |[x]| x * 0.0, |a, b| a + b)) == 0.0;
     let Some(patches) = plan.patches.reversed().filter(|_| is_finite()) else {
-        return by_folding(&plan, &grad, &weight, &mut out);
+        return match Depthwise::new(&plan) {
+            Some(depthwise) => depthwise.backward_input(&grad, &weight, &mut out),
+            None => by_folding(&plan, &grad, &weight, &mut out),
+        };
     };
     let shape = Dims::of(&[plan.groups, plan.filters, plan.channels, patches.taps()]);
     let by_channel = Layout::dense(shape).transpose(1, 2);

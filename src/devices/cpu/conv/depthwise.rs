@@ -18,6 +18,8 @@ use crate::devices::interrupt;
 /// With fewer channels the vectors would be mostly empty, and a larger image would not stay in the cache.
 const FEWEST_CHANNELS: usize = 8;
 const MOST_PIXELS: usize = 120 * 120;
+/// Where crops are quick to copy, a product is quicker than this way sooner.
+const MOST_SHIFTED_PIXELS: usize = 64 * 64;
 /// The sums that are kept in registers.
 const SUMS: usize = 10;
 
@@ -44,10 +46,10 @@ impl<'a> Depthwise<'a> {
     /// Gives nothing for a convolution that is better done as a product.
     pub(super) fn new(plan: &'a Plan) -> Option<Self> {
         let [down, across] = [&plan.patches.down, &plan.patches.across];
-        let before = |axis: &Axis| axis.firsts[0].unsigned_abs();
-        let padded = [down, across].map(|axis| axis.pixels + 2 * before(axis));
+        let padded = [down, across].map(padded_size);
         let is_depthwise = plan.channels == 1 && plan.filters == 1 && plan.groups >= FEWEST_CHANNELS;
-        if !is_depthwise || padded[0].saturating_mul(padded[1]) > MOST_PIXELS {
+        let most_pixels = if plan.patches.is_shift() { MOST_SHIFTED_PIXELS } else { MOST_PIXELS };
+        if !is_depthwise || padded[0].saturating_mul(padded[1]) > most_pixels {
             return None;
         }
         let grid = |along: &dyn Fn(&Axis) -> Vec<usize>| {
@@ -57,9 +59,11 @@ impl<'a> Depthwise<'a> {
         Some(Self {
             plan,
             padded,
-            first_pixel: before(down) * padded[1] + before(across),
+            first_pixel: padding_before(down) * padded[1] + padding_before(across),
             places: grid(&|axis| (0..axis.places).map(|place| place * axis.step).collect()),
-            taps: grid(&|axis| axis.firsts.iter().map(|first| first.abs_diff(axis.firsts[0])).collect()),
+            taps: grid(&|axis| {
+                axis.firsts.iter().map(|first| padding_before(axis).wrapping_add_signed(*first)).collect()
+            }),
             lanes: with_vectors!(cpu => lanes(cpu)),
         })
     }
@@ -152,7 +156,7 @@ impl<'a> Depthwise<'a> {
         })
     }
 
-    /// They start as zeros, which the padding and any lanes without a channel then hold.
+    /// The padding and the kernel positions start as zeros. Lanes without a channel hold anything, and are not stored.
     fn buffers(&self) -> Result<Buffers> {
         let zeros = |vectors: usize| {
             let mut values = Scratch::new(vectors * self.lanes)?;
@@ -161,8 +165,8 @@ impl<'a> Depthwise<'a> {
         };
         Ok(Buffers {
             padded: zeros(self.padded[0] * self.padded[1])?,
-            pixels: zeros(self.plan.patches.pixels())?,
-            places: zeros(self.places.len())?,
+            pixels: Scratch::new(self.plan.patches.pixels() * self.lanes)?,
+            places: Scratch::new(self.places.len() * self.lanes)?,
             taps: zeros(self.taps.len())?,
         })
     }
@@ -202,6 +206,17 @@ impl<'a> Depthwise<'a> {
         let padded_rows = padded[self.first_pixel * self.lanes..].chunks_mut(rows * self.padded[1] * self.lanes);
         padded_rows.zip(pixels.chunks_mut(len)).for_each(|(padded, row)| visit(&mut padded[..len], row));
     }
+}
+
+fn padding_before(axis: &Axis) -> usize {
+    axis.firsts.iter().fold(0, |least, &first| first.min(least)).unsigned_abs()
+}
+
+/// The pixels along an axis, with the padding that the window reaches.
+fn padded_size(axis: &Axis) -> usize {
+    let last = axis.firsts.iter().fold(isize::MIN, |most, &first| first.max(most));
+    let end = last + ((axis.places - 1) * axis.step + 1) as isize;
+    padding_before(axis) + end.max(axis.pixels as isize) as usize
 }
 
 fn lanes<V: Vectors>(_: V) -> usize {

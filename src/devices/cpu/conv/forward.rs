@@ -30,11 +30,7 @@ pub(in super::super) fn forward(
     let image = inputs[0].dense::<f32>()?;
     let weight = inputs[1].dense::<f32>()?;
     let bias = inputs.get(2).map(View::dense::<f32>).transpose()?;
-    let mut out = out.staged::<f32>()?;
-    match Depthwise::new(&plan) {
-        Some(depthwise) => depthwise.forward(&image, &weight, bias.as_deref(), &mut out, epilogue),
-        None => Forward { plan, image: &image, weight: &weight, bias: bias.as_deref(), epilogue }.run(&mut out),
-    }
+    Forward { plan, image: &image, weight: &weight, bias: bias.as_deref(), epilogue }.run(&mut out.staged()?)
 }
 
 pub(super) struct Forward<'a> {
@@ -47,7 +43,11 @@ pub(super) struct Forward<'a> {
 
 impl Forward<'_> {
     pub(super) fn run(&self, out: &mut [f32]) -> Result<()> {
-        if self.plan.side_by_side() > 1 { self.side_by_side(out) } else { self.by_bands(out) }
+        match Depthwise::new(&self.plan) {
+            Some(depthwise) => depthwise.forward(self.image, self.weight, self.bias, out, self.epilogue),
+            None if self.plan.side_by_side() > 1 => self.side_by_side(out),
+            None => self.by_bands(out),
+        }
     }
 
     /// The filters in a task, when the images make this many tasks.

@@ -73,27 +73,29 @@ fn transpose_halves<V: Vectors>(cpu: V, source: &Matrix, out: &mut MatrixMut) {
 pub(super) fn transpose<V: Vectors, const ADD: bool>(cpu: V, source: &Matrix, out: &mut MatrixMut) {
     let [height, width] = source.shape;
     assert!(source.has_f32_rows() && out.shape == [width, height]);
+    let values = source.elements::<f32>().as_ptr();
+    let offsets = source.offsets[0];
+    let whole_columns = width / 4 * 4;
     cpu.enter(
         #[inline(always)]
         || {
             for rows in ranges(height, V::LANES) {
-                // Lanes past the last row repeat it, and are not stored.
-                let mut lanes = [std::ptr::null::<f32>(); MAX_LANES];
-                for (lane, start) in lanes[..V::LANES].iter_mut().enumerate() {
-                    *start = source.row((rows.start + lane).min(height - 1)).as_ptr();
-                }
                 let mut out = out.part(0..width, rows.clone());
-                for first in (0..width / 4).map(|group| 4 * group) {
-                    // SAFETY: each lane's row has these four columns.
-                    let vectors = cpu.transpose(|lane| unsafe { lanes[lane].add(first).cast::<[f32; 4]>().read() });
-                    for (column, vector) in (first..).zip(vectors) {
-                        let out = out.row(column);
-                        cpu.store(out, if ADD { cpu.add(vector, cpu.load(out)) } else { vector });
+                // Lanes past the last row repeat it, and are not stored.
+                let mut lanes = [values; MAX_LANES];
+                for (lane, start) in lanes[..V::LANES].iter_mut().enumerate() {
+                    *start = values.wrapping_add(offsets.at((rows.start + lane).min(height - 1)));
+                }
+                // SAFETY: each lane is a row of the source, which has these columns.
+                unsafe {
+                    match rows.len() == V::LANES {
+                        true => transpose_lanes::<V, ADD>(cpu, &lanes, whole_columns, V::LANES, &mut out),
+                        false => transpose_lanes::<V, ADD>(cpu, &lanes, whole_columns, rows.len(), &mut out),
                     }
                 }
-                for column in width / 4 * 4..width {
-                    for (out, start) in out.row(column).iter_mut().zip(lanes) {
-                        // SAFETY: each lane's row has this column.
+                for column in whole_columns..width {
+                    for (out, start) in out.row(column).iter_mut().zip(&lanes) {
+                        // SAFETY: as above.
                         let value = unsafe { *start.add(column) };
                         *out = if ADD { *out + value } else { value };
                     }
@@ -101,4 +103,29 @@ pub(super) fn transpose<V: Vectors, const ADD: bool>(cpu: V, source: &Matrix, ou
             }
         },
     );
+}
+
+/// Transposes `count` lanes, and a multiple of four columns. It is inlined apart for a whole vector of lanes.
+///
+/// # Safety
+///
+/// Each of the vector's lanes must point to that many columns.
+#[inline(always)]
+unsafe fn transpose_lanes<V: Vectors, const ADD: bool>(
+    cpu: V,
+    lanes: &[*const f32; MAX_LANES],
+    columns: usize,
+    count: usize,
+    out: &mut MatrixMut,
+) {
+    let mut out = out.part(0..columns, 0..count);
+    for group in 0..columns / 4 {
+        // SAFETY: the caller promises the columns.
+        let vectors = cpu.transpose(|lane| unsafe { lanes[lane].add(4 * group).cast::<[f32; 4]>().read() });
+        let mut out = out.part(4 * group..4 * group + 4, 0..count);
+        for (row, vector) in vectors.into_iter().enumerate() {
+            let out = out.row(row);
+            cpu.store(out, if ADD { cpu.add(vector, cpu.load(out)) } else { vector });
+        }
+    }
 }

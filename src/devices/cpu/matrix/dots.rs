@@ -77,6 +77,10 @@ impl<V: Vectors> Product<'_, V> {
         self.cpu.enter(
             #[inline(always)]
             || {
+                if count == 1 && few.shape[0] == 1 {
+                    let total = lone_dot(self.cpu, few.row(0), many.row::<T>(0));
+                    return self.store(out, 0, 0..1, [total; GROUP], scaling);
+                }
                 for columns in ranges(count, GROUP) {
                     // Places past the last row repeat it, and are not stored.
                     let mut group = [&[][..]; GROUP];
@@ -125,6 +129,22 @@ impl<V: Vectors> Product<'_, V> {
             out.row(row)[columns].iter_mut().zip(totals).for_each(|(out, total)| settle(out, total));
         }
     }
+}
+
+/// One sum alone would wait for each addition, so the terms take turns among four.
+#[inline(always)]
+fn lone_dot<V: Vectors, T: Float>(cpu: V, a: &[f32], b: &[T]) -> f32 {
+    let mut sums = [cpu.splat(0.0); 4];
+    let whole = a.len() / (4 * V::LANES) * (4 * V::LANES);
+    for (a, b) in a.chunks_exact(4 * V::LANES).zip(b.chunks_exact(4 * V::LANES)) {
+        for (number, sum) in sums.iter_mut().enumerate() {
+            *sum = cpu.mul_add(cpu.load(&a[number * V::LANES..]), cpu.load(&b[number * V::LANES..]), *sum);
+        }
+    }
+    for (a, b) in a[whole..].chunks(V::LANES).zip(b[whole..].chunks(V::LANES)) {
+        sums[0] = cpu.mul_add(cpu.load(a), cpu.load(b), sums[0]);
+    }
+    cpu.totals(sums).iter().sum()
 }
 
 /// The dot products of `M` rows from `first` on with each row of the group. It prefetches two rows `ahead`.

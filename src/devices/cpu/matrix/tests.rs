@@ -75,7 +75,16 @@ fn every_method_is_exact_at_every_edge_and_writes_nothing_else<V: Vectors>(cpu: 
     let values = Values::new();
     let starts: Vec<usize> = (0..2100).map(|row| row * 37 % 101).collect();
     let edges = (1..=135).map(|n| [1 + n % 14, n, n * 7 % 37]);
-    let blocks = [[2, 300, 17], [7, 77, 60], [31, 21, 250], [55, 19, 391], [13, 1100, 3], [101, 5, 20], [3, 5, 2100]];
+    let blocks = [
+        [2, 300, 17],
+        [7, 77, 60],
+        [31, 21, 250],
+        [55, 19, 391],
+        [13, 1100, 3],
+        [101, 5, 20],
+        [3, 5, 2100],
+        [1, 1, 203],
+    ];
     for (number, [m, n, k]) in edges.chain(blocks.into_iter().cycle().take(3 * blocks.len())).enumerate() {
         // Each shape takes a fifth of the pairs of layouts, and the next shapes take the others.
         for layout in 0..LAYOUTS {
