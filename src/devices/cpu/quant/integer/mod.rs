@@ -73,8 +73,13 @@ fn product_on<I: Instructions>(cpu: I, x: &[f32], rows: Rows, out: &mut [f32]) -
     let in_row = k.saturating_mul(m.min(TILE_INPUTS) + 8);
     let in_tile = (n.saturating_mul(in_row) / 8).clamp(TILE_WORK[0], TILE_WORK[1]);
     let height = (in_tile / in_row).max(1).next_multiple_of(panel);
-    let tiles = MatrixMut::dense(out, m, n).tiles([TILE_INPUTS, height]);
-    pool::try_for_each((n * k).saturating_mul(m.max(4)) / 4, tiles, |(out, inputs, rows)| {
+    let mut tiles: Vec<_> = MatrixMut::dense(out, m, n).tiles([TILE_INPUTS, height]).collect();
+    // Helpers take tiles from the back. This way they too go forward in memory, and use what was prefetched.
+    if pool::threads()? > 1 {
+        let half = tiles.len() / 2;
+        tiles[half..].reverse();
+    }
+    pool::try_for_each((n * k).saturating_mul(m.max(4)) / 4, tiles.into_iter(), |(out, inputs, rows)| {
         let tile = Tile { x: &x, weights: &weights, out, inputs, rows };
         weights.prefetch(tile.rows.start, panel);
         if m > 1 {
