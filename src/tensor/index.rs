@@ -18,7 +18,7 @@ impl Tensor {
                 Err(_) if indices.numel() == 0 => {
                     return Ok(self.reshape(self.numel()).gather(0, &indices.reshape(0)).reshape(indices.shape()));
                 }
-                corner => self.lifted().slice(&*corner?),
+                corner => cut(&self.lifted(), &corner?),
             };
             let spec = source.spec();
             let picked = apply(Op::Gather { dim }, &[&source, &lifted])?.record(
@@ -37,9 +37,9 @@ impl Tensor {
     pub fn scatter_add(&self, dim: impl Integer, indices: &Tensor, source: &Tensor) -> Tensor {
         operation("scatter_add", &[self, indices, source], || {
             let (dim, indices) = (axis(dim, self.rank())?, indices.lifted());
-            let source = source.lifted().slice(&*corner(&source.lifted_shape(), indices.shape(), None)?);
+            let source = cut(&source.lifted(), &corner(&source.lifted_shape(), indices.shape(), None)?);
             let (base, corner) = (self.lifted(), corner(&self.lifted_shape(), indices.shape(), Some(dim))?);
-            let part = scatter(base.slice(&*corner), dim, &indices, &source)?;
+            let part = scatter(cut(&base, &corner), dim, &indices, &source)?;
             Ok(if part.shape() == base.shape() { part } else { base.slice_assign(&*corner, &part) }
                 .reshape(self.shape()))
         })
@@ -140,6 +140,12 @@ fn corner(shape: &[usize], indices: &[usize], except: Option<usize>) -> Result<V
         shape.len() == indices.len() && (0..shape.len()).all(|dim| Some(dim) == except || indices[dim] <= shape[dim]);
     ensure!(fits, Shape, "indices of shape {indices:?} do not fit within {shape:?}");
     Ok((0..shape.len()).map(|dim| Slice::from(..if Some(dim) == except { shape[dim] } else { indices[dim] })).collect())
+}
+
+/// A corner of a tensor. If that is all of it, no slice is recorded, whose gradient would cost a fill and a copy.
+fn cut(tensor: &Tensor, corner: &[Slice]) -> Tensor {
+    let is_whole = corner.iter().zip(tensor.shape()).all(|(&slice, &size)| slice == Slice::from(..size));
+    if is_whole { tensor.clone() } else { tensor.slice(corner) }
 }
 
 /// A list of indices along `dim`, repeated over the other dimensions of `shape`.

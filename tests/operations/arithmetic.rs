@@ -100,6 +100,25 @@ fn narrow_integers_give_what_wide_ones_wrap_to() {
 }
 
 #[test]
+fn arithmetic_on_halves_rounds_the_f32_result() {
+    let operations: [fn(&Tensor, &Tensor) -> Tensor; 3] = [|a, b| a + b, |a, b| a - b, |a, b| a * b];
+    let generator = consort::Generator::new(0);
+    for dtype in [DType::F16, DType::BF16] {
+        for len in [1, 7, 8, 67, 70_003] {
+            let [a, b] = [(); 2].map(|()| (generator.rand([len], CPU) * 200 - 100).cast(dtype));
+            for operation in operations {
+                let read = |x: Tensor| x.cast(DType::F32).to_vec::<f32>().unwrap();
+                // Waiting before and after keeps the operation out of a chain.
+                b.wait().unwrap();
+                let result = operation(&a, &b);
+                result.wait().unwrap();
+                assert!(read(result) == read(operation(&a.cast(DType::F32), &b.cast(DType::F32)).cast(dtype)));
+            }
+        }
+    }
+}
+
+#[test]
 fn sums_of_booleans_stay_zero_or_one() {
     let flags = Tensor::from_slice(&[false, true], [2], CPU);
     assert_eq!((flags.unsqueeze(1) + &flags).cast(DType::U8).to_vec::<u8>().unwrap(), [0, 1, 1, 1]);

@@ -1,6 +1,6 @@
 //! The CPU's copies, elementwise kernels and indexing agree with plain loops, for any strides and dtype.
 
-use consort::{DType, Device, Slice, Tensor};
+use consort::{DType, Device, ErrorKind, Slice, Tensor};
 
 use crate::choices::{Choices, check};
 
@@ -192,9 +192,28 @@ fn the_first_bad_index_is_named_wherever_it_lies() {
         indices[99_999] = 5;
         let indices = Tensor::from_vec(indices, [100_000], CPU);
         for dtype in [DType::I64, DType::I8] {
-            let error = Tensor::zeros([5], DType::F32, CPU).gather(0, &indices.cast(dtype)).wait().unwrap_err();
-            assert!(error.to_string().contains("index -7 is out of range"), "{error}");
+            let indices = indices.cast(dtype);
+            // Along a row, a long list is checked as it is used, and down a column, before.
+            let x = Tensor::zeros([5, 5], DType::F32, CPU);
+            let outcomes = [0, 1].into_iter().flat_map(|dim| {
+                let shape = if dim == 0 { [100_000, 5] } else { [5, 100_000] };
+                [x.index_select(dim, &indices), x.index_add(dim, &indices, &Tensor::ones(shape, DType::F32, CPU))]
+            });
+            for outcome in outcomes {
+                let error = outcome.wait().unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::Index);
+                assert!(error.to_string().contains("index -7 is out of range"), "{error}");
+            }
         }
+    }
+}
+
+#[test]
+fn a_long_descending_list_is_refused_past_either_end() {
+    let x = Tensor::zeros([100_000], DType::F32, CPU);
+    for (first, bad) in [(100_000, "index 100000 is"), (99_998, "index -1 is")] {
+        let error = x.gather(0, &Tensor::arange(first, first - 100_000, -1, CPU)).wait().unwrap_err();
+        assert!(error.to_string().contains(bad), "{error}");
     }
 }
 

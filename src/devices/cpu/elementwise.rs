@@ -4,21 +4,20 @@
 //! tile, so one loop for each operation serves every layout. Floats are computed in `f32`, and integers in their own
 //! width.
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::lanes::map;
+use super::math::POWERS;
 use super::number::{Number, with_integer};
 use super::simd::vectorized;
 use super::source::{Source, Spare, tile_len};
 use super::view::{Out, View, load, store};
-use super::{integers, math, pool};
+use super::{halves, integers, math, pool};
 use crate::Result;
 use crate::devices::{HostBuffer, Input, Output};
 use crate::ops::{BinaryOp, DType, Op, Scalar, UnaryOp};
 
 const TINY: usize = 32;
-/// How many powers are computed together.
-const POWERS: usize = 128;
 
 type Kernel<'a, C, const N: usize> = &'a (dyn Fn(&mut [C], [&[C]; N]) + Sync);
 
@@ -75,8 +74,7 @@ pub(super) fn tiny(op: &Op, inputs: &[Input<HostBuffer>], output: &mut Output<Ho
     let out: &mut [f32] = cast_slice_mut(Out::of(output).bytes);
     let mut old = [0.0; TINY];
     old[..len].copy_from_slice(out);
-    let values =
-        |number: usize| inputs[number].buffer.as_ref().map_or(&old[..], |buffer| bytemuck::cast_slice(buffer.bytes()));
+    let values = |number: usize| inputs[number].buffer.as_ref().map_or(&old[..], |buffer| cast_slice(buffer.bytes()));
     match *op {
         Op::Unary(op) => unary_floats(op, out, [&values(0)[..len]]),
         Op::Binary(op) => binary_floats(op, out, [values(0), values(1)]),
@@ -149,7 +147,9 @@ pub(super) fn unary(op: UnaryOp, x: View, out: &mut Out) -> Result<()> {
     if x.dtype.is_float() {
         tiled(&[Source::new(x, out.shape)?], out, unary_cost(op), &|out, x| unary_floats(op, out, x));
     } else {
-        with_integer!(x.dtype, C => tiled::<C, 1>(&[Source::new(x, out.shape)?], out, 1, &|out, x| integers::unary(op, out, x)));
+        with_integer!(x.dtype, C => {
+            tiled::<C, 1>(&[Source::new(x, out.shape)?], out, 1, &|out, x| integers::unary(op, out, x));
+        });
     }
     Ok(())
 }
@@ -157,11 +157,38 @@ pub(super) fn unary(op: UnaryOp, x: View, out: &mut Out) -> Result<()> {
 pub(super) fn binary(op: BinaryOp, a: View, b: View, out: &mut Out) -> Result<()> {
     if a.dtype.is_float() {
         let sources = [Source::new(a, out.shape)?, Source::new(b, out.shape)?];
-        tiled(&sources, out, binary_cost(op), &|out, x| binary_floats(op, out, x));
+        let halves = match sources {
+            [Source::Converted(a, first), Source::Converted(b, second)] if [first, second] == [out.dtype; 2] => {
+                Some([a, b])
+            }
+            _ => None,
+        };
+        match (halves, op) {
+            (Some(halves), BinaryOp::Add) => zip_halves(halves, out, |a, b| a + b),
+            (Some(halves), BinaryOp::Sub) => zip_halves(halves, out, |a, b| a - b),
+            (Some(halves), BinaryOp::Mul) => zip_halves(halves, out, |a, b| a * b),
+            _ => tiled(&sources, out, binary_cost(op), &|out, x| binary_floats(op, out, x)),
+        }
     } else {
-        with_integer!(a.dtype, C => binary_integers::<C>(op, &[Source::new(a, out.shape)?, Source::new(b, out.shape)?], out));
+        with_integer!(a.dtype, C => {
+            binary_integers::<C>(op, &[Source::new(a, out.shape)?, Source::new(b, out.shape)?], out);
+        });
     }
     Ok(())
+}
+
+/// Runs an operation on operands of the output's half type that lie in order. It is so cheap that converting them in
+/// tiles would take most of the time, so they are converted in registers.
+fn zip_halves(operands: [&[u8]; 2], out: &mut Out, combine: impl Fn(f32, f32) -> f32 + Copy + Sync) {
+    let dtype = out.dtype;
+    in_pieces::<f32>(out, 1, |start, bytes| {
+        let operands = operands.map(|operand| &operand[start * dtype.size()..][..bytes.len()]);
+        if dtype == DType::F16 {
+            halves::zip_f16(cast_slice_mut(bytes), operands.map(cast_slice), combine);
+        } else {
+            halves::zip_bf16(cast_slice_mut(bytes), operands.map(cast_slice), combine);
+        }
+    });
 }
 
 pub(super) fn with_scalar(op: BinaryOp, x: View, scalar: Scalar, reversed: bool, out: &mut Out) -> Result<()> {
@@ -267,21 +294,11 @@ pub(super) fn power(exponent: f32, out: &mut [f32], inputs: [&[f32]; 1]) {
     } else any_power(out, inputs[0], std::iter::repeat(&[exponent; POWERS][..])))
 }
 
-/// `exponents` gives those for each [`POWERS`] bases. The logarithms have a loop of their own, because the processor
-/// overlaps the rounds of two short loops better than those of a long one.
+/// `exponents` gives those for each [`POWERS`] bases.
 fn any_power<'a>(out: &mut [f32], bases: &[f32], exponents: impl Iterator<Item = &'a [f32]>) {
-    let mut logs = [0.0; POWERS];
-    vectorized!(for ((out, bases), exponents) in out.chunks_mut(POWERS).zip(bases.chunks(POWERS)).zip(exponents) {
-        map(
-            &mut logs[..out.len()],
-            [bases],
-            #[inline(always)]
-            |[x]| math::precise_log(x),
-        );
-        for (((out, &x), &log), &y) in out.iter_mut().zip(bases).zip(&logs).zip(exponents) {
-            *out = math::power(x, log, y);
-        }
-    });
+    for ((out, bases), exponents) in out.chunks_mut(POWERS).zip(bases.chunks(POWERS)).zip(exponents) {
+        vectorized!(math::powers(out, bases, exponents));
+    }
 }
 
 fn remainder(out: &mut [f32], inputs @ [dividends, divisors]: [&[f32]; 2]) {

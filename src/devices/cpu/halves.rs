@@ -1,7 +1,7 @@
 //! Conversion between `f32` and the half types, a vector at a time. Narrowing rounds to nearest, ties to even, and a
 //! NaN stays a NaN.
 
-use half::bf16;
+use half::{bf16, f16};
 
 #[cfg(target_arch = "aarch64")]
 pub(super) use self::neon::{narrow_f16, widen_f16};
@@ -9,6 +9,9 @@ pub(super) use self::neon::{narrow_f16, widen_f16};
 pub(super) use self::portable::{narrow_f16, widen_f16};
 #[cfg(target_arch = "x86_64")]
 pub(super) use self::x86::{narrow_f16, widen_f16};
+use super::lanes;
+use super::number::Stored;
+use super::simd::vectorized;
 
 /// The nearest value that a `bf16` can hold. It has no branch, so that loops over it vectorize.
 #[inline(always)]
@@ -22,6 +25,28 @@ pub(super) fn round_to_bf16(value: f32) -> f32 {
 #[inline(always)]
 pub(super) fn to_bf16(value: f32) -> bf16 {
     bf16::from_bits((round_to_bf16(value).to_bits() >> 16) as u16)
+}
+
+/// Sets each element of `out` from the operands' elements at the same index, by way of `f32`.
+pub(super) fn zip_bf16(out: &mut [bf16], operands: [&[bf16]; 2], combine: impl Fn(f32, f32) -> f32) {
+    vectorized!(lanes::map(out, operands, |[a, b]| to_bf16(combine(Stored::to_f32(a), Stored::to_f32(b)))));
+}
+
+/// As [`zip_bf16`].
+pub(super) fn zip_f16(out: &mut [f16], [a, b]: [&[f16]; 2], combine: impl Fn(f32, f32) -> f32) {
+    const GROUP: usize = 64;
+    #[cfg(target_arch = "x86_64")]
+    let done = x86::zip_vectors(out, [a, b], &combine);
+    #[cfg(not(target_arch = "x86_64"))]
+    let done = 0;
+    for ((out, a), b) in out[done..].chunks_mut(GROUP).zip(a[done..].chunks(GROUP)).zip(b[done..].chunks(GROUP)) {
+        let left = &mut [0.0; GROUP][..out.len()];
+        let right = &mut [0.0; GROUP][..out.len()];
+        widen_f16(a, left);
+        widen_f16(b, right);
+        lanes::edit(left, [right], |a, [b]| combine(a, b));
+        narrow_f16(left, out);
+    }
 }
 
 /// Converts `N` elements at a time. The last group overlaps the one before it, unless it is the only one.
@@ -87,6 +112,28 @@ mod x86 {
             Level::Portable => portable::narrow_f16(source, out),
             // SAFETY: both levels need AVX2 and F16C.
             Level::Avx2 | Level::Avx512 => unsafe { narrow(source, out) },
+        }
+    }
+
+    /// Does the part of [`zip_f16`](super::zip_f16) that fills whole vectors, if any, and returns its length.
+    pub(super) fn zip_vectors(out: &mut [f16], operands: [&[f16]; 2], combine: impl Fn(f32, f32) -> f32) -> usize {
+        #[target_feature(enable = "avx2,f16c")]
+        fn zip(out: &mut [[f16; 8]], [a, b]: [&[f16]; 2], combine: impl Fn(f32, f32) -> f32) -> usize {
+            for ((out, &a), &b) in out.iter_mut().zip(a.as_chunks::<8>().0).zip(b.as_chunks::<8>().0) {
+                let a: [f32; 8] = cast(_mm256_cvtph_ps(cast(a)));
+                let b: [f32; 8] = cast(_mm256_cvtph_ps(cast(b)));
+                let mut results = [0.0f32; 8];
+                for lane in 0..8 {
+                    results[lane] = combine(a[lane], b[lane]);
+                }
+                *out = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(results)));
+            }
+            8 * out.len()
+        }
+        match simd::level() {
+            Level::Portable => 0,
+            // SAFETY: both levels need AVX2 and F16C.
+            Level::Avx2 | Level::Avx512 => unsafe { zip(out.as_chunks_mut().0, operands, combine) },
         }
     }
 }

@@ -15,7 +15,19 @@ use super::{lanes, pool};
 use crate::Result;
 use crate::ops::{Layout, ValueCheck};
 
+/// A list of indices that is longer than this would have left the cache between a check and its use.
+const LONG_LIST: usize = 1 << 16;
+
+/// The check before an operation runs. It passes a long list of indices, which [`gather`] and [`scatter_add`] check
+/// themselves, with the same error.
 pub(super) fn validate(values: View, check: ValueCheck) -> Result<()> {
+    match check {
+        ValueCheck::Index { bound: 1.. } if values.layout.elements() > LONG_LIST => Ok(()),
+        _ => check_values(values, check),
+    }
+}
+
+fn check_values(values: View, check: ValueCheck) -> Result<()> {
     const TILE: usize = tile_len::<i64>();
     let len = values.layout.elements();
     let source = Source::<i64>::new(values, values.shape())?;
@@ -58,24 +70,52 @@ struct Picks<'a> {
     /// The size and the stride of the dimension.
     size: usize,
     step: usize,
+    /// Whether a kernel has met an index that is out of range.
+    has_missed: AtomicBool,
 }
 
 impl<'a> Picks<'a> {
-    fn new(tensor: &Layout, dim: usize, indices: View<'a, '_>) -> Result<Self> {
-        let (indices, layout) = indices.strided::<i64>()?;
+    /// Calls `kernel` with the picks, and fails if an index is out of range.
+    fn with(tensor: &Layout, dim: usize, view: View<'a, '_>, kernel: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        let (indices, layout) = view.strided::<i64>()?;
         let origins = tensor.narrow(dim, 0, 1).expand(layout.shape);
         let layouts = Layout::coalesce_all([&origins, &layout]);
-        Ok(Self { indices, layouts, size: tensor.shape[dim], step: tensor.strides[dim] })
+        let size = tensor.shape[dim];
+        let picks = Self { indices, layouts, size, step: tensor.strides[dim], has_missed: AtomicBool::new(false) };
+        let distinct = view.layout.without_repeats();
+        let check = || check_values(view.with_layout(&distinct), ValueCheck::Index { bound: size });
+        // The loops within rows check each index as they use it.
+        if distinct.elements() > LONG_LIST && !picks.are_within_rows() {
+            check()?;
+        }
+        kernel(&picks)?;
+        if picks.has_missed.into_inner() { check() } else { Ok(()) }
     }
 
-    /// Whether every row picks the same neighbouring elements in reverse, as `flip` does.
-    fn reverses_rows(&self) -> bool {
-        let [origins, layout] = &self.layouts;
+    /// The origins' and the indices' strides along a row.
+    fn row_strides(&self) -> [usize; 2] {
+        self.layouts.each_ref().map(|layout| layout.strides.last().copied().unwrap_or(0))
+    }
+
+    /// Whether each row has one index, and picks elements that lie side by side, as `index_select` does.
+    fn are_whole_rows(&self) -> bool {
+        self.row_strides() == [1, 0]
+    }
+
+    /// Whether each row has a list of indices into one contiguous row of the tensor.
+    fn are_within_rows(&self) -> bool {
+        self.row_strides() == [0, 1] && self.step == 1
+    }
+
+    /// Whether every row picks the same neighbouring elements in reverse, all within range, as `flip` does.
+    fn reverse_rows(&self) -> bool {
+        let layout = &self.layouts[1];
         let [others @ .., 1] = &*layout.strides else { return false };
         let indices = &self.indices[layout.offset..][..layout.shape[others.len()]];
-        (self.step, origins.strides[others.len()]) == (1, 0)
+        self.are_within_rows()
             && others.iter().all(|&stride| stride == 0)
-            && indices.windows(2).all(|pair| pair[0] == pair[1] + 1)
+            && (indices.len() as i64 - 1..self.size as i64).contains(&indices[0])
+            && indices.iter().zip((0..=indices[0]).rev()).all(|(&index, expected)| index == expected)
     }
 
     /// The position of what an element of a block picks.
@@ -84,14 +124,10 @@ impl<'a> Picks<'a> {
         origins.at(row, column) + self.indices[places.at(row, column)] as usize * self.step
     }
 
-    /// Whether each row of a block has one index, and picks elements that lie side by side, as `index_select` does.
-    fn are_whole_rows([origins, places]: [Strides; 2]) -> bool {
-        (origins.column, places.column) == (1, 0)
-    }
-
-    /// Whether each row of a block has a list of indices into one contiguous row of the tensor.
-    fn are_within_rows(&self, [origins, places]: [Strides; 2]) -> bool {
-        (origins.column, places.column, self.step) == (0, 1, 1)
+    /// Notes that an index is out of range.
+    #[cold]
+    fn miss(&self) {
+        self.has_missed.store(true, Relaxed);
     }
 
     /// Starts to fetch the row that starts at `origin`, unless few of its cache lines will be picked. The hardware
@@ -108,18 +144,19 @@ pub(super) fn gather(dim: usize, source: View, indices: View, out: &mut Out) -> 
     let reads_most = 4 * out.shape.elements() >= source.layout.elements();
     let (bytes, layout) =
         if reads_most { untransposed(source)? } else { (Values::Borrowed(source.bytes), *source.layout) };
-    let picks = Picks::new(&layout, dim, indices)?;
-    with_bits!(out.dtype, T => gather_as::<T>(cast_slice(&bytes), &picks, cast_slice_mut(out.bytes)));
-    Ok(())
+    Picks::with(&layout, dim, indices, |picks| {
+        with_bits!(out.dtype, T => gather_as::<T>(cast_slice(&bytes), picks, cast_slice_mut(out.bytes)));
+        Ok(())
+    })
 }
 
 fn gather_as<T: Pod + Send + Sync>(data: &[T], picks: &Picks, out: &mut [T]) {
-    let reverses = picks.reverses_rows();
+    let reverses = picks.reverse_rows();
     let piece = pool::per_piece(1);
     pool::for_each(2 * out.len(), out.chunks_mut(piece).enumerate(), |(number, out)| {
         for_each_block(picks.layouts.each_ref(), number * piece, out.len(), |block, [rows, columns], done| {
             let out = &mut out[done..done + rows * columns];
-            if Picks::are_whole_rows(block) {
+            if picks.are_whole_rows() {
                 copy_rows(data, out, [rows, columns], |row| [picks.position(block, row, 0), row * columns]);
             } else if reverses && columns >= 16 {
                 vectorized!(for (row, out) in out.chunks_mut(columns).enumerate() {
@@ -136,7 +173,7 @@ fn gather_as<T: Pod + Send + Sync>(data: &[T], picks: &Picks, out: &mut [T]) {
 fn gather_singly<T: Pod>(data: &[T], picks: &Picks, block: [Strides; 2], columns: usize, out: &mut [T]) {
     let [origins, places] = block;
     let rows = out.chunks_mut(columns).enumerate();
-    if !picks.are_within_rows(block) {
+    if !picks.are_within_rows() {
         return rows.for_each(|(row, out)| {
             out.iter_mut().enumerate().for_each(|(column, out)| *out = data[picks.position(block, row, column)]);
         });
@@ -144,9 +181,12 @@ fn gather_singly<T: Pod>(data: &[T], picks: &Picks, block: [Strides; 2], columns
     let indices = &*picks.indices;
     for (row, out) in rows {
         picks.prefetch_row(data, origins.at(row + 1, 0), columns);
-        let values = &data[origins.at(row, 0)..];
+        let values = &data[origins.at(row, 0)..][..picks.size];
         let indices = &indices[places.at(row, 0)..][..columns];
-        in_fours(out, indices, |out, index| *out = values[index]);
+        in_fours(out, indices, |out, index| match values.get(index) {
+            Some(value) => *out = *value,
+            None => picks.miss(),
+        });
     }
 }
 
@@ -166,8 +206,12 @@ pub(super) fn scatter_add(dim: usize, indices: View, source: View, out: &mut Out
     if indices.layout.elements() == 0 {
         return Ok(());
     }
-    let picks = Picks::new(&Layout::dense(*out.shape), dim, indices)?;
-    with_number!(out.dtype, C => scatter_add_as::<C>(dim, &picks, &source.dense()?, out))
+    Picks::with(
+        &Layout::dense(*out.shape),
+        dim,
+        indices,
+        |picks| with_number!(out.dtype, C => scatter_add_as::<C>(dim, picks, &source.dense()?, out)),
+    )
 }
 
 fn scatter_add_as<C: Number>(dim: usize, picks: &Picks, source: &[C], out: &mut Out) -> Result<()> {
@@ -194,16 +238,19 @@ fn scatter_add_as<C: Number>(dim: usize, picks: &Picks, source: &[C], out: &mut 
 fn scatter_block<C: Number>(source: &[C], picks: &Picks, block: [Strides; 2], columns: usize, totals: &mut [C]) {
     let [origins, places] = block;
     let rows = source.chunks(columns).enumerate();
-    if Picks::are_whole_rows(block) {
+    if picks.are_whole_rows() {
         vectorized!(for (row, values) in rows {
             add(&mut totals[picks.position(block, row, 0)..][..columns], values);
         });
-    } else if picks.are_within_rows(block) {
+    } else if picks.are_within_rows() {
         for (row, values) in rows {
             picks.prefetch_row(totals, origins.at(row + 1, 0), columns);
-            let totals = &mut totals[origins.at(row, 0)..];
+            let totals = &mut totals[origins.at(row, 0)..][..picks.size];
             for (&index, &value) in picks.indices[places.at(row, 0)..].iter().zip(values) {
-                totals[index as usize] = totals[index as usize].plus(value);
+                match totals.get_mut(index as usize) {
+                    Some(total) => *total = total.plus(value),
+                    None => picks.miss(),
+                }
             }
         }
     } else {

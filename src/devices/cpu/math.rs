@@ -3,7 +3,6 @@
 //! They are within a few units in the last place, and follow IEEE 754 for NaN and the infinities.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
-use std::ops::{Add, Mul};
 
 use crate::devices::series::{COS, ERF, ERFC, GELU_A, GELU_B, LOG, SIN};
 
@@ -13,14 +12,31 @@ const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) 
 /// [`sine`] is accurate for angles up to this size.
 pub(super) const SINE_LIMIT: f32 = 1e6;
 
+/// The most elements that [`powers`] takes.
+pub(super) const POWERS: usize = 128;
+
 /// The polynomial with these coefficients, lowest first.
 #[inline(always)]
-fn polynomial<T: Copy + Add<Output = T> + Mul<Output = T>, const N: usize>(x: T, coefficients: [T; N]) -> T {
+fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
     let mut total = coefficients[N - 1];
     for i in (0..N - 1).rev() {
         total = total * x + coefficients[i];
     }
     total
+}
+
+/// As [`polynomial`], by Estrin's scheme, whose steps do not wait for each other.
+#[inline(always)]
+fn precise_polynomial<const N: usize>(mut x: f64, mut terms: [f64; N]) -> f64 {
+    let mut len = N;
+    for _ in 0..N.next_power_of_two().ilog2() {
+        for i in 0..len.div_ceil(2) {
+            terms[i] = if 2 * i + 1 < len { terms[2 * i] + terms[2 * i + 1] * x } else { terms[2 * i] };
+        }
+        len = len.div_ceil(2);
+        x *= x;
+    }
+    terms[0]
 }
 
 /// Keeps NaN.
@@ -87,29 +103,48 @@ pub(super) fn log1p(x: f32) -> f32 {
     log(rounded) + if lost.is_nan() { 0.0 } else { lost }
 }
 
-/// The logarithm of the size of `x`, to the precision that [`power`] needs.
+/// Raises up to [`POWERS`] bases to their exponents. A result that an `f32` can hold is exact.
+///
+/// Each stage is a loop of its own, because a processor overlaps the rounds of a loop only if they are short.
 #[inline(always)]
-pub(super) fn precise_log(x: f32) -> f64 {
-    let size = x.abs();
-    let (n, m) = log_parts(size);
-    let special = if size == 0.0 { f32::NEG_INFINITY } else { size };
-    let n = if (size > 0.0) & (size < f32::INFINITY) { n } else { special };
-    let s = (f64::from(m) - 1.0) / (f64::from(m) + 1.0);
-    let series = polynomial(s * s, [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0, 2.0 / 13.0]);
-    f64::from(n) * std::f64::consts::LN_2 + s * series
-}
-
-/// `x` to the power `y`, given the [`precise_log`] of `x`. A result that an `f32` can hold is exact.
-#[inline(always)]
-pub(super) fn power(x: f32, log: f64, y: f32) -> f32 {
+pub(super) fn powers(out: &mut [f32], bases: &[f32], exponents: &[f32]) {
     use std::f64::consts::{LN_2, LOG2_E};
     const SHIFT: f64 = (3u64 << 51) as f64;
-    const INVERSE_FACTORIALS: [f64; 9] =
+    const ATANH: [f64; 7] = [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0, 2.0 / 13.0];
+    const EXP: [f64; 9] =
         [1.0, 1.0, 1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0, 1.0 / 40_320.0];
-    let exponent = (f64::from(y) * log).clamp(-110.0, 110.0);
-    let shifted = exponent * LOG2_E + SHIFT;
-    let scale = f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52);
-    let size = (polynomial(exponent - (shifted - SHIFT) * LN_2, INVERSE_FACTORIALS) * scale) as f32;
+    let len = out.len();
+    let bases = &bases[..len];
+    let exponents = &exponents[..len];
+    let twos = &mut [0.0; POWERS][..len];
+    let logs = &mut [0.0; POWERS][..len];
+    for i in 0..len {
+        let size = bases[i].abs();
+        let (n, m) = log_parts(size);
+        let special = if size == 0.0 { f32::NEG_INFINITY } else { size };
+        twos[i] = if (size > 0.0) & (size < f32::INFINITY) { n } else { special };
+        out[i] = m;
+    }
+    for i in 0..len {
+        let s = (f64::from(out[i]) - 1.0) / (f64::from(out[i]) + 1.0);
+        logs[i] = f64::from(twos[i]) * LN_2 + s * precise_polynomial(s * s, ATANH);
+    }
+    for i in 0..len {
+        logs[i] = (f64::from(exponents[i]) * logs[i]).clamp(-110.0, 110.0);
+    }
+    for i in 0..len {
+        let shifted = logs[i] * LOG2_E + SHIFT;
+        let scale = f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52);
+        out[i] = (precise_polynomial(logs[i] - (shifted - SHIFT) * LN_2, EXP) * scale) as f32;
+    }
+    for i in 0..len {
+        out[i] = signed_power(bases[i], exponents[i], out[i]);
+    }
+}
+
+/// `x` to the power `y`, given `exp(y ln |x|)`.
+#[inline(always)]
+fn signed_power(x: f32, y: f32, size: f32) -> f32 {
     let size = if (y == 0.0) | (x.abs() == 1.0) { 1.0 } else { size };
     let is_whole = y.trunc() == y;
     let is_odd = is_whole & ((0.5 * y).trunc() != 0.5 * y);

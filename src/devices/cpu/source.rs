@@ -44,23 +44,24 @@ impl<'a, C: Number> Source<'a, C> {
         }
         let elements = shape.elements();
         if !view.layout.covers(elements) {
-            return Self::scattered(view.with_layout(&view.layout.expand(*shape).coalesce()));
+            let layout = view.layout.expand(*shape).coalesce();
+            if elements <= tile_len::<C>() {
+                return Ok(Self::Strided(Values::Borrowed(view.bytes), view.dtype, layout));
+            }
+            return Self::scattered(view.with_layout(&layout));
         }
         let size = view.dtype.size();
         let bytes = &view.bytes[view.layout.offset * size..][..elements * size];
         Ok(if C::stores(view.dtype) { Self::Dense(cast_slice(bytes)) } else { Self::Converted(bytes, view.dtype) })
     }
 
-    /// For a coalesced view whose elements do not lie in order.
+    /// For a coalesced view of more than a tile, whose elements do not lie in order.
     fn scattered(view: View<'a, '_>) -> Result<Self> {
         let Layout { shape, strides, offset } = view.layout;
         if **strides == [0] {
             return Ok(Self::Constant(value_at(view.bytes, view.dtype, *offset)));
         }
         let elements = shape.elements();
-        if elements <= tile_len::<C>() {
-            return Ok(Self::Strided(Values::Borrowed(view.bytes), view.dtype, *view.layout));
-        }
         let period = elements / shape[0];
         if strides[0] == 0 && period <= LONGEST_PERIOD && 4 * (period + tile_len::<C>()) <= elements {
             let mut values = Scratch::new(period + tile_len::<C>())?;

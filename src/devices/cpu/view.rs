@@ -68,7 +68,9 @@ impl<'a, 'l> View<'a, 'l> {
         let chunk = size_of_val(&gathered) / size;
         for (first, out) in (start..).step_by(chunk).zip(out.chunks_mut(chunk)) {
             let bytes = &mut cast_slice_mut::<_, u8>(&mut gathered)[..out.len() * size];
-            with_bits!(self.dtype, T => copy::read::<T>(cast_slice(self.bytes), self.layout, first, cast_slice_mut(bytes)));
+            with_bits!(self.dtype, T => {
+                copy::read::<T>(cast_slice(self.bytes), self.layout, first, cast_slice_mut(bytes));
+            });
             load(bytes, self.dtype, out);
         }
     }
