@@ -14,9 +14,10 @@ fn images(choices: &mut Choices) -> [usize; 4] {
 }
 
 fn window(choices: &mut Choices, shape: [usize; 4]) -> (PoolOptions, Extents) {
-    let kernel = [2, 3].map(|dim| choices.pick(&[1, 2, 2, 3, 3, 5, shape[dim]]).min(shape[dim]));
-    let stride = choices.sizes(1..=3);
-    let padding = kernel.map(|kernel| choices.within(0..=kernel.min(5) / 2));
+    let halves = choices.one_in(4);
+    let kernel = [2, 3].map(|dim| if halves { 2 } else { choices.pick(&[1, 2, 3, 3, 5, shape[dim]]) }.min(shape[dim]));
+    let stride = if halves { kernel } else { choices.sizes(1..=3) };
+    let padding = kernel.map(|kernel| if halves { 0 } else { choices.within(0..=kernel.min(5) / 2) });
     let extents = [0, 1].map(|axis| {
         let size = shape[axis + 2];
         let starts = (0..=size + 2 * padding[axis] - kernel[axis]).step_by(stride[axis]);

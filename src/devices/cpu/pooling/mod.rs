@@ -1,5 +1,7 @@
 //! Max and average pooling.
 
+#[cfg(target_arch = "x86_64")]
+mod halving;
 mod rectangles;
 
 use std::array::from_fn;
@@ -42,11 +44,14 @@ fn covering(regions: &Regions, image: [usize; 2], grid: [usize; 2]) -> Rectangle
 
 pub(super) fn max_pool(window: &Window, x: View, outputs: &mut [Out]) -> Result<()> {
     let [maxima, winners] = outputs else { unreachable!("max pooling has two outputs") };
-    let windows = covered(&Regions::Sliding(*window), size(x.shape()), size(maxima.shape));
-    with_number!(x.dtype, C => max_pool_as::<C>(&windows, &Reader::new(x)?, maxima, cast_slice_mut(winners.bytes)))
+    with_number!(x.dtype, C => max_pool_as::<C>(window, x, maxima, cast_slice_mut(winners.bytes)))
 }
 
-fn max_pool_as<C: Number>(windows: &Rectangles, x: &Reader<C>, maxima: &mut Out, winners: &mut [i32]) -> Result<()> {
+fn max_pool_as<C: Number>(window: &Window, x: View, maxima: &mut Out, winners: &mut [i32]) -> Result<()> {
+    let windows = &covered(&Regions::Sliding(*window), size(x.shape()), size(maxima.shape));
+    #[cfg(target_arch = "x86_64")]
+    let halving = halving::Halving::new(window, windows.image).filter(|_| x.dtype.is_float());
+    let x = Reader::<C>::new(x)?;
     let [pixels, places] = [windows.pixels(), windows.places()];
     let dtype = maxima.dtype;
     let piece = windows.piece_planes() * places;
@@ -59,6 +64,11 @@ fn max_pool_as<C: Number>(windows: &Rectangles, x: &Reader<C>, maxima: &mut Out,
         for (first, (bytes, winners)) in (number * piece / places..).step_by(PLANES).zip(groups) {
             let planes = x.get(first * pixels, winners.len() / places * pixels, &mut input)?;
             output.write(bytes, dtype, |maxima| {
+                #[cfg(target_arch = "x86_64")]
+                if let Some(halving) = halving {
+                    halving.pool(bytemuck::cast_slice(planes), cast_slice_mut(maxima), winners);
+                    return Ok(());
+                }
                 windows.for_each_band(planes, &mut bands, |band| {
                     let places = windows.places_of(&band);
                     let band_maxima = band_maxima.take(places.len() * PLANES)?;
