@@ -24,7 +24,7 @@ use crate::devices::{self, EngineOwner, SimulatedGpu, Simulation};
 use crate::error::error;
 use crate::{Device, Result};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 enum Effect {
     Delay(Duration),
     Fail(String),
@@ -32,6 +32,8 @@ enum Effect {
     Lose,
     Decompose,
     Simulate(Simulation),
+    #[cfg(feature = "wgpu")]
+    DryRun(fn(&str, &str)),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -110,6 +112,14 @@ impl Fault {
         self
     }
 
+    /// For Consort's own tests. As [`simulate`](Self::simulate), but the device has the GPU engine with Metal's limits,
+    /// and passes the name and the WGSL of each new kernel to `inspect`.
+    #[cfg(feature = "wgpu")]
+    #[doc(hidden)]
+    pub fn dry_run_metal(inspect: fn(&str, &str)) -> Self {
+        Self::new(Effect::DryRun(inspect)).on_start()
+    }
+
     /// Strikes only the steps of the public operation with this name, such as `"matmul"`, and of its gradient.
     pub fn on(self, operation: impl Into<String>) -> Self {
         Self { moment: Moment::Operation(Some(operation.into())), ..self }
@@ -186,7 +196,7 @@ fn active_on(device: Device) -> Vec<Arc<Active>> {
 fn strike(device: Device, now: impl Fn(&Moment) -> bool) -> Result<()> {
     for active in active_on(device) {
         let fault = &active.fault;
-        if fault.effect == Effect::Decompose || !now(&fault.moment) {
+        if matches!(fault.effect, Effect::Decompose) || !now(&fault.moment) {
             continue;
         }
         if active.chances.fetch_add(1, SeqCst).checked_sub(fault.after).is_none_or(|strikes| strikes >= fault.times) {
@@ -204,6 +214,8 @@ fn strike(device: Device, now: impl Fn(&Moment) -> bool) -> Result<()> {
             Effect::Panic(message) => panic!("{message}"),
             Effect::Lose => return Err(error!(DeviceLost, "the device is lost, by an injected fault")),
             Effect::Decompose | Effect::Simulate(_) => {}
+            #[cfg(feature = "wgpu")]
+            Effect::DryRun(_) => {}
         }
     }
     Ok(())
@@ -215,11 +227,16 @@ pub(crate) fn at_start(device: Device) -> Result<()> {
 
 /// Serves `owner` the device's engine, or a simulation.
 pub(crate) fn open(device: Device, owner: impl EngineOwner) -> Result<()> {
-    let simulated =
-        |active: Arc<Active>| if let Effect::Simulate(settings) = active.fault.effect { Some(settings) } else { None };
-    let Some(settings) = active_on(device).into_iter().find_map(simulated) else { return devices::open(device, owner) };
-    owner.serve(settings.engine(device));
-    Ok(())
+    for active in active_on(device) {
+        match active.fault.effect {
+            Effect::Simulate(settings) => owner.serve(settings.engine(device)),
+            #[cfg(feature = "wgpu")]
+            Effect::DryRun(inspect) => owner.serve(devices::cube::wgpu::dry_run::engine(inspect)),
+            _ => continue,
+        }
+        return Ok(());
+    }
+    devices::open(device, owner)
 }
 
 #[inline]
@@ -236,6 +253,6 @@ pub(crate) fn aims_at(device: Device, operation: &str) -> bool {
 }
 
 pub(crate) fn hides_fused_kernels(device: Device) -> bool {
-    let hiding = active_on(device).into_iter().find(|active| active.fault.effect == Effect::Decompose);
+    let hiding = active_on(device).into_iter().find(|active| matches!(active.fault.effect, Effect::Decompose));
     hiding.inspect(|active| _ = active.chances.fetch_add(1, SeqCst)).is_some()
 }

@@ -10,6 +10,8 @@ mod case;
 mod determinism;
 #[path = "../support/devices.rs"]
 mod listed;
+#[cfg(feature = "wgpu")]
+mod metal;
 mod operators;
 mod placement;
 #[path = "../support/program.rs"]

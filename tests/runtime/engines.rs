@@ -1,8 +1,6 @@
 //! What every engine must do, on each device under test.
 
 use std::sync::Mutex;
-use std::thread;
-use std::time::Duration;
 
 use consort::nn::{Linear, Module};
 use consort::train::{AdamW, Optimizer};
@@ -209,7 +207,7 @@ fn an_idle_engine_wakes_none_of_its_threads() {
         };
         wait_until(|| {
             let before = switches();
-            thread::sleep(Duration::from_millis(500));
+            std::thread::sleep(std::time::Duration::from_millis(500));
             before.contains("sleeping") && !before.contains("running") && before == switches()
         });
     });

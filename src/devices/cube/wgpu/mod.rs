@@ -2,6 +2,8 @@
 
 mod custom;
 mod driver;
+#[cfg(feature = "fault-injection")]
+pub(in crate::devices) mod dry_run;
 
 use std::sync::{Arc, LazyLock};
 
@@ -137,6 +139,15 @@ pub fn adopt_wgpu(
 
 /// The most bindings that a kernel is given, however many the device allows.
 const MAX_BINDINGS: u32 = 128;
+/// Metal has 31 slots for buffers. wgpu reports them all, but needs one itself, for the lengths of the others.
+const MAX_METAL_BINDINGS: u32 = 30;
+
+/// The most tensors' buffers that a kernel can take, on a device that reports this limit on bindings.
+fn max_buffers(backend: Backend, limit: u32) -> usize {
+    let most = if backend == Backend::Metal { MAX_METAL_BINDINGS } else { MAX_BINDINGS };
+    // One binding holds the launch's numbers.
+    limit.min(most) as usize - 1
+}
 
 fn check_limits(limits: &wgpu::Limits) -> Result<()> {
     for (name, has, needs) in [
@@ -183,8 +194,7 @@ fn connect(index: u32) -> Result<(&'static ComputeClient<WgpuRuntime>, Abilities
         narrow_types: false,
         timestamps: device.features().contains(Features::TIMESTAMP_QUERY),
         buffer_limit: client.properties().memory.max_page_size as usize,
-        // One binding holds the launch's numbers.
-        max_buffers: device.limits().max_storage_buffers_per_shader_stage.min(MAX_BINDINGS) as usize - 1,
+        max_buffers: max_buffers(BACKEND, device.limits().max_storage_buffers_per_shader_stage),
     };
     Ok((client, abilities, device, queue))
 }
