@@ -43,18 +43,6 @@ fn exp(x: f32) -> f32 {
     (SHRINK + series) * f32::from_bits(shifted.to_bits() << 23)
 }
 
-/// Turns scores into probabilities, given their greatest. Returns the sum of the exponentials.
-#[inline(always)]
-pub(super) fn normalize(row: &mut [f32], peak: f32) -> f32 {
-    for x in row.iter_mut() {
-        *x = exp(*x - peak);
-    }
-    let total = sum([row], |[x]| x);
-    let scale = 1.0 / total;
-    edit(row, [], |x, []| x * scale);
-    total
-}
-
 /// Turns the gradient of probabilities into that of their scores.
 #[inline(always)]
 pub(super) fn pull_back(grad: &mut [f32], probabilities: &[f32]) {

@@ -106,15 +106,6 @@ pub(super) fn read<T: Pod>(data: &[T], layout: &Layout, start: usize, out: &mut 
     });
 }
 
-#[inline(always)]
-pub(super) fn read_run<T: Pod>(data: &[T], stride: usize, out: &mut [T]) {
-    match stride {
-        0 => out.fill(data[0]),
-        1 => out.copy_from_slice(&data[..out.len()]),
-        _ => out.iter_mut().enumerate().for_each(|(i, out)| *out = data[i * stride]),
-    }
-}
-
 /// Writes a view's elements to a `part` of `out`: a slice of a dense layout, with the view's shape.
 fn write(x: View, part: &Layout, out: &mut [u8]) {
     if part.elements() > 0 {
