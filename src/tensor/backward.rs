@@ -5,13 +5,17 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::autograd::{Kind, Node};
+use super::launch::apply;
 use super::{Role, Tensor, scope};
-use crate::Result;
 use crate::error::{Site, ensure, error};
-use crate::ops::Layout;
+use crate::ops::{Dims, Layout, Op, Spec};
+use crate::{Device, Result};
 
 const RELEASED: &str = "an earlier pass released its saved tensors; `detach` what is carried from one step to the next, \
                         such as recurrent state, or else use `backward_retaining` in that pass";
+
+/// A cotangent of this many elements takes longer to copy than the gradients take to tie to the result.
+const LARGE_COTANGENT: usize = 1 << 16;
 
 /// The gradients from one backward pass, for each leaf that the result depends on.
 #[derive(Clone, Debug, Default)]
@@ -75,8 +79,37 @@ impl Tensor {
     #[track_caller]
     fn differentiate(&self, cotangent: Option<&Tensor>, retain: bool) -> Result<Gradients> {
         let mut walk = self.start_walk(cotangent, retain)?;
-        walk.down_to(0).inspect_err(scope::explain(Site::here("backward"), self))?;
-        Ok(Gradients { by_leaf: walk.reached, untrained: walk.untrained })
+        let site = Site::here("backward");
+        walk.down_to(0).inspect_err(scope::explain(site, self))?;
+        let mut by_leaf = walk.reached;
+        if cotangent.is_some_and(|cotangent| self.starts_from(cotangent)) {
+            let tied = |grad: Tensor| scope::framed(site, &[], Some(grad.device()), || self.tie(grad));
+            by_leaf = by_leaf.into_iter().map(|(leaf, grad)| (leaf, tied(grad))).collect();
+        }
+        Ok(Gradients { by_leaf, untrained: walk.untrained })
+    }
+
+    /// Whether a pass starts from the cotangent itself, since a copy would take long. Each gradient must then be
+    /// [tied](Self::tie) to this result.
+    fn starts_from(&self, cotangent: &Tensor) -> bool {
+        matches!(self.device(), Device::Cpu(_))
+            && cotangent.device() == self.device()
+            && self.numel() >= LARGE_COTANGENT
+    }
+
+    /// The same gradient, which fails if this result does.
+    fn tie(&self, grad: Tensor) -> Result<Tensor> {
+        let ones = |shape: &[usize]| {
+            let spec = Spec { dtype: grad.dtype(), shape: Dims::of(shape) };
+            apply(Op::Fill(1.into(), Box::new(spec)), &[self])
+        };
+        if grad.device() != self.device() {
+            let one = ones(&[])?.to(grad.device());
+            return Ok(grad * one);
+        }
+        // Assigning no elements leaves the gradient where it is.
+        let nothing = ones(&[0])?;
+        grad.assign(nothing.layout(), &nothing)
     }
 
     /// As [`backward`](Self::backward), but queues work only as gradients are asked for.
@@ -106,8 +139,9 @@ impl Tensor {
                     return Ok(self.ones_like());
                 };
                 ensure!(cotangent.shaped()?.shape() == self.shape(), Shape, "the cotangent is {:?}", cotangent.shape());
+                let seed = cotangent.detach().cast(self.dtype());
                 // The product makes the gradients fail if the result does.
-                Ok(self.ones_like() * cotangent.detach().cast(self.dtype()))
+                Ok(if self.starts_from(cotangent) { seed } else { self.ones_like() * seed })
             });
             seed.queued()?;
             let root = self.node.clone();

@@ -133,3 +133,20 @@ fn a_recomputed_block_that_changes_its_mind_is_an_error() {
     let error = y.sum_all().backward().unwrap_err();
     assert_eq!((error.kind(), error.operation()), (ErrorKind::Autograd, Some("recompute")));
 }
+
+#[test]
+fn gradients_from_a_cotangent_of_any_size_fail_if_the_result_does() {
+    for len in [3, 1 << 16] {
+        let here = Tensor::zeros([len], DType::F32, Device::Cpu(0)).requires_grad();
+        let there = Tensor::zeros([len], DType::F32, Device::Cpu(1)).requires_grad();
+        let cotangent = Tensor::full([len], 2, DType::F32, Device::Cpu(0));
+        for (index, expected) in [(0, Ok(vec![2.0; len])), (-5 - len as i64, Err(ErrorKind::Index))] {
+            // The gradients do not depend on what is picked, but the result does.
+            let picked = cotangent.index_select(0, &Tensor::from_slice(&[index], [1], Device::Cpu(0)));
+            let grads = (&here + there.to(Device::Cpu(0)) + picked).backward_with(&cotangent).unwrap();
+            for leaf in [&here, &there] {
+                assert_eq!(grads.get(leaf).unwrap().to_vec::<f32>().map_err(|error| error.kind()), expected);
+            }
+        }
+    }
+}
