@@ -16,7 +16,7 @@ use crate::ops::{DType, Dims, Layout};
 const TALL: usize = 384;
 /// A tile of a half type is summed in working memory, and has no more elements than this.
 const HALF_TILE: usize = 3 << 16;
-/// The sum of a result with no more elements than this is cut into parts, of at least so many terms.
+/// If a result has no more elements than this, the inner dimension is cut into parts of at least [`SHORTEST_PART`].
 const SMALL_RESULT: usize = 1 << 14;
 const SHORTEST_PART: usize = 2048;
 const MOST_PARTS: usize = 16;

@@ -7,6 +7,7 @@ mod copy;
 mod dots;
 mod kernel;
 mod output;
+mod pack;
 mod product;
 #[cfg(test)]
 mod tests;
@@ -154,6 +155,15 @@ impl<'a> Matrix<'a> {
     #[inline(always)]
     fn has_f32_rows(&self) -> bool {
         self.dtype == DType::F32 && self.lies_by_rows()
+    }
+
+    /// The same bytes with each two neighbours in a row as one `f32`, if they are `bf16` and lie suitably.
+    fn as_pairs(&self) -> Option<Self> {
+        let [Offsets::Strided(stride), Offsets::Strided(1)] = self.offsets else { return None };
+        let [rows, columns] = self.shape;
+        let values = bytemuck::try_cast_slice::<u8, f32>(&self.bytes[..self.bytes.len() / 4 * 4]).ok()?;
+        let fits = self.dtype == DType::BF16 && stride.is_multiple_of(2) && columns.is_multiple_of(2);
+        fits.then(|| Self::strided(cast_slice(values), DType::F32, 0, [rows, columns / 2], [stride / 2, 1]))
     }
 
     /// The elements from the offset 0 on. `T` is the matrix's dtype.

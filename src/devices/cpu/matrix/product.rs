@@ -7,7 +7,7 @@ use std::cell::RefCell;
 
 use super::super::vectors::{Vectors, with_vectors};
 use super::blocked::{self, Blocks};
-use super::kernel::Scaling;
+use super::kernel::{Panels, Scaling};
 use super::{Matrix, MatrixMut, dots};
 use crate::ops::DType;
 
@@ -54,7 +54,10 @@ pub(super) fn product<V: Vectors>(cpu: V, out: &mut MatrixMut, a: &Matrix, b: &M
     // Choosing among the methods would take as long as a small product does.
     let fills_vectors = 2 * b.shape[1] > V::LANES || b.shape[0] <= 16;
     if fills_vectors && Blocks::choose(cpu, a, b).are_needless(a, b) {
-        return blocked::in_place(cpu, out, a, b, scaling);
+        return match Panels::fit_in_place::<V>(b) {
+            true => blocked::in_place(cpu, out, a, b, scaling),
+            false => product_by(cpu, Method::Blocked, false, out, a, b, scaling),
+        };
     }
     let [a_t, b_t] = [a.t(), b.t()];
     let costs = [
@@ -117,7 +120,8 @@ fn blocked_cost<V: Vectors>(cpu: V, a: &Matrix, b: &Matrix, is_transposed: bool)
     let for_each_term = (m as f32 * (across + lone)).max(8.0).max(1.5 * across);
     let products = k as f32 * for_each_term * if blocks.pairs { 0.55 } else { 1.0 };
     let stores = m as f32 * across * k.div_ceil(blocks.depth) as f32 * if is_transposed { 14.0 } else { 3.0 };
-    let strips = if a.has_f32_rows() && !blocks.pairs { 0.0 } else { copy_cost::<V>(a) };
+    let is_ready = if blocks.pairs { a.dtype == DType::BF16 && a.lies_by_rows() } else { a.has_f32_rows() };
+    let strips = if is_ready { 0.0 } else { copy_cost::<V>(a) };
     let panels = if blocks.packs { copy_cost::<V>(b) } else { 0.0 };
     products + stores + strips + panels
 }

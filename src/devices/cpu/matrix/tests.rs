@@ -9,7 +9,7 @@ use super::product::{Method, product, product_by};
 use super::{Matrix, MatrixMut, Offsets, with_float};
 use crate::ops::DType;
 
-const LAYOUTS: usize = 5;
+const LAYOUTS: usize = 7;
 
 /// Small integers, so that every order of summation is exact, in each float dtype.
 struct Values([(DType, Vec<u8>); 3]);
@@ -22,7 +22,8 @@ impl Values {
         Self([DType::F32, DType::BF16, DType::F16].map(|dtype| (dtype, stored(dtype))))
     }
 
-    /// By rows, by columns, with gaps both ways, in overlapping rows, or by rows to the very end of its memory.
+    /// By rows, by columns, with gaps both ways, in overlapping rows, by rows or columns that start at even places, or
+    /// by rows to the very end of its memory.
     fn matrix<'a>(&'a self, dtype: usize, shape: [usize; 2], layout: usize, starts: &'a [usize]) -> Matrix<'a> {
         let (dtype, bytes) = &self.0[dtype];
         let strided = |bytes, steps| Matrix::strided(bytes, *dtype, 1, shape, steps);
@@ -31,6 +32,8 @@ impl Values {
             1 => strided(bytes, [1, shape[0] + 2]),
             2 => strided(bytes, [2 * shape[1], 2]),
             3 => Matrix::listed(cast_slice(&self.0[0].1), &starts[..shape[0]], shape[1]).widened_from(*dtype),
+            4 => Matrix::strided(bytes, *dtype, 0, shape, [shape[1].next_multiple_of(2), 1]),
+            5 => Matrix::strided(bytes, *dtype, 0, shape, [1, shape[0].next_multiple_of(2)]),
             _ => strided(&bytes[..(1 + shape[0] * shape[1]) * dtype.size()], [shape[1], 1]),
         }
     }
@@ -80,13 +83,14 @@ fn every_method_is_exact_at_every_edge_and_writes_nothing_else<V: Vectors>(cpu: 
         [7, 77, 60],
         [31, 21, 250],
         [55, 19, 391],
+        [14, 13, 800],
         [13, 1100, 3],
         [101, 5, 20],
         [3, 5, 2100],
         [1, 1, 203],
     ];
     for (number, [m, n, k]) in edges.chain(blocks.into_iter().cycle().take(3 * blocks.len())).enumerate() {
-        // Each shape takes a fifth of the pairs of layouts, and the next shapes take the others.
+        // Each shape takes a seventh of the pairs of layouts, and the next shapes take the others.
         for layout in 0..LAYOUTS {
             let layouts = [layout, (layout + number) % LAYOUTS];
             let dtypes = [number % 3, if layout == 2 { (number + 1) % 3 } else { number % 3 }];
