@@ -2,7 +2,7 @@
 //!
 //! The values are small integers, so every order of summation is exact, and a half type is rounded once.
 
-use consort::{ConvOptions, DType, Device, Tensor};
+use consort::{AttentionOptions, ConvOptions, DType, Device, Tensor};
 
 const CPU: Device = Device::Cpu(0);
 const DTYPES: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
@@ -35,6 +35,7 @@ fn batches_of_products_are_exact_in_every_float_dtype_and_layout() {
         [1, 1, 1, 5000],
         [1, 520, 430, 3],
         [2, 7, 300, 400],
+        [2, 40, 70, 810],
     ];
     for [batch, m, n, k] in sizes {
         let a = values(batch * m * k, 1);
@@ -49,6 +50,17 @@ fn batches_of_products_are_exact_in_every_float_dtype_and_layout() {
                 }
             }
         }
+    }
+}
+
+#[test]
+fn a_product_has_the_same_bits_whatever_lies_after_its_operands() {
+    let bits = |x: Tensor| x.to_vec::<f32>().unwrap().into_iter().map(f32::to_bits).collect::<Vec<_>>();
+    for [m, n, k] in [[4, 1, 16], [4, 4, 4], [3, 9, 40], [30, 3, 70], [200, 5, 9], [2, 130, 50]] {
+        let a = Tensor::arange(0, m * k, 1, CPU).cast(DType::F32).sin().reshape([m, k]);
+        let b = Tensor::arange(0, k * n, 1, CPU).cast(DType::F32).cos().reshape([k, n]);
+        let followed = Tensor::cat(&[b.clone(), b.clone(), b.clone()], 0).narrow(0, 0, k);
+        assert_eq!(bits(a.matmul(&b)), bits(a.matmul(&followed)), "{m} x {n} x {k}");
     }
 }
 
@@ -161,6 +173,8 @@ fn convolutions_are_exact_when_cut_into_bands_blocks_and_samples_side_by_side() 
         Convolution { stride: [2, 2], ..new([5, 6, 9, 8], 16, 1) },
         Convolution { stride: [8, 8], padding: [0, 0], ..new([3, 7, 32, 40], 19, 8) },
         Convolution { dilation: [36, 36], padding: [36, 36], ..new([1, 2, 33, 40], 3, 3) },
+        Convolution { padding: [0, 0], ..new([3, 5, 7, 8], 18, 7) },
+        Convolution { groups: 9, padding: [0, 0], ..new([2, 9, 7, 7], 9, 7) },
         signal(9000, 5),
         Convolution { stride: [1, 2], ..signal(9001, 3) },
         Convolution { dilation: [1, 512], ..signal(5000, 2) },
@@ -196,12 +210,21 @@ fn convolutions_are_exact_for_any_small_window() {
 
 #[test]
 fn an_infinite_weight_reaches_only_the_pixels_that_it_met() {
-    let conv = Convolution { padding: [0, 0], ..Convolution::new([1, 1, 5, 5], 1, 3) };
+    let conv = Convolution { padding: [0, 0], ..Convolution::new([1, 1, 9, 9], 1, 3) };
     let mut weight = [1.0; 9];
     weight[0] = f32::INFINITY;
-    let mut wanted = [0.0; 25];
+    let mut wanted = [0.0; 81];
     conv.for_each_term(|_, pixel, tap| wanted[pixel] += weight[tap]);
     let image = Tensor::ones(conv.image, DType::F32, CPU).requires_grad();
     let grads = conv.apply(&image, &tensor(&weight, conv.weight(), DType::F32), None).sum_all().backward().unwrap();
     assert_is(grads.get(&image).unwrap(), &wanted, "the image's gradient");
+}
+
+#[test]
+fn a_query_of_nan_leaves_the_gradients_of_values_that_it_cannot_see() {
+    let query = tensor(&[f32::NAN, 0.0], [1, 1, 2, 1], DType::F32);
+    let key = Tensor::ones([1, 1, 2, 1], DType::F32, CPU);
+    let value = key.requires_grad();
+    let grads = query.attention(&key, &value, AttentionOptions::default().causal(true)).sum_all().backward().unwrap();
+    assert_is(grads.get(&value).unwrap(), &[f32::NAN, 0.5], "the values' gradient");
 }

@@ -7,7 +7,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use crate::devices::series::{COS, ERF, ERFC, GELU_A, GELU_B, LOG, SIN};
 
 /// ln 2 in two parts. The first has 9 bits, so its product with an exponent is exact.
-const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+pub(super) const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
 
 /// [`sine`] is accurate for angles up to this size.
 pub(super) const SINE_LIMIT: f32 = 1e6;

@@ -28,15 +28,13 @@ fn exp(x: f32) -> f32 {
     const SHIFT: f32 = (3 << 22) as f32 + BIAS;
     // Here the power of two is an exact zero, which spares masked scores a slow underflow.
     const LEAST: f32 = -BIAS * LN_2;
-    // ln 2 in two parts. The first has 9 bits, so its product with an exponent is exact.
-    const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
     // A minimax fit, from the second power on.
     const SERIES: [f32; 5] = [0.499_999_94, 0.166_665_21, 0.041_668_39, 0.008_368_717, 0.001_381_459_8];
 
     let x = if x < LEAST { LEAST } else { x };
     let shifted = x * LOG2_E + SHIFT;
     let n = shifted - SHIFT;
-    let r = x - n * LN_2_PARTS[0] - n * LN_2_PARTS[1];
+    let r = x - n * math::LN_2[0] - n * math::LN_2[1];
     let square = r * r;
     let pair = |first: usize| SHRINK * SERIES[first] + SHRINK * SERIES[first + 1] * r;
     let series = SHRINK * r + square * (pair(0) + square * (pair(2) + square * (SHRINK * SERIES[4])));

@@ -55,10 +55,6 @@ impl<'a> Problem<'a> {
         }
     }
 
-    fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.queries).step_by(BLOCK).map(|first| first..self.queries.min(first + BLOCK))
-    }
-
     /// How many of the first keys a query may see.
     fn visible(&self, query: usize) -> usize {
         if self.settings.causal { (self.keys + query + 1).saturating_sub(self.queries) } else { self.keys }
@@ -154,12 +150,14 @@ pub(super) fn backward(settings: AttentionOp, grad: View, inputs: &[View], outpu
         let (((mut query_grad, mut key_grad), mut value_grad), score_grad) = grads;
         for member in 0..problem.sharing {
             let head = number * problem.sharing + member;
-            for queries in problem.blocks() {
+            for queries in matrix::ranges(problem.queries, BLOCK) {
                 interrupt::give_way()?;
                 let rows = queries.len();
                 let mut totals = [Total::NOTHING; BLOCK];
                 let (mut weights, seen) = problem.weights(head, queries.clone(), &mut totals)?;
-                weights.chunks_mut(seen.max(1)).zip(totals).for_each(|(row, total)| total.divide(row));
+                for ((query, row), total) in queries.clone().zip(weights.chunks_mut(seen.max(1))).zip(totals) {
+                    total.divide(&mut row[..problem.visible(query)]);
+                }
                 let factors = problem.factors(head, queries.clone(), seen)?;
                 let [grad, query] = [&grad, &problem.query].map(|x| head_of(x, head).rows(queries.clone()));
                 let [key, value] = [&problem.key, &problem.value].map(|x| head_of(x, number).rows(0..seen));

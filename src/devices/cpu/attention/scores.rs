@@ -3,6 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use super::super::lanes::{edit, peak, sum};
+use super::super::math::LN_2;
 use super::super::simd::vectorized;
 use super::super::vectors::{Vectors, with_vectors};
 use super::super::view::View;
@@ -68,8 +69,6 @@ pub(super) fn exponentiate(scores: &mut [f32]) -> Total {
 fn exp_below_zero<V: Vectors>(cpu: V, x: f32) -> f32 {
     // Adding this rounds to a whole number, and leaves that number in the low bits, with an exponent's bias.
     const SHIFT: f32 = ((3 << 22) + 127) as f32;
-    // The first part has few enough bits to be multiplied exactly.
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let shifted = cpu.mul_add_lane(x, LOG2_E, SHIFT);
     let twos = shifted - SHIFT;
     let rest = cpu.mul_add_lane(twos, -LN_2[1], cpu.mul_add_lane(twos, -LN_2[0], x));

@@ -25,7 +25,9 @@ pub(in super::super) fn backward_input(conv: &Conv, grad: View, weight: View, ou
     let mut out = out.staged::<f32>()?;
     // That convolution multiplies weights by its padding, which would give NaN for one that is not finite.
     let is_finite = || vectorized!(fold([&weight], 0.0, |[x]| x * 0.0, |a, b| a + b)) == 0.0;
-    let Some(patches) = plan.patches.reversed().filter(|_| is_finite()) else {
+    // And with far more pixels than places, most of its work would be on padding.
+    let is_worth_reversing = plan.patches.pixels() <= 2 * plan.patches.places();
+    let Some(patches) = plan.patches.reversed().filter(|_| is_worth_reversing && is_finite()) else {
         return match Depthwise::new(&plan) {
             Some(depthwise) => depthwise.backward_input(&grad, &weight, &mut out),
             None => by_folding(&plan, &grad, &weight, &mut out),
@@ -45,7 +47,8 @@ fn by_folding(plan: &Plan, grad: &[f32], weight: &[f32], out: &mut [f32]) -> Res
     let block = plan.block();
     let together = plan.side_by_side();
     let height = if together > 1 { patches.down.places } else { plan.band_height(block * patches.taps()) };
-    let bands: Vec<_> = plan.bands(height).map(|(rows, places)| (patches.crops(rows), places)).collect();
+    // A small image has one band, whose crops serve every task.
+    let first_crops = patches.crops(0..height);
     // Only samples of one group are taken together, so a unit is then a sample.
     let units = MatrixMut::dense(out, plan.samples * plan.groups, plan.channels * pixels);
     pool::try_for_each(plan.work(), units.tiles([together, block * pixels]), |(mut tile, units, columns)| {
@@ -55,10 +58,11 @@ fn by_folding(plan: &Plan, grad: &[f32], weight: &[f32], out: &mut [f32]) -> Res
         let weight = plan.by_filter(weight, group, plan.depth()).t().rows(terms.clone());
         let mut memory = plan.memory_to_join(units.len())?;
         let grad = plan.joined(grad, first..first + units.len(), group, &mut memory);
-        let mut windows = Scratch::new(terms.len().saturating_mul(units.len() * bands[0].1.len()))?;
+        let mut windows = Scratch::new(terms.len().saturating_mul(units.len() * height * patches.across.places))?;
         tile.for_each_run(|planes| planes.fill(0.0));
-        for (crops, places) in &bands {
+        for (rows, places) in plan.bands(height) {
             interrupt::give_way()?;
+            let crops = if rows.start == 0 { &first_crops } else { &patches.crops(rows) };
             let width = units.len() * places.len();
             let grad = grad.columns(places.start..places.start + width);
             MatrixMut::dense(&mut windows, terms.len(), width).product(weight, grad, 1.0, false);

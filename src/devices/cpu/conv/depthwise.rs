@@ -18,7 +18,7 @@ use crate::devices::interrupt;
 /// With fewer channels the vectors would be mostly empty, and a larger image would not stay in the cache.
 const FEWEST_CHANNELS: usize = 8;
 const MOST_PIXELS: usize = 120 * 120;
-/// Where crops are quick to copy, a product is quicker than this way sooner.
+/// The limit is lower where crops are shifts, since those make a product quicker.
 const MOST_SHIFTED_PIXELS: usize = 64 * 64;
 /// The sums that are kept in registers.
 const SUMS: usize = 10;
@@ -176,7 +176,7 @@ impl<'a> Depthwise<'a> {
         Matrix::dense(&values[(sample * self.plan.groups + channels.start) * len..], channels.len(), len)
     }
 
-    /// The same of a batch of images, or of outputs.
+    /// One sample's planes of some channels, in a batch of images or of outputs.
     fn planes<'b>(&self, values: &'b [f32], sample: usize, channels: &Range<usize>) -> Matrix<'b> {
         self.rows(values, values.len() / (self.plan.samples * self.plan.groups), sample, channels)
     }

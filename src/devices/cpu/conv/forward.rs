@@ -14,9 +14,9 @@ use crate::devices::interrupt;
 use crate::ops::Conv;
 
 /// A task that shares an image with others keeps at least this many filters, since each copies the windows again.
-/// Those of strided and of small images take longer to copy.
-const FEWEST_FILTERS: [usize; 2] = [64, 128];
-/// And no task has more, so that its result stays in the cache from one block of channels to the next.
+/// It keeps twice as many if the windows are slow to copy.
+const FEWEST_FILTERS: usize = 64;
+/// No task has more than this, so that its result stays in the cache from one block of channels to the next.
 const MOST_FILTERS: usize = 384;
 
 /// An epilogue runs on each tile as it is finished, and needs an output of `f32`.
@@ -54,7 +54,7 @@ impl Forward<'_> {
     fn filters_in_task(&self, tasks: usize) -> usize {
         let filters = self.plan.filters;
         let is_slow_to_copy = !self.plan.patches.is_shift() || self.plan.side_by_side() > 1;
-        let fewest = FEWEST_FILTERS[usize::from(is_slow_to_copy)];
+        let fewest = if is_slow_to_copy { 2 * FEWEST_FILTERS } else { FEWEST_FILTERS };
         let mut parts = filters.div_ceil(MOST_FILTERS);
         while parts * tasks < TASKS && filters / (2 * parts) >= fewest {
             parts *= 2;
@@ -120,9 +120,9 @@ impl Forward<'_> {
     ) -> Result<()> {
         let plan = &self.plan;
         let group = units.start % plan.groups;
-        let is_filled = self.bias.is_some() || plan.channels == 0;
-        for (row, filter) in filters.clone().enumerate().take_while(|_| is_filled) {
-            out.row(row).fill(self.bias.map_or(0.0, |bias| bias[group * plan.filters + filter]));
+        if let Some(bias) = self.bias {
+            let bias = &bias[group * plan.filters..][filters.clone()];
+            bias.iter().enumerate().for_each(|(row, &bias)| out.row(row).fill(bias));
         }
         let weight = plan.by_filter(self.weight, group, plan.depth()).rows(filters);
         for channels in ranges(plan.channels, plan.block()) {
@@ -131,7 +131,7 @@ impl Forward<'_> {
             }
             let windows = windows.of(units.clone(), |unit| plan.planes(self.image, unit, &channels));
             let weight = weight.columns(plan.terms(&channels));
-            out.product(weight, windows.widened_from(plan.dtype), 1.0, is_filled || channels.start > 0);
+            out.product(weight, windows.widened_from(plan.dtype), 1.0, self.bias.is_some() || channels.start > 0);
         }
         Ok(())
     }

@@ -79,12 +79,12 @@ impl Plan {
     fn band_height(&self, elements: usize) -> usize {
         let places = (BAND_ELEMENTS / elements.max(self.filters.min(64))).max(BAND_PLACES);
         let bands = (self.patches.places() / places).max(1);
-        // Few tasks are shared out evenly only if their number is round.
+        // Few tasks are shared out evenly only if their number is a power of two.
         let bands = if self.samples * self.groups < TASKS && bands < 16 { bands.next_power_of_two() } else { bands };
         self.patches.down.places.div_ceil(bands)
     }
 
-    /// The same for [`Windows`](windows::Windows) of a block.
+    /// The rows of places in a band of a block's [`Windows`](windows::Windows).
     fn window_band_height(&self) -> usize {
         let [down, across] = [&self.patches.down, &self.patches.across];
         self.band_height(self.block() * across.firsts.len() * down.firsts.len().min(down.step))

@@ -7,8 +7,10 @@ use super::super::number::Number;
 use crate::Result;
 use crate::ops::Window;
 
-/// A crop of up to so many places is small. The first is for a shift, which is quicker to copy.
-const SMALL_CROP: [usize; 2] = [16, 64];
+/// A crop of up to so many places is small.
+const SMALL_CROP: usize = 64;
+/// The limit is lower for a shift, which is quicker to copy.
+const SMALL_SHIFT: usize = 16;
 
 /// A window's travel along one axis.
 pub(super) struct Axis {
@@ -56,12 +58,12 @@ impl Patches {
             let step = if places[axis] == 1 { 1 } else { window.stride[axis] };
             Axis { pixels: image[axis], places: places[axis], step, firsts }
         });
-        // A lone row lies in memory as a lone column does, and only columns can be cut into bands.
+        // An image of one row is taken as one column, which lies the same in memory and can be cut into bands.
         let is_lone_row = down.pixels == 1 && down.places == 1 && down.firsts == [0];
         Ok(if is_lone_row { Self { down: across, across: down } } else { Self { down, across } })
     }
 
-    /// The window that finds, for each pixel, the places that read it. Only a window with steps of 1 has one.
+    /// The window that finds, for each pixel, the places that read it. Each axis must have a step of 1, or one place.
     pub(super) fn reversed(&self) -> Option<Self> {
         let reverse = |axis: &Axis| {
             let firsts = axis.firsts.iter().map(|first| -first).collect();
@@ -100,7 +102,7 @@ impl Patches {
         let (columns, left) = self.across.inside(left, width);
         let first_pixel = top.saturating_mul(self.across.pixels).saturating_add(left);
         let mut listed = Vec::new();
-        if height * width <= SMALL_CROP[usize::from(!self.is_shift())] {
+        if height * width <= if self.is_shift() { SMALL_SHIFT } else { SMALL_CROP } {
             listed.resize(height * width, usize::MAX);
             for (down, row) in rows.clone().enumerate() {
                 for (across, column) in columns.clone().enumerate() {
