@@ -70,6 +70,7 @@ pub(crate) trait Engine {
     }
 
     /// Fails with the check's refusal of the first element that it does not allow. The view is not empty.
+    /// An engine may leave the check to its kernel, if that gives the same error.
     fn validate(&self, input: &Input<Self::Buffer>, check: ValueCheck) -> Result<Deferred<()>>;
 
     /// Runs an operation whose inputs passed its shape rule and its [`ValueCheck`]. Unless it is a user's, at least one

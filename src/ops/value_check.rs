@@ -1,6 +1,6 @@
 //! What some operations require of the values in an input, and the errors that they give otherwise.
 //!
-//! The actor has the engine validate those values before the operation runs, so no kernel ever sees a bad index.
+//! The actor has the engine validate those values before the operation runs, so that a bad index changes nothing.
 
 use super::{BinaryOp, Op, Scalar, Spec};
 use crate::error::{ensure, error};

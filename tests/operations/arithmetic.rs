@@ -124,3 +124,20 @@ fn sums_of_booleans_stay_zero_or_one() {
     assert_eq!((flags.unsqueeze(1) + &flags).cast(DType::U8).to_vec::<u8>().unwrap(), [0, 1, 1, 1]);
     assert_eq!((&flags + true).cast(DType::U8).to_vec::<u8>().unwrap(), [1, 1]);
 }
+
+#[test]
+fn a_slow_function_of_many_halves_has_the_bits_that_it_has_for_few() {
+    let bits =
+        |x: Tensor| x.cast(DType::F32).to_vec::<f32>().unwrap().into_iter().map(f32::to_bits).collect::<Vec<_>>();
+    for dtype in [DType::F16, DType::BF16] {
+        let few = || (Tensor::arange(-20_000, 20_000, 1, consort::Device::Cpu(0)).cast(DType::F32) / 3000).cast(dtype);
+        let many = || few().repeat([7]).contiguous();
+        for function in [Tensor::gelu, Tensor::erf] {
+            let wanted = bits(function(&few())).repeat(7);
+            let kept = many();
+            assert!(bits(function(&kept)) == wanted, "{dtype}");
+            let overwritten = function(&many());
+            assert!(bits(overwritten) == wanted, "{dtype}");
+        }
+    }
+}

@@ -121,6 +121,20 @@ fn scratch_that_grows_with_the_input_counts_against_the_budget() {
 }
 
 #[test]
+fn operations_on_awkward_shapes_need_little_more_than_their_results() {
+    let [device] = fresh();
+    let client = get_client(device).unwrap();
+    let x = Tensor::ones([2048, 1024], DType::F32, device);
+    let total = |y: Tensor| y.sum_all().item::<f32>().unwrap();
+    let live = memory(device).live_bytes;
+    client.set_memory_budget(live + 8 * MIB + MIB / 2);
+    assert_eq!(total(x.t() + x.t()), 4.0 * MIB as f32);
+    assert_eq!(total(x.softmax(0)), 1024.0);
+    assert_eq!(total(x.reshape([1, 1, 2048, 1024]).adaptive_avg_pool2d(2)), 4.0);
+    client.set_memory_budget(None);
+}
+
+#[test]
 fn a_copy_from_the_host_that_finds_no_memory_is_an_error() {
     alone(&[], || {
         let values = vec![0f32; MIB];

@@ -16,7 +16,7 @@ use super::elementwise::{binary_cost, binary_floats, power, select_values, unary
 use super::matrix::MatrixMut;
 use super::number::{Number, Stored};
 use super::simd::vectorized;
-use super::source::{Source, Spare};
+use super::source::{Source, TileRoom};
 use super::view::{Out, View, load, store};
 use super::{conv, halves, lanes, matmul, pool, simd};
 use crate::Result;
@@ -100,7 +100,7 @@ pub(super) struct Epilogue<'a> {
 
 /// One thread's working memory.
 struct Workspace {
-    spares: Vec<Spare<f32>>,
+    spares: Vec<TileRoom<f32>>,
     registers: Vec<Tile>,
 }
 
@@ -132,8 +132,7 @@ pub(super) fn run(program: &Program, inputs: &[View], outputs: &mut [Out]) -> Re
     }
     let cost: usize = epilogue.steps.iter().map(Step::cost).sum();
     let elements = home.shape.elements();
-    // A large result is cut into long pieces, so that prefetching seldom has to start again.
-    let piece = pool::per_piece(cost).max((elements / 16).min(pool::per_piece(1))).next_multiple_of(TILE);
+    let piece = pool::per_streamed_piece(cost, elements).next_multiple_of(TILE);
     let pieces = home.bytes.chunks_mut(piece * home.dtype.size());
     pool::for_each(cost.saturating_mul(elements), pieces, |piece| {
         epilogue.finish(piece, &mut epilogue.workspace());
@@ -223,7 +222,7 @@ impl<'a> Epilogue<'a> {
 
     fn workspace(&self) -> Workspace {
         Workspace {
-            spares: self.sources.iter().map(|_| Spare::new()).collect(),
+            spares: self.sources.iter().map(|_| TileRoom::new()).collect(),
             registers: vec![Tile([0.0; TILE]); self.registers],
         }
     }

@@ -6,18 +6,20 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::lanes::map;
+use super::lanes::{edit, map};
 use super::math::POWERS;
 use super::number::{Number, with_integer};
 use super::simd::vectorized;
-use super::source::{Source, Spare, tile_len};
-use super::view::{Out, View, load, store};
+use super::source::{Source, TileRoom, tile_len};
+use super::view::{Out, Scratch, View, load, store};
 use super::{halves, integers, math, pool};
 use crate::Result;
 use crate::devices::{HostBuffer, Input, Output};
-use crate::ops::{BinaryOp, DType, Op, Scalar, UnaryOp};
+use crate::ops::{BinaryOp, DType, Dims, Op, Scalar, UnaryOp};
 
 const TINY: usize = 32;
+/// A half type has this many values.
+const HALVES: usize = 1 << 16;
 
 type Kernel<'a, C, const N: usize> = &'a (dyn Fn(&mut [C], [&[C]; N]) + Sync);
 
@@ -28,8 +30,7 @@ fn in_pieces<C>(out: &mut Out, cost: usize, task: impl Fn(usize, &mut [u8]) + Sy
     if len <= tile_len::<C>() {
         return task(0, out.bytes);
     }
-    // A long piece of a large output spares the sources their setting up, and the hardware's prefetching a restart.
-    let piece = pool::per_piece(cost).max((len / 16).min(pool::per_piece(1))).next_multiple_of(tile_len::<C>());
+    let piece = pool::per_streamed_piece(cost, len).next_multiple_of(tile_len::<C>());
     let pieces = out.bytes.chunks_mut(piece * out.dtype.size()).enumerate();
     pool::for_each(len * cost, pieces, |(number, bytes)| task(number * piece, bytes));
 }
@@ -41,7 +42,7 @@ fn tiled<C: Number, const N: usize>(sources: &[Source<C>; N], out: &mut Out, cos
     let size = dtype.size();
     let len = out.shape.elements();
     in_pieces::<C>(out, cost, |mut start, bytes| {
-        let mut spares: [Spare<C>; N] = std::array::from_fn(|_| Spare::new());
+        let mut spares: [TileRoom<C>; N] = std::array::from_fn(|_| TileRoom::new());
         let mut results = None;
         for bytes in bytes.chunks_mut(tile_len::<C>() * size) {
             let count = tile_len::<C>().min(len - start);
@@ -52,7 +53,7 @@ fn tiled<C: Number, const N: usize>(sources: &[Source<C>; N], out: &mut Out, cos
             if C::stores(dtype) {
                 kernel(cast_slice_mut(bytes), inputs);
             } else {
-                let results = results.get_or_insert_with(Spare::new).sized(count);
+                let results = results.get_or_insert_with(TileRoom::new).sized(count);
                 kernel(results, inputs);
                 store(results, dtype, bytes);
             }
@@ -106,7 +107,7 @@ fn cast_through<C: Number>(x: View, out: &mut Out) -> Result<()> {
                 load::<C>(&stored[start * from.size()..][..len * from.size()], from, cast_slice_mut(bytes));
             }
             _ => {
-                let mut spare = Spare::new();
+                let mut spare = TileRoom::new();
                 for (first, bytes) in (start..).step_by(tile_len::<C>()).zip(bytes.chunks_mut(tile_len::<C>() * size)) {
                     store(source.tile(first, bytes.len() / size, bytes, dtype, &mut spare), dtype, bytes);
                 }
@@ -144,13 +145,42 @@ pub(super) fn binary_cost(op: BinaryOp) -> usize {
 }
 
 pub(super) fn unary(op: UnaryOp, x: View, out: &mut Out) -> Result<()> {
+    use UnaryOp::*;
     if x.dtype.is_float() {
-        tiled(&[Source::new(x, out.shape)?], out, unary_cost(op), &|out, x| unary_floats(op, out, x));
+        match Source::new(x, out.shape)? {
+            source @ (Source::Converted(..) | Source::InPlace)
+                if matches!(op, Erf | Gelu | GeluTanh)
+                    && out.dtype != DType::F32
+                    && out.shape.elements() >= 4 * HALVES =>
+            {
+                look_up(op, &source, out)?;
+            }
+            source => tiled(&[source], out, unary_cost(op), &|out, x| unary_floats(op, out, x)),
+        }
     } else {
         with_integer!(x.dtype, C => {
             tiled::<C, 1>(&[Source::new(x, out.shape)?], out, 1, &|out, x| integers::unary(op, out, x));
         });
     }
+    Ok(())
+}
+
+/// Computes a slow function once for every value of a half type, and looks each element's result up. The source lies in
+/// order, or in the output.
+fn look_up(op: UnaryOp, source: &Source<f32>, out: &mut Out) -> Result<()> {
+    let mut table = Scratch::<u16>::new(HALVES)?;
+    table.iter_mut().zip(0..=u16::MAX).for_each(|(entry, bits)| *entry = bits);
+    let shape = &Dims::of(&[HALVES]);
+    let mut every_value = Out { bytes: cast_slice_mut(&mut table), dtype: out.dtype, shape };
+    tiled(&[Source::InPlace], &mut every_value, unary_cost(op), &|out, x| unary_floats(op, out, x));
+    let table = &table[..HALVES];
+    in_pieces::<f32>(out, 2, |start, bytes| {
+        let out = cast_slice_mut::<u8, u16>(bytes);
+        match source {
+            Source::Converted(x, _) => map(out, [&cast_slice::<u8, u16>(x)[start..]], |[x]| table[usize::from(x)]),
+            _ => edit(out, [], |x, []| table[usize::from(x)]),
+        }
+    });
     Ok(())
 }
 
@@ -275,7 +305,7 @@ pub(super) fn unary_floats(op: UnaryOp, out: &mut [f32], inputs: [&[f32]; 1]) {
     }
 }
 
-/// It has no early exit, so that it vectorizes.
+/// Whether the condition holds for any value. It has no early exit, so that it vectorizes.
 #[inline(always)]
 fn any(values: &[f32], holds: impl Fn(f32) -> bool) -> bool {
     vectorized!(values.iter().fold(0, |found, &value| found | u32::from(holds(value))) != 0)

@@ -9,7 +9,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use super::copy::{Strides, copy_rows, for_each_block, untransposed};
 use super::number::{Number, with_bits, with_number};
 use super::simd::{prefetch, vectorized};
-use super::source::{Source, Spare, tile_len};
+use super::source::{Source, TileRoom, tile_len};
 use super::view::{Out, Scratch, Values, View, load, store};
 use super::{lanes, pool};
 use crate::Result;
@@ -18,7 +18,7 @@ use crate::ops::{Layout, ValueCheck};
 /// A list of indices that is longer than this would have left the cache between a check and its use.
 const LONG_LIST: usize = 1 << 16;
 
-/// The check before an operation runs. It passes a long list of indices, which [`gather`] and [`scatter_add`] check
+/// The check before an operation runs. It skips a long list of indices, which [`gather`] and [`scatter_add`] check
 /// themselves, with the same error.
 pub(super) fn validate(values: View, check: ValueCheck) -> Result<()> {
     match check {
@@ -33,7 +33,7 @@ fn check_values(values: View, check: ValueCheck) -> Result<()> {
     let source = Source::<i64>::new(values, values.shape())?;
     let piece = pool::per_piece(1);
     let first_refused = |start: usize| {
-        let mut spare = Spare::new();
+        let mut spare = TileRoom::new();
         let end = len.min(start + piece);
         (start..end).step_by(TILE).find_map(|first| {
             let tile = source.tile(first, TILE.min(end - first), &[], values.dtype, &mut spare);
@@ -143,7 +143,7 @@ impl<'a> Picks<'a> {
 pub(super) fn gather(dim: usize, source: View, indices: View, out: &mut Out) -> Result<()> {
     let reads_most = 4 * out.shape.elements() >= source.layout.elements();
     let (bytes, layout) =
-        if reads_most { untransposed(source)? } else { (Values::Borrowed(source.bytes), *source.layout) };
+        if reads_most { untransposed(source) } else { (Values::Borrowed(source.bytes), *source.layout) };
     Picks::with(&layout, dim, indices, |picks| {
         with_bits!(out.dtype, T => gather_as::<T>(cast_slice(&bytes), picks, cast_slice_mut(out.bytes)));
         Ok(())

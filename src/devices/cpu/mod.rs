@@ -1,7 +1,7 @@
 //! The CPU engine.
 //!
-//! Kernels compute in `f32` or `i64`, whatever the dtype. They cut work into pieces by shape alone, so that results
-//! are bit-equal on any number of threads.
+//! Kernels compute floats in `f32`, and integers in their own width or in `i64`. They cut work into pieces by shape
+//! alone, so that results are bit-equal on any number of threads.
 
 mod attention;
 mod chain;

@@ -1,4 +1,4 @@
-//! Reading inputs and writing outputs a cache-sized piece at a time, so that no tensor is converted whole.
+//! Reading inputs and writing outputs a cache-sized piece at a time, converting each as it is used.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 

@@ -281,6 +281,12 @@ pub(super) fn per_piece(work: usize) -> usize {
     (PIECE_WORK / work.max(1)).max(1)
 }
 
+/// As [`per_piece`], but longer if there are many `items` that are read in order, so that prefetching seldom restarts.
+#[inline]
+pub(super) fn per_streamed_piece(cost: usize, items: usize) -> usize {
+    per_piece(cost).max((items / 16).min(per_piece(1)))
+}
+
 /// Runs `task` on each row of `out` with its number, given the `work` in one row.
 #[inline(always)]
 pub(super) fn for_each_row<T: Send>(out: &mut [T], width: usize, work: usize, task: impl Fn(usize, &mut [T]) + Sync) {

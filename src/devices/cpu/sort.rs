@@ -100,6 +100,7 @@ impl Order {
         indices: &mut [i64],
     ) -> Result<()> {
         let Self { len, keep, descending } = self;
+        let key = &|x| if descending { !key(x) } else { key(x) };
         let work = COST * x.layout.elements();
         let x = Reader::<T>::stored(x)?;
         let piece_rows = pool::per_piece(COST * len);
@@ -109,17 +110,22 @@ impl Order {
             let mut spare = Spare::new();
             let mut entries = Spare::new();
             let values = x.get(piece * piece_rows * len, sorted.len() / keep * len, &mut spare)?;
-            let mut keys = Scratch::<K>::new(values.len())?;
-            vectorized!(map(&mut keys, [values], |[x]| if descending { !key(x) } else { key(x) }));
-            let results = sorted.chunks_mut(keep).zip(indices.chunks_mut(keep));
-            for ((values, keys), (sorted, indices)) in values.chunks(len).zip(keys.chunks(len)).zip(results) {
-                if len <= LONGEST_COUNTED {
-                    count_places(keys, indices);
-                } else if keep * SELECTIVE <= len {
-                    select(keys, &mut entries, indices)?;
-                } else {
-                    arrange(keys, &mut entries, indices)?;
+            if keep * SELECTIVE <= len {
+                for (values, indices) in values.chunks(len).zip(indices.chunks_mut(keep)) {
+                    select(values, key, &mut entries, indices)?;
                 }
+            } else {
+                let mut keys = Scratch::<K>::new(values.len())?;
+                vectorized!(map(&mut keys, [values], |[x]| key(x)));
+                for (keys, indices) in keys.chunks(len).zip(indices.chunks_mut(keep)) {
+                    match len {
+                        ..=LONGEST_COUNTED => count_places(keys, indices),
+                        _ => arrange(keys, &mut entries, indices)?,
+                    }
+                }
+            }
+            let results = sorted.chunks_mut(keep).zip(indices.chunks(keep));
+            for (values, (sorted, indices)) in values.chunks(len).zip(results) {
                 sorted.iter_mut().zip(indices).for_each(|(sorted, index)| *sorted = values[*index as usize]);
             }
             Ok(())
@@ -138,7 +144,12 @@ fn count_places<K: Key>(keys: &[K], indices: &mut [i64]) {
 }
 
 /// Fills `indices` with those of the least keys, in order, by looking at each key once.
-fn select<K: Key>(keys: &[K], spare: &mut Spare<u64>, indices: &mut [i64]) -> Result<()> {
+fn select<T: Pod, K: Key>(
+    values: &[T],
+    key: impl Fn(T) -> K,
+    spare: &mut Spare<u64>,
+    indices: &mut [i64],
+) -> Result<()> {
     let keep = indices.len();
     let room = 2 * keep + STRETCH;
     let (candidates, _) = spare.take(2 * (room + STRETCH))?.as_chunks_mut::<2>();
@@ -146,17 +157,17 @@ fn select<K: Key>(keys: &[K], spare: &mut Spare<u64>, indices: &mut [i64]) -> Re
     let mut count = 0;
     // Whenever the candidates fill their room, the first `keep` stay, and set a bar for the rest.
     let mut bar = None;
-    vectorized!(for (number, stretch) in keys.chunks(STRETCH).enumerate() {
-        if bar.is_some_and(|bar| !stretch.iter().fold(false, |found, &key| found | (key < bar))) {
+    vectorized!(for (number, stretch) in values.chunks(STRETCH).enumerate() {
+        if bar.is_some_and(|bar| !stretch.iter().fold(false, |found, &x| found | (key(x) < bar))) {
             continue;
         }
-        for (index, &key) in (number * STRETCH..).zip(stretch) {
+        for (index, key) in (number * STRETCH..).zip(stretch.iter().map(|&x| key(x))) {
             candidates[count] = [key.into(), index as u64];
             count += usize::from(bar.is_none_or(|bar| key < bar));
         }
         if count >= room {
             let (_, &mut [_, last], _) = candidates[..count].select_nth_unstable_by_key(keep - 1, order);
-            bar = Some(keys[last as usize]);
+            bar = Some(key(values[last as usize]));
             count = keep;
         }
     });

@@ -68,7 +68,7 @@ impl<'a, C: Number> Source<'a, C> {
             view.read(0, &mut values);
             return Ok(Self::Periodic(values));
         }
-        let (bytes, layout) = untransposed(view)?;
+        let (bytes, layout) = untransposed(view);
         Ok(Self::Strided(bytes, view.dtype, layout.coalesce()))
     }
 
@@ -80,7 +80,7 @@ impl<'a, C: Number> Source<'a, C> {
         len: usize,
         bytes: &[u8],
         dtype: DType,
-        spare: &'s mut Spare<C>,
+        spare: &'s mut TileRoom<C>,
     ) -> &'s [C] {
         match self {
             Self::Dense(values) => &values[start..start + len],
@@ -105,7 +105,7 @@ impl<'a, C: Number> Source<'a, C> {
     }
 }
 
-fn strided_tile<'s, C: Number>(view: View<'s, '_>, start: usize, len: usize, spare: &'s mut Spare<C>) -> &'s [C] {
+fn strided_tile<'s, C: Number>(view: View<'s, '_>, start: usize, len: usize, spare: &'s mut TileRoom<C>) -> &'s [C] {
     let last = view.shape().len() - 1;
     let width = view.shape()[last];
     if len <= width && start % width + len <= width {
@@ -128,7 +128,7 @@ fn value_at<C: Number>(bytes: &[u8], dtype: DType, position: usize) -> C {
 }
 
 /// Room for a tile that is not in memory as it is needed.
-pub(super) struct Spare<C> {
+pub(super) struct TileRoom<C> {
     short: [C; SHORT_TILE],
     /// Empty until a longer tile needs it.
     long: Vec<C>,
@@ -136,7 +136,7 @@ pub(super) struct Spare<C> {
     copies: Option<[usize; 2]>,
 }
 
-impl<C: Number> Spare<C> {
+impl<C: Number> TileRoom<C> {
     #[inline(always)]
     pub(super) fn new() -> Self {
         Self { short: [C::default(); SHORT_TILE], long: Vec::new(), copies: None }

@@ -80,7 +80,7 @@ impl<'a, 'l> View<'a, 'l> {
         if C::stores(self.dtype) {
             return copy::in_order(*self);
         }
-        let (bytes, layout) = copy::untransposed(*self)?;
+        let (bytes, layout) = copy::untransposed(*self);
         let view = View { bytes: &bytes, dtype: self.dtype, layout: &layout.coalesce() };
         let mut values = Scratch::new(layout.elements())?;
         let piece = pool::per_piece(1);

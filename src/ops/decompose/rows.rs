@@ -64,20 +64,20 @@ pub(in crate::ops) fn batch_norm_with<'a>(eps: f32, inputs: &[Term<'a>]) -> Term
     (inputs[0] - mean) * (weight * (variance + eps).unary(UnaryOp::Rsqrt)) + bias
 }
 
-/// The labels in the shape of the logits, with one class, and which of them to ignore.
-fn beside<'a>(logits: Term<'a>, labels: Term<'a>, ignore: i64) -> (Term<'a>, Term<'a>) {
+/// The labels in the logits' shape, with a size of 1 for the classes, and which of them to ignore.
+fn aligned_labels<'a>(logits: Term<'a>, labels: Term<'a>, ignore: i64) -> (Term<'a>, Term<'a>) {
     let labels = labels.cast(DType::I64).reshape(&logits.shape().with(1, 1));
     (labels, labels.scalar(BinaryOp::Eq, ignore))
 }
 
 pub(in crate::ops) fn cross_entropy<'a>(ignore: i64, logits: Term<'a>, labels: Term<'a>) -> Term<'a> {
-    let (labels, ignored) = beside(logits, labels, ignore);
+    let (labels, ignored) = aligned_labels(logits, labels, ignore);
     softmax(logits, 1, true).gather(1, labels.replace(ignored, 0)).unary(UnaryOp::Neg).replace(ignored, 0.0)
 }
 
 pub(in crate::ops) fn cross_entropy_backward<'a>(ignore: i64, inputs: &[Term<'a>]) -> Term<'a> {
     let logits = inputs[1];
-    let (labels, ignored) = beside(logits, inputs[2], ignore);
+    let (labels, ignored) = aligned_labels(logits, inputs[2], ignore);
     let classes = logits.iota(0, &[logits.shape()[1], 1][..logits.last()]);
     let one_hot = classes.binary(BinaryOp::Eq, labels).cast(DType::F32);
     ((softmax(logits, 1, false) - one_hot) * inputs[0].reshape(&labels.shape())).replace(ignored, 0.0)

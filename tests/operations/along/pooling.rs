@@ -9,13 +9,18 @@ use crate::choices::{Choices, check};
 type Extents = [Vec<(Range<usize>, usize)>; 2];
 
 fn images(choices: &mut Choices) -> [usize; 4] {
+    if choices.one_in(25) {
+        // Planes that are few and wide are pooled one at a time.
+        return [1, choices.pick(&[1, 2]), 3, 6001];
+    }
     let sizes = [1, 2, 3, 7, 8, 14, 29, 57];
     [choices.within(1..=2), choices.pick(&[1, 3, 8, 13]), choices.pick(&sizes), choices.pick(&sizes)]
 }
 
 fn window(choices: &mut Choices, shape: [usize; 4]) -> (PoolOptions, Extents) {
     let halves = choices.one_in(4);
-    let kernel = [2, 3].map(|dim| if halves { 2 } else { choices.pick(&[1, 2, 3, 3, 5, shape[dim]]) }.min(shape[dim]));
+    let kernel =
+        [2, 3].map(|dim| if halves { 2 } else { choices.pick(&[1, 2, 3, 3, 5, shape[dim].min(57)]) }.min(shape[dim]));
     let stride = if halves { kernel } else { choices.sizes(1..=3) };
     let padding = kernel.map(|kernel| if halves { 0 } else { choices.within(0..=kernel.min(5) / 2) });
     let extents = [0, 1].map(|axis| {

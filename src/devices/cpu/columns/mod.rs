@@ -14,8 +14,10 @@ use crate::Result;
 
 /// A strip of a slab has about this many values, which stay in the L2 cache.
 const STRIP_VALUES: usize = 1 << 15;
-/// It has at least this many columns, so that each row of it is many cache lines.
-const NARROWEST_STRIP: usize = 256;
+/// It is widened up to this many columns, so that each row of it is many cache lines.
+const WIDE_STRIP: usize = 256;
+/// But the strips of all inputs together stay within this many values, while they are at least a cache line wide.
+const MOST_VALUES: usize = 3 << 16;
 /// Narrow rows are taken several at a time, up to this many values.
 pub(super) const SPAN: usize = 128;
 /// Sums carry on in `f64` after this many rows.
@@ -42,7 +44,7 @@ pub(super) struct Tile<'a> {
     /// The columns' numbers, repeated for each row of a *span*: the one or more rows that a loop takes at a time.
     numbers: &'a mut [f32],
     first_line: usize,
-    /// The columns are this many runs. The first has every so many lines, the second the lines after those, and so on.
+    /// The columns fall into this many equal runs. With three, the first has lines 0, 3, 6…, and the second 1, 4, 7….
     runs: usize,
 }
 
@@ -142,7 +144,8 @@ pub(super) fn map_tiles<const N: usize>(
     }
     let rows = out.shape.elements() / (outer * inner);
     let tiling = Tiling { inputs, len, inner, rows, work: cost.saturating_mul(outer * len * inner), kernel };
-    let widest_strip = (STRIP_VALUES / len).clamp(NARROWEST_STRIP, BLOCK / 2);
+    let least = (MOST_VALUES / (N * len) / 16 * 16).clamp(16, WIDE_STRIP);
+    let widest_strip = (STRIP_VALUES / len).clamp(least, BLOCK / 2);
     if inner > widest_strip {
         tiling.by_strips(inner.div_ceil(inner.div_ceil(widest_strip)).next_multiple_of(16), out)
     } else {

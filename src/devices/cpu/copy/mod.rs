@@ -46,15 +46,15 @@ pub(super) fn in_order<'a, T: Pod>(x: View<'a, '_>) -> Result<Values<'a, T>> {
 }
 
 /// A buffer with a view's elements, and their layout in it. They are copied if they are transposed, because reading
-/// those in order would fetch a cache line for each.
-pub(super) fn untransposed<'a>(x: View<'a, '_>) -> Result<(Values<'a, u8>, Layout)> {
+/// those in order would fetch a cache line for each. The copy only saves time, so it is left out if memory is short.
+pub(super) fn untransposed<'a>(x: View<'a, '_>) -> (Values<'a, u8>, Layout) {
     let distinct = x.layout.without_repeats();
-    if with_bits!(x.dtype, T => transposed_dim::<T>(&distinct.coalesce())).is_none() {
-        return Ok((Values::Borrowed(x.bytes), *x.layout));
-    }
-    let mut bytes = Scratch::new(distinct.elements() * x.dtype.size())?;
+    let transposed = with_bits!(x.dtype, T => transposed_dim::<T>(&distinct.coalesce()));
+    let Some(mut bytes) = transposed.and_then(|_| Scratch::new(distinct.elements() * x.dtype.size()).ok()) else {
+        return (Values::Borrowed(x.bytes), *x.layout);
+    };
     pack(x.with_layout(&distinct), &mut bytes);
-    Ok((Values::Owned(bytes), Layout::dense(distinct.shape).expand(*x.shape())))
+    (Values::Owned(bytes), Layout::dense(distinct.shape).expand(*x.shape()))
 }
 
 pub(super) fn assign(part: &Layout, source: View, out: &mut Out) -> Result<()> {

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 
-use self::rectangles::{Band, PLANES, Pixel, Rectangles};
+use self::rectangles::{Band, PLANES, Rectangles};
 use super::lanes::sum;
 use super::number::{Number, with_number};
 use super::pieces::{Reader, Spare, map_rows};
@@ -22,6 +22,10 @@ use crate::ops::{Dims, Regions, Window};
 /// The height and width of a batch of images.
 fn size(shape: &Dims) -> [usize; 2] {
     [shape[2], shape[3]]
+}
+
+fn planes(shape: &Dims) -> usize {
+    shape[0] * shape[1]
 }
 
 /// The pixels that each region covers.
@@ -44,24 +48,34 @@ fn covering(regions: &Regions, image: [usize; 2], grid: [usize; 2]) -> Rectangle
 
 pub(super) fn max_pool(window: &Window, x: View, outputs: &mut [Out]) -> Result<()> {
     let [maxima, winners] = outputs else { unreachable!("max pooling has two outputs") };
-    with_number!(x.dtype, C => max_pool_as::<C>(window, x, maxima, cast_slice_mut(winners.bytes)))
+    let windows = covered(&Regions::Sliding(*window), size(x.shape()), size(maxima.shape));
+    let winners = cast_slice_mut(winners.bytes);
+    with_number!(x.dtype, C => match windows.takes_planes_singly(planes(x.shape())) {
+        true => max_pool_as::<C, 1>(window, &windows, x, maxima, winners),
+        false => max_pool_as::<C, PLANES>(window, &windows, x, maxima, winners),
+    })
 }
 
-fn max_pool_as<C: Number>(window: &Window, x: View, maxima: &mut Out, winners: &mut [i32]) -> Result<()> {
-    let windows = &covered(&Regions::Sliding(*window), size(x.shape()), size(maxima.shape));
+fn max_pool_as<C: Number, const L: usize>(
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))] window: &Window,
+    windows: &Rectangles,
+    x: View,
+    maxima: &mut Out,
+    winners: &mut [i32],
+) -> Result<()> {
     #[cfg(target_arch = "x86_64")]
     let halving = halving::Halving::new(window, windows.image).filter(|_| x.dtype.is_float());
     let x = Reader::<C>::new(x)?;
     let [pixels, places] = [windows.pixels(), windows.places()];
     let dtype = maxima.dtype;
-    let piece = windows.piece_planes() * places;
+    let piece = windows.piece_planes(L) * places;
     let work = windows.work().saturating_mul(winners.len() / places);
     let pieces = maxima.bytes.chunks_mut(piece * dtype.size()).zip(winners.chunks_mut(piece)).enumerate();
     pool::try_for_each(work, pieces, |(number, (bytes, winners))| {
         let [mut input, mut output, mut bands, mut band_maxima] = from_fn(|_| Spare::new());
         let mut band_winners = Spare::new();
-        let groups = bytes.chunks_mut(PLANES * places * dtype.size()).zip(winners.chunks_mut(PLANES * places));
-        for (first, (bytes, winners)) in (number * piece / places..).step_by(PLANES).zip(groups) {
+        let groups = bytes.chunks_mut(L * places * dtype.size()).zip(winners.chunks_mut(L * places));
+        for (first, (bytes, winners)) in (number * piece / places..).step_by(L).zip(groups) {
             let planes = x.get(first * pixels, winners.len() / places * pixels, &mut input)?;
             output.write(bytes, dtype, |maxima| {
                 #[cfg(target_arch = "x86_64")]
@@ -71,9 +85,9 @@ fn max_pool_as<C: Number>(window: &Window, x: View, maxima: &mut Out, winners: &
                 }
                 windows.for_each_band(planes, &mut bands, |band| {
                     let places = windows.places_of(&band);
-                    let band_maxima = band_maxima.take(places.len() * PLANES)?;
-                    let band_winners = band_winners.take(places.len() * PLANES)?;
-                    search(windows, &band, band_maxima.as_chunks_mut().0, band_winners.as_chunks_mut().0);
+                    let band_maxima = band_maxima.take(places.len() * L)?.as_chunks_mut::<L>().0;
+                    let band_winners = band_winners.take(places.len() * L)?.as_chunks_mut::<L>().0;
+                    search(windows, &band, band_maxima, band_winners);
                     windows.store(band_maxima, places.clone(), maxima);
                     windows.store(band_winners, places, winners);
                     Ok(())
@@ -85,14 +99,19 @@ fn max_pool_as<C: Number>(window: &Window, x: View, maxima: &mut Out, winners: &
 }
 
 /// As in PyTorch, the first of equal maxima wins, but the last NaN.
-fn search<C: Number>(windows: &Rectangles, band: &Band<C>, maxima: &mut [Pixel<C>], winners: &mut [Pixel<i32>]) {
+fn search<C: Number, const L: usize>(
+    windows: &Rectangles,
+    band: &Band<C, L>,
+    maxima: &mut [[C; L]],
+    winners: &mut [[i32; L]],
+) {
     vectorized!(windows.fold(
         band,
         #[inline(always)]
-        |corner| ([C::LEAST; PLANES], [corner as i32; PLANES]),
+        |corner| ([C::LEAST; L], [corner as i32; L]),
         #[inline(always)]
         |(mut best, mut winners), values, pixel| {
-            for lane in 0..PLANES {
+            for lane in 0..L {
                 let wins = (values[lane] > best[lane]) | values[lane].is_nan();
                 best[lane] = std::hint::select_unpredictable(wins, values[lane], best[lane]);
                 winners[lane] = std::hint::select_unpredictable(wins, pixel as i32, winners[lane]);
@@ -128,7 +147,7 @@ impl Counts {
     }
 
     /// Divides each of these rows of the grid by its regions' counts.
-    fn divide(&self, rows: Range<usize>, values: &mut [Pixel<f32>]) {
+    fn divide<const L: usize>(&self, rows: Range<usize>, values: &mut [[f32; L]]) {
         let [heights, widths] = &self.0;
         vectorized!(for (row, height) in values.chunks_exact_mut(widths.len()).zip(&heights[rows]) {
             for (pixel, width) in row.iter_mut().zip(widths) {
@@ -145,30 +164,46 @@ fn whole(regions: &Regions, image: [usize; 2], grid: [usize; 2]) -> Option<f32> 
     (grid == [1, 1] && [rows.len(), columns.len()] == image).then_some((height * width) as f32)
 }
 
-/// Sums each rectangle. `before` may edit a band's pixels first, and `after` its sums, each given their rows.
-fn sum_rectangles(
+/// What is divided by the regions' counts.
+enum Divided {
+    Terms(Counts),
+    Sums(Counts),
+}
+
+/// Sums each rectangle.
+fn sum_rectangles(rectangles: &Rectangles, x: &Reader<f32>, out: &mut Out, divided: &Divided) -> Result<()> {
+    match rectangles.takes_planes_singly(planes(out.shape)) {
+        true => sum_in_lanes::<1>(rectangles, x, out, divided),
+        false => sum_in_lanes::<PLANES>(rectangles, x, out, divided),
+    }
+}
+
+fn sum_in_lanes<const L: usize>(
     rectangles: &Rectangles,
     x: &Reader<f32>,
     out: &mut Out,
-    before: impl Fn(Range<usize>, &mut [Pixel<f32>]) + Sync,
-    after: impl Fn(Range<usize>, &mut [Pixel<f32>]) + Sync,
+    divided: &Divided,
 ) -> Result<()> {
     let [pixels, places] = [rectangles.pixels(), rectangles.places()];
     let dtype = out.dtype;
     let plane_bytes = places * dtype.size();
-    let piece_planes = rectangles.piece_planes();
+    let piece_planes = rectangles.piece_planes(L);
     let work = rectangles.work().saturating_mul(out.bytes.len() / plane_bytes);
     pool::try_for_each(work, out.bytes.chunks_mut(piece_planes * plane_bytes).enumerate(), |(piece, bytes)| {
         let [mut input, mut output, mut bands, mut sums] = from_fn(|_| Spare::new());
-        for (first, bytes) in (piece * piece_planes..).step_by(PLANES).zip(bytes.chunks_mut(PLANES * plane_bytes)) {
+        for (first, bytes) in (piece * piece_planes..).step_by(L).zip(bytes.chunks_mut(L * plane_bytes)) {
             let planes = x.get(first * pixels, bytes.len() / plane_bytes * pixels, &mut input)?;
             output.write(bytes, dtype, |out| {
                 rectangles.for_each_band(planes, &mut bands, |band| {
                     let places = rectangles.places_of(&band);
-                    let sums = sums.take(places.len() * PLANES)?;
-                    before(band.input_rows.clone(), band.pixels);
-                    add_up(rectangles, &band, sums.as_chunks_mut().0);
-                    after(band.output_rows, sums.as_chunks_mut().0);
+                    let sums = sums.take(places.len() * L)?.as_chunks_mut::<L>().0;
+                    if let Divided::Terms(counts) = divided {
+                        counts.divide(band.input_rows.clone(), band.pixels);
+                    }
+                    add_up(rectangles, &band, sums);
+                    if let Divided::Sums(counts) = divided {
+                        counts.divide(band.output_rows, sums);
+                    }
                     rectangles.store(sums, places, out);
                     Ok(())
                 })
@@ -178,10 +213,10 @@ fn sum_rectangles(
     })
 }
 
-fn add_up(rectangles: &Rectangles, band: &Band<f32>, sums: &mut [Pixel<f32>]) {
+fn add_up<const L: usize>(rectangles: &Rectangles, band: &Band<f32, L>, sums: &mut [[f32; L]]) {
     vectorized!(rectangles.fold(
         band,
-        |_| [0.0; PLANES],
+        |_| [0.0; L],
         #[inline(always)]
         |totals, values, _| from_fn(|lane| totals[lane] + values[lane]),
         |number, totals| sums[number] = totals,
@@ -200,7 +235,7 @@ pub(super) fn avg_pool(regions: &Regions, x: View, out: &mut Out) -> Result<()> 
         });
     }
     let counts = Counts::new(regions, image, grid);
-    sum_rectangles(&covered(regions, image, grid), &x, out, |_, _| (), |rows, sums| counts.divide(rows, sums))
+    sum_rectangles(&covered(regions, image, grid), &x, out, &Divided::Sums(counts))
 }
 
 pub(super) fn avg_pool_backward(regions: &Regions, grad: View, out: &mut Out) -> Result<()> {
@@ -217,5 +252,5 @@ pub(super) fn avg_pool_backward(regions: &Regions, grad: View, out: &mut Out) ->
         });
     }
     let counts = Counts::new(regions, image, grid);
-    sum_rectangles(&covering(regions, image, grid), &grad, out, |rows, grads| counts.divide(rows, grads), |_, _| ())
+    sum_rectangles(&covering(regions, image, grid), &grad, out, &Divided::Terms(counts))
 }

@@ -43,7 +43,7 @@ fn by_floats(x: Matrix, weights: Rows, along_rows: bool, out: &mut [f32]) -> Res
     }
     let height = (4 * height).min(count);
     let mut slab = Scratch::new(height * width)?;
-    for rows in (0..count).step_by(height).map(|first| first..count.min(first + height)) {
+    for rows in matrix::ranges(count, height) {
         pool::for_each(slab.len(), slab[..rows.len() * width].chunks_mut(16 * width).enumerate(), |(piece, slab)| {
             weights.decode(rows.start + 16 * piece..rows.end, slab);
         });

@@ -30,7 +30,7 @@ pub(super) fn total_dtype(op: ReduceOp, dtype: DType) -> DType {
     }
 }
 
-/// `x`, or NaN if `other` is. As a choice, this would compile to masked stores, which are slow on some processors.
+/// `x`, or NaN if `other` is. Written with `if`, it would compile to masked stores, which are slow on some processors.
 #[inline(always)]
 fn or_nan(x: f32, other: f32) -> f32 {
     f32::from_bits(x.to_bits() | (u32::from(other.is_nan()).wrapping_neg() >> 1))

@@ -1,4 +1,4 @@
-//! The engine as it is on Metal, on a driver that only writes each kernel's WGSL. Tests check that with no Mac.
+//! The engine as it is on Metal, on a driver that only writes each kernel's WGSL, for tests to validate.
 
 use std::sync::Arc;
 

@@ -8,7 +8,7 @@ use super::instructions::Instructions;
 use crate::devices::cpu::simd::prefetch;
 use crate::quant::codebook::Codebook;
 
-/// How many bytes weights are asked for beyond the rows in hand. The hardware stops fetching at the end of each page.
+/// Weights are prefetched this many bytes past the current rows, since the hardware's prefetching stops at each page.
 pub(super) const AHEAD: usize = 2048;
 
 /// What takes a strip's weights, a group at a time.
@@ -45,7 +45,7 @@ impl<'a, I: Instructions> Strip<'a, I> {
         Self { first: self.first.wrapping_add(at), reach: len, ..self }
     }
 
-    /// Asks for as much of the rows that come next as these bytes are of the present ones, in memory's own order.
+    /// Prefetches a share of the next rows, in memory order. The share is that of `len` bytes from `at` in the current rows.
     #[inline(always)]
     pub(super) fn prefetch<S: Sink<I>>(self, at: usize, len: usize) {
         let next = self.first.wrapping_add(S::STRIPS * I::LANES * self.stride + AHEAD);
