@@ -128,7 +128,7 @@ fn operations_on_awkward_shapes_need_little_more_than_their_results() {
     let total = |y: Tensor| y.sum_all().item::<f32>().unwrap();
     let live = memory(device).live_bytes;
     client.set_memory_budget(live + 8 * MIB + MIB / 2);
-    assert_eq!(total(x.t() + x.t()), 4.0 * MIB as f32);
+    assert_eq!(total(x.transpose(0, 1) + x.transpose(0, 1)), 4.0 * MIB as f32);
     assert_eq!(total(x.softmax(0)), 1024.0);
     assert_eq!(total(x.reshape([1, 1, 2048, 1024]).adaptive_avg_pool2d(2)), 4.0);
     client.set_memory_budget(None);
