@@ -1,7 +1,6 @@
 //! `consort new`. scripts/test-all builds and runs what it writes.
 
 use std::fs;
-use std::process::Command;
 
 use crate::consort;
 
@@ -36,7 +35,7 @@ fn cargo_accepts_a_project_whatever_its_folders_are_called() {
         fs::create_dir(&project).unwrap();
         let mut new = crate::command();
         assert!(new.args(["new", ".", "--path"]).arg(&source).current_dir(&project).output().unwrap().status.success());
-        let mut cargo = Command::new(env!("CARGO"));
+        let mut cargo = std::process::Command::new(env!("CARGO"));
         let output =
             cargo.args(["metadata", "--no-deps", "--format-version=1"]).current_dir(&project).output().unwrap();
         let metadata: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();

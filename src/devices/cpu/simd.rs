@@ -66,6 +66,7 @@ pub(super) fn level() -> Level {
 }
 
 /// The best level that the CPU has, whichever is chosen.
+#[cfg(target_arch = "x86_64")]
 pub(super) fn best() -> Level {
     static BEST: LazyLock<Level> = LazyLock::new(|| present()[0]);
     *BEST
