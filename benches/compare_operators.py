@@ -3,8 +3,9 @@
 
     compare_operators.py PEERS [--rounds N] [--ours PROGRAM] [PART_OF_A_NAME...]
 
-PEERS is a folder with operators.py, which does the work of benches/operators and prints the same lines. Run this with a
-Python that has PyTorch. A ratio is the peer's least time over ours. In the sweep over rows, the peer is our own f32.
+PEERS is a folder with operators.py, which does the work of benches/operators and prints the same lines; the rest
+is in research_operators.py. Run this with a Python that has PyTorch. A ratio is the peer's least time over ours. In the
+sweep over rows, the peer is our own f32.
 """
 
 import argparse
@@ -63,9 +64,13 @@ def main() -> None:
         parser.error("it needs a folder, and a round or more")
     ours = options.ours or build(Path(__file__).parent, "--bench", "operators")
     torch = [sys.executable, str(options.peers / "operators.py")]
-    times = least_times([[ours, *options.names], [*torch, *options.names]], options.rounds)
-    if times["pytorch"]:
-        print_operators(times["consort"], times["pytorch"])
+    # With these limits glibc keeps freed memory, so PyTorch takes no page faults, as we take none.
+    reusing = ["env", f"MALLOC_MMAP_THRESHOLD_={1 << 30}", f"MALLOC_TRIM_THRESHOLD_={1 << 31}"]
+    research = [*reusing, sys.executable, str(Path(__file__).with_name("research_operators.py"))]
+    times = least_times([[*command, *options.names] for command in [[ours], torch, research]], options.rounds)
+    for peer in ["pytorch", "pytorch-research"]:
+        if times[peer]:
+            print_operators(times["consort"], times[peer])
     sweeps: dict[str, dict[int, float]] = {"f32": {}}
     for name, seconds in times["consort"].items():
         if match := re.fullmatch(r"rows_(.+)_(\d+)", name):

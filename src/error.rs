@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::Device;
+use crate::module_path::ModulePath;
 
 /// An error's text has the shapes of no more operands than this.
 const SHOWN_SHAPES: usize = 6;
@@ -83,12 +84,14 @@ pub(crate) struct Site {
     pub location: &'static Location<'static>,
     /// The instruction is part of the call's gradient, and `location` is the forward line.
     pub backward: bool,
+    /// That of the layer whose parameter is an operand.
+    pub module: ModulePath,
 }
 
 impl Site {
     #[track_caller]
     pub(crate) fn here(operation: &'static str) -> Self {
-        Self { operation, location: Location::caller(), backward: false }
+        Self { operation, location: Location::caller(), backward: false, module: ModulePath::default() }
     }
 }
 
@@ -155,6 +158,12 @@ impl Error {
     /// The name of the operation that failed.
     pub fn operation(&self) -> Option<&'static str> {
         self.0.context.get().map(|context| context.site.operation)
+    }
+
+    /// The path of the layer whose parameter the operation took, such as `blocks.7.down`. A layer knows its path once its
+    /// model has been loaded, moved, trained or otherwise [listed](crate::nn::Module::parameters).
+    pub fn module(&self) -> Option<&'static str> {
+        self.0.context.get().and_then(|context| context.site.module.text())
     }
 
     /// The device that the operation was meant for.
@@ -273,6 +282,9 @@ impl fmt::Display for Inner {
             return f.write_str(&self.message);
         };
         write!(f, "{}{}: {} (", site.operation, if site.backward { " backward" } else { "" }, self.message)?;
+        if let Some(path) = site.module.text() {
+            write!(f, "in {}, ", path.escape_debug())?;
+        }
         let shown = &shapes[..shapes.len().min(SHOWN_SHAPES)];
         for (i, shape) in shown.iter().enumerate() {
             write!(f, "{shape:?}{}", if i + 1 < shown.len() { ", " } else { " " })?;

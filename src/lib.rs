@@ -29,6 +29,7 @@ pub mod custom;
 mod devices;
 mod error;
 pub mod library;
+mod module_path;
 pub mod nn;
 mod ops;
 pub mod profile;
@@ -57,8 +58,8 @@ pub use scheduler::{Batcher, Batching, Replica, ReplicaStatus, Scheduler, Schedu
 #[cfg(feature = "tch")]
 pub use tch;
 pub use tensor::{
-    AttentionOptions, ConvOptions, CrossEntropyOptions, Elements, Gradients, Integer, Integers, Operand, Pair,
-    PoolOptions, QuantizedParts, Reduction, Slice, Slices, Tensor, recompute,
+    AttentionOptions, ConvOptions, CrossEntropyOptions, Elements, Gradients, Integer, Integers, Interpolation, Operand,
+    PadMode, Pair, PoolOptions, QuantizedParts, Reduction, Slice, Slices, Tensor, recompute,
 };
 /// The version of wgpu that [`adopt_wgpu`] takes a device from.
 #[cfg(feature = "wgpu")]

@@ -4,18 +4,18 @@ use consort::{AttentionOptions, ConvOptions, DType, Device, PoolOptions, Reducti
 
 use crate::timer::Timer;
 
-const CPU: Device = Device::Cpu(0);
-const MATRIX: [usize; 2] = [2048, 1024];
+pub(crate) const CPU: Device = Device::Cpu(0);
+pub(crate) const MATRIX: [usize; 2] = [2048, 1024];
 const TALL: [usize; 2] = [500_000, 4];
-const IMAGES: [usize; 4] = [16, 64, 56, 56];
+pub(crate) const IMAGES: [usize; 4] = [16, 64, 56, 56];
 const PIXELS: [usize; 4] = [16, 224, 224, 3];
 const EPS: f64 = 1e-5;
 
-fn randn(shape: impl AsRef<[usize]>) -> Tensor {
+pub(crate) fn randn(shape: impl AsRef<[usize]>) -> Tensor {
     Tensor::randn(shape, CPU)
 }
 
-fn integers(below: i64, shape: impl AsRef<[usize]>) -> Tensor {
+pub(crate) fn integers(below: i64, shape: impl AsRef<[usize]>) -> Tensor {
     Tensor::randint(0..below, shape, CPU)
 }
 

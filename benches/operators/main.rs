@@ -6,6 +6,7 @@
 //! weights of one dtype or scheme.
 
 mod cases;
+mod research;
 mod rows;
 mod timer;
 
@@ -18,6 +19,7 @@ fn main() -> Result<()> {
     let asked: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();
     let mut timer = Timer::new(asked.clone());
     cases::run(&mut timer)?;
+    research::run(&mut timer)?;
     rows::run(&mut timer)?;
     if timer.has_run() { Ok(()) } else { Err(Error::new(ErrorKind::Invalid, format!("no name has any of {asked:?}"))) }
 }

@@ -18,6 +18,7 @@
 //! # Ok::<(), consort::Error>(())
 //! ```
 
+pub(crate) mod checkpoint;
 mod choice;
 mod collection;
 mod convert;

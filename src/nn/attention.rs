@@ -3,7 +3,7 @@
 use super::layers::{constant, uniform};
 use super::{Dropout, KvCache, Linear, Param};
 use crate::error::ensure;
-use crate::tensor::operation;
+use crate::tensor::layer_operation;
 use crate::{AttentionOptions, Device, Result, Tensor, module};
 
 /// Attention with learned projections, on inputs of `[batch, length, width]`. Its parameters are those of PyTorch's
@@ -55,7 +55,7 @@ impl MultiHeadAttention {
     /// Attention of `query` to `key` and `value`, which for self-attention are all the same tensor.
     #[track_caller]
     pub fn forward(&self, query: &Tensor, key: &Tensor, value: &Tensor, options: AttentionOptions) -> Tensor {
-        operation("multi_head_attention", &[query, key, value], || {
+        layer_operation("multi_head_attention", &self.in_proj_weight, &[query, key, value], || {
             let [query, key, value] = self.project([query, key, value])?;
             Ok(self.attend(&query, &key, &value, options))
         })
@@ -65,7 +65,7 @@ impl MultiHeadAttention {
     /// as for a mask of the wrong shape, adds none.
     #[track_caller]
     pub fn forward_cached(&self, x: &Tensor, cache: &mut KvCache, options: AttentionOptions) -> Tensor {
-        operation("multi_head_attention", &[x], || {
+        layer_operation("multi_head_attention", &self.in_proj_weight, &[x], || {
             let [query, key, value] = self.project([x; 3])?;
             let (before, (keys, values)) = (cache.len(), cache.append(&key, &value));
             let y = self.attend(&query, &keys, &values, options);

@@ -24,12 +24,18 @@ pub(super) fn constant(constructor: &'static str, width: usize, value: i64, devi
     initial(constructor, || Tensor::full([width], value, DType::F32, device))
 }
 
-/// PyTorch's default for a weight `[outputs, ..]` and its bias: within one over the root of the fan-in.
+/// PyTorch's default for a weight and its bias: within one over the root of the fan-in, which it takes to be the product
+/// of all the weight's sizes but the first.
 #[track_caller]
-fn weight_and_bias(constructor: &'static str, shape: &[usize], device: Device) -> (Param, Option<Param>) {
+fn weight_and_bias(
+    constructor: &'static str,
+    shape: &[usize],
+    outputs: usize,
+    device: Device,
+) -> (Param, Option<Param>) {
     let fan_in: f64 = shape[1..].iter().map(|&size| size as f64).product();
     let bound = if fan_in > 0.0 { fan_in.sqrt().recip() } else { 0.0 };
-    (uniform(constructor, shape, bound, device), Some(uniform(constructor, &shape[..1], bound, device)))
+    (uniform(constructor, shape, bound, device), Some(uniform(constructor, &[outputs], bound, device)))
 }
 
 /// The channels that one filter sees. A count that does not divide is reported by the convolution.
@@ -53,7 +59,7 @@ impl Linear {
     /// A layer with random weights and bias.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize, device: Device) -> Self {
-        let (weight, bias) = weight_and_bias("Linear::new", &[outputs, inputs], device);
+        let (weight, bias) = weight_and_bias("Linear::new", &[outputs, inputs], outputs, device);
         Self { weight, bias }
     }
 
@@ -76,11 +82,11 @@ impl Linear {
 }
 
 macro_rules! convolution {
-    ($(#[$doc:meta])* $name:ident, $method:ident, $kernel:ty, $sizes:expr) => {
+    ($(#[$doc:meta])* $name:ident, $method:ident, $kernel:ty, $sizes:expr, transposed: $transposed:literal) => {
         $(#[$doc])*
         #[derive(Clone, Debug)]
         pub struct $name {
-            /// `[outputs, inputs / groups, ..kernel]`.
+            /// `[outputs, inputs / groups, ..kernel]`; or if it is transposed, `[inputs, outputs / groups, ..kernel]`.
             pub weight: Param,
             /// `[outputs]`.
             pub bias: Option<Param>,
@@ -93,8 +99,9 @@ macro_rules! convolution {
             /// A layer from `inputs` channels to `outputs`, with random weights and bias.
             #[track_caller]
             pub fn new(inputs: usize, outputs: usize, kernel: $kernel, options: ConvOptions, device: Device) -> Self {
-                let shape = [&[outputs, per_group(inputs, options)][..], &$sizes(kernel)].concat();
-                let (weight, bias) = weight_and_bias(concat!(stringify!($name), "::new"), &shape, device);
+                let [whole, grouped] = if $transposed { [inputs, outputs] } else { [outputs, inputs] };
+                let shape = [&[whole, per_group(grouped, options)][..], &$sizes(kernel)].concat();
+                let (weight, bias) = weight_and_bias(concat!(stringify!($name), "::new"), &shape, outputs, device);
                 Self { weight, bias, options }
             }
 
@@ -115,12 +122,22 @@ macro_rules! convolution {
 
 convolution! {
     /// A convolution over `[batch, channels, length]`.
-    Conv1d, conv1d, usize, |width| [width]
+    Conv1d, conv1d, usize, |width| [width], transposed: false
 }
 
 convolution! {
     /// A convolution over `[batch, channels, height, width]`.
-    Conv2d, conv2d, impl Pair, crate::tensor::pair
+    Conv2d, conv2d, impl Pair, crate::tensor::pair, transposed: false
+}
+
+convolution! {
+    /// A transposed convolution over `[batch, channels, length]`.
+    ConvTranspose1d, conv_transpose1d, usize, |width| [width], transposed: true
+}
+
+convolution! {
+    /// A transposed convolution over `[batch, channels, height, width]`.
+    ConvTranspose2d, conv_transpose2d, impl Pair, crate::tensor::pair, transposed: true
 }
 
 /// A table of vectors, looked up by id.

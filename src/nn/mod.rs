@@ -4,6 +4,8 @@
 //! fields, which makes it a [`Module`]: something that can be trained, moved, saved and loaded.
 
 mod attention;
+mod batch_norm;
+pub mod init;
 mod kv_cache;
 mod layers;
 mod lora;
@@ -11,18 +13,23 @@ mod module;
 mod norms;
 mod parts;
 mod quantize;
+mod recurrent;
+mod sequential;
 mod state;
 mod unlisted;
 mod weights;
 
 pub use attention::MultiHeadAttention;
+pub use batch_norm::{BatchNorm1d, BatchNorm2d};
 pub use kv_cache::KvCache;
-pub use layers::{Conv1d, Conv2d, Dropout, Embedding, Linear};
+pub use layers::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Dropout, Embedding, Linear};
 pub use lora::Lora;
 pub use module::Module;
-pub use norms::{BatchNorm2d, LayerNorm, RmsNorm};
+pub use norms::{GroupNorm, LayerNorm, RmsNorm};
 pub use parts::{Parts, PartsMut};
 pub use quantize::{QuantizationReport, QuantizedLayer};
+pub use recurrent::{Gru, Lstm, RnnOptions};
+pub use sequential::{Forward, Sequential};
 pub use state::{Buffer, Mode, Param, ParamId};
 pub(crate) use unlisted::audited_clone;
 pub use weights::{LoadOptions, LoadReport, Misfit};

@@ -8,7 +8,7 @@ use super::{
     weights,
 };
 use crate::error::{Site, ensure};
-use crate::library::{TensorLibrary, safetensors};
+use crate::library::{TensorLibrary, checkpoint, safetensors};
 use crate::{DType, Device, Error, Result, Scheme, Tensor};
 
 /// A layer or a model. Implement it with [`module!`](crate::module).
@@ -62,6 +62,27 @@ pub trait Module {
     /// Makes every float parameter trainable.
     fn unfreeze(&mut self) {
         change(self, |value| if value.is_tracked() { value.clone() } else { Param::leaf(value, true) }, Tensor::clone);
+    }
+
+    /// Gives each parameter the values that `change` makes of its name and its old ones, as for clipping weights. A tied
+    /// one is changed once, under its first name. It waits for the new values.
+    ///
+    /// # Errors
+    ///
+    /// If one has another shape, or fails. The module is then unchanged.
+    fn map_parameters(&mut self, mut change: impl FnMut(&str, &Tensor) -> Tensor) -> Result<()>
+    where
+        Self: Sized,
+    {
+        let mut state = self.state_dict();
+        let mut seen = HashSet::new();
+        for (name, param) in self.parameters() {
+            match seen.insert(param.id) {
+                true => _ = state.insert(name.clone(), change(&name, &param.detach())),
+                false => _ = state.remove(&name),
+            }
+        }
+        self.load_state_dict(&state)
     }
 
     /// A snapshot that tracks nothing, for evaluation and serving. It shares memory until the original is updated.
@@ -214,22 +235,35 @@ pub trait Module {
         safetensors::save(path, &self.trainable_state_dict())
     }
 
-    /// Reads what [`save_trainable`](Self::save_trainable) wrote.
+    /// Reads what [`save_trainable`](Self::save_trainable) wrote, or the weights of a checkpoint.
     fn load_trainable(&mut self, path: impl AsRef<Path>) -> Result<()>
     where
         Self: Sized,
     {
-        let tensors = safetensors::load(&path, Device::default())?;
+        let tensors = checkpoint::weights(path.as_ref(), None)?.tensors;
         self.load_trainable_state_dict(&tensors).map_err(|error| in_file(path.as_ref(), &error))
     }
 
-    /// Reads a safetensors file, as [`load_state_dict`](Self::load_state_dict) does.
+    /// Reads a safetensors file, as [`load_state_dict`](Self::load_state_dict) does. That may be a
+    /// [checkpoint](crate::train::Checkpoints) of one model, or its folder.
     fn load(&mut self, path: impl AsRef<Path>) -> Result<()>
     where
         Self: Sized,
     {
-        let tensors = safetensors::load(&path, Device::default())?;
+        let tensors = checkpoint::weights(path.as_ref(), None)?.tensors;
         self.load_state_dict(&tensors).map_err(|error| in_file(path.as_ref(), &error))
+    }
+
+    /// Reads the weights of the model that has this name in a checkpoint of a [`Bundle`](crate::train::Bundle). Frozen
+    /// parameters that it has left out stay as they are.
+    fn load_part(&mut self, path: impl AsRef<Path>, name: &str) -> Result<()>
+    where
+        Self: Sized,
+    {
+        let checkpoint::Weights { tensors, lacks_frozen } = checkpoint::weights(path.as_ref(), Some(name))?;
+        let loaded =
+            if lacks_frozen { self.load_trainable_state_dict(&tensors) } else { self.load_state_dict(&tensors) };
+        loaded.map_err(|error| in_file(path.as_ref(), &error))
     }
 }
 

@@ -1,10 +1,8 @@
-//! Normalization layers.
+//! Layers that normalize each sample by itself.
 
-use super::layers::{constant, initial};
-use super::{Buffer, Mode, Param};
-use crate::error::ensure;
-use crate::tensor::operation;
-use crate::{DType, Device, Tensor, module};
+use super::Param;
+use super::layers::constant;
+use crate::{Device, Tensor, module};
 
 /// [`Tensor::layer_norm`] with a learned scale and shift.
 #[derive(Clone, Debug)]
@@ -78,39 +76,28 @@ impl RmsNorm {
     }
 }
 
-/// Normalizes each channel of images: in training by the batch's statistics, and in evaluation by running ones.
+/// [`Tensor::group_norm`] with a learned scale and shift for each channel.
 #[derive(Clone, Debug)]
-pub struct BatchNorm2d {
+pub struct GroupNorm {
     /// `[channels]`, ones at first.
     pub weight: Param,
     /// `[channels]`, zeros at first.
     pub bias: Param,
-    /// `[channels]`.
-    pub running_mean: Buffer,
-    /// `[channels]`, of the unbiased variance.
-    pub running_var: Buffer,
-    /// One `i64`.
-    pub num_batches_tracked: Buffer,
+    groups: usize,
     eps: f64,
-    momentum: f64,
-    mode: Mode,
 }
 
-module!(BatchNorm2d { weight, bias, running_mean, running_var, num_batches_tracked, mode });
+module!(GroupNorm { weight, bias });
 
-impl BatchNorm2d {
-    /// A layer for this many channels.
+impl GroupNorm {
+    /// A layer for this many channels, which `groups` must divide.
     #[track_caller]
-    pub fn new(channels: usize, device: Device) -> Self {
+    pub fn new(groups: usize, channels: usize, device: Device) -> Self {
         Self {
-            weight: Param::new(constant("BatchNorm2d::new", channels, 1, device)),
-            bias: Param::new(constant("BatchNorm2d::new", channels, 0, device)),
-            running_mean: Buffer::new(constant("BatchNorm2d::new", channels, 0, device)),
-            running_var: Buffer::new(constant("BatchNorm2d::new", channels, 1, device)),
-            num_batches_tracked: Buffer::new(initial("BatchNorm2d::new", || Tensor::zeros([], DType::I64, device))),
+            weight: Param::new(constant("GroupNorm::new", channels, 1, device)),
+            bias: Param::new(constant("GroupNorm::new", channels, 0, device)),
+            groups,
             eps: 1e-5,
-            momentum: 0.1,
-            mode: Mode::default(),
         }
     }
 
@@ -120,45 +107,9 @@ impl BatchNorm2d {
         Self { eps, ..self }
     }
 
-    /// How far the running statistics move toward each batch's; 0.1, unless set.
-    #[must_use]
-    pub fn momentum(self, momentum: f64) -> Self {
-        Self { momentum, ..self }
-    }
-
-    /// Keeps the shape `[batch, channels, height, width]`. A batch that is empty, or fails, leaves the running
-    /// statistics as they were.
+    /// Keeps the shape `[batch, channels, ..]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        operation("batch_norm", &[x], || {
-            let ([samples, _, height, width], channels) = (x.sizes()?, self.weight.sizes::<1>()?);
-            for statistic in [&self.running_mean, &self.running_var].map(Buffer::get) {
-                ensure!(statistic.sizes()? == channels, Shape, "the running statistics must be {channels:?}");
-            }
-            let (weight, bias) = (Some(&*self.weight), Some(&*self.bias));
-            if !self.mode.is_training() {
-                return Ok(x.batch_norm_with(
-                    &self.running_mean.get(),
-                    &self.running_var.get(),
-                    weight,
-                    bias,
-                    self.eps,
-                ));
-            }
-            let ((y, mean, variance), count) =
-                (x.batch_norm(weight, bias, self.eps), (samples * height * width) as f64);
-            if x.numel() > 0 {
-                for (buffer, batch) in
-                    [(&self.running_mean, mean.clone()), (&self.running_var, variance * (count / (count - 1.0)))]
-                {
-                    let old = buffer.get();
-                    buffer
-                        .set(&old.replaced_by(&(old.cast(DType::F32) * (1.0 - self.momentum) + batch * self.momentum)));
-                }
-                let old = self.num_batches_tracked.get();
-                self.num_batches_tracked.set(&old.replaced_by(&(&old + mean.slice(0).ones_like().cast(DType::I64))));
-            }
-            Ok(y)
-        })
+        x.group_norm(self.groups, Some(&self.weight), Some(&self.bias), self.eps)
     }
 }

@@ -35,6 +35,7 @@ impl<'a> Parts<'a> {
     pub(super) fn of(module: &'a (impl Module + ?Sized)) -> Self {
         let mut parts = Self { path: String::new(), params: Vec::new(), buffers: Vec::new() };
         module.parts(&mut parts);
+        parts.params.iter().for_each(|(name, param)| param.path.learn(name));
         parts
     }
 
@@ -55,6 +56,7 @@ impl<'a> PartsMut<'a> {
     pub(crate) fn of(module: &'a mut (impl Module + ?Sized)) -> Self {
         let mut parts = Self { path: String::new(), params: Vec::new(), buffers: Vec::new(), modes: Vec::new() };
         module.parts_mut(&mut parts);
+        parts.params.iter().for_each(|(name, param)| param.path.learn(name));
         parts
     }
 
@@ -67,7 +69,7 @@ impl<'a> PartsMut<'a> {
 }
 
 /// Implements [`Module`](crate::nn::Module) for a struct, given the fields that hold layers, parameters, buffers or
-/// a [`Mode`](crate::nn::Mode). Options, boxes, arrays and vectors of those will do too. A field that is left out is
+/// a [`Mode`](crate::nn::Mode). Options, boxes, arrays, vectors and tuples of those will do too. A field that is left out is
 /// not trained, moved or saved, and training warns of it. A tuple struct lists its fields by number: `module!(Pair { 0,
 /// 1 })`.
 ///
@@ -135,3 +137,15 @@ modules! {
         list.iter().enumerate().for_each(|(number, m)| parts.add(&number.to_string(), m)),
         list.iter_mut().enumerate().for_each(|(number, m)| parts.add(&number.to_string(), m));
 }
+
+macro_rules! tuples {
+    ($(($($member:ident $number:tt),*))*) => {
+        modules! {$(
+            [$($member: Module),*] ($($member,)*): |tuple, parts|
+                { $(parts.add(stringify!($number), &tuple.$number);)* },
+                { $(parts.add(stringify!($number), &mut tuple.$number);)* };
+        )*}
+    };
+}
+
+tuples!((A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3));

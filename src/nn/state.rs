@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::unlisted;
 use crate::error::ensure;
+use crate::module_path::PathCell;
 use crate::tensor::Role;
 use crate::{Operand, Result, Tensor};
 
@@ -34,12 +35,14 @@ pub struct Param {
     pub(crate) value: Tensor,
     /// Where it was made.
     pub(super) origin: &'static Location<'static>,
+    /// That of the layer that holds it.
+    pub(super) path: PathCell,
 }
 
 impl Clone for Param {
     fn clone(&self) -> Self {
         unlisted::note_param(self);
-        Self { value: self.value.clone(), ..*self }
+        Self { value: self.value.clone(), path: self.path.clone(), ..*self }
     }
 }
 
@@ -47,7 +50,8 @@ impl Param {
     /// A new parameter, trainable if it holds floats that are not quantized.
     #[track_caller]
     pub fn new(value: Tensor) -> Self {
-        Self { id: ParamId::fresh(), value: Self::leaf(&value, true), origin: Location::caller() }
+        let value = Self::leaf(&value, true);
+        Self { id: ParamId::fresh(), value, origin: Location::caller(), path: PathCell::default() }
     }
 
     #[track_caller]
@@ -103,13 +107,14 @@ impl Deref for Param {
     type Target = Tensor;
 
     fn deref(&self) -> &Tensor {
+        self.value.mark(self.path.get());
         &self.value
     }
 }
 
 impl<'a> From<&'a Param> for Operand<'a> {
     fn from(param: &'a Param) -> Self {
-        (&param.value).into()
+        (&**param).into()
     }
 }
 
@@ -120,7 +125,7 @@ macro_rules! operators {
 
             #[track_caller]
             fn $method(self, right: R) -> Tensor {
-                ops::$trait::$method(&self.value, right)
+                ops::$trait::$method(&**self, right)
             }
         }
     )*};

@@ -34,8 +34,8 @@ pub(crate) use layout::{Layout, Spec};
 pub(crate) use meta::BufferMeta;
 pub use op::RopeLayout;
 pub(crate) use op::{
-    AdamWStep, Append, AttentionOp, BinaryOp, Distribution, Draw, Dropout, NormOp, Op, PackedProduct, ReduceOp, SHRINK,
-    SgdStep, UnaryOp, UpdateRule,
+    AdamWStep, Append, AttentionOp, BinaryOp, Distribution, Draw, Dropout, GroupNormOp, NormOp, Op, PackedProduct,
+    ReduceOp, SHRINK, SgdStep, UnaryOp, UpdateRule,
 };
 pub(crate) use program::{Instruction, Operand, Program, Slot, Target};
 pub(crate) use shape::{Dims, MAX_RANK};

@@ -137,6 +137,16 @@ pub(crate) enum Op {
     BatchNormWith {
         eps: f32,
     },
+    /// `[n, c, l]`, and a weight and a bias for each channel. Gives the output, and then in `f32` what was subtracted from
+    /// each sample's groups and what they were multiplied by. An empty output has neither.
+    GroupNorm(GroupNormOp),
+    /// The output's gradient, input, weight, and the two statistics. Gives the gradients of input, weight and bias.
+    GroupNormBackward(GroupNormOp),
+    /// Factors `a`, and perhaps addends `b` of the same shape and dtype. Gives `h[i] = a[i] * h[i - 1] + b[i]` along `dim`.
+    /// It starts with `b[0]` or, with no addends, with `a[0]`, and is then the running product.
+    Recurrence {
+        dim: usize,
+    },
     /// Logits `[m, classes]` and labels `[m]`. Gives each row's `f32` loss. The CPU engine is also sent logits
     /// `[m, classes, l]`, with labels `[m * l]`.
     CrossEntropy {
@@ -351,6 +361,12 @@ pub(crate) struct NormOp {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct GroupNormOp {
+    pub groups: usize,
+    pub eps: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct AttentionOp {
     /// The last query sees every key, and each earlier query one fewer.
     pub causal: bool,
@@ -373,6 +389,8 @@ pub enum RopeLayout {
 pub(crate) enum UpdateRule {
     Sgd(SgdStep),
     AdamW(AdamWStep),
+    /// The "gradient" is the new value, which ordinary operations have computed. The verdict does not multiply it.
+    Assign,
 }
 
 impl UpdateRule {
@@ -381,6 +399,7 @@ impl UpdateRule {
         match self {
             Self::Sgd(step) => 1 + usize::from(step.momentum != 0.0),
             Self::AdamW(_) => 3,
+            Self::Assign => 1,
         }
     }
 

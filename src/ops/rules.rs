@@ -144,6 +144,12 @@ pub(super) fn batch_norm(inputs: &[Spec]) -> Result<Specs> {
     Ok(smallvec![y, per_channel, per_channel])
 }
 
+pub(super) fn group_norm(groups: usize, inputs: &[Spec]) -> Result<Specs> {
+    let y = float_map(inputs)?;
+    let per_group = in_f32(&[if y.shape.elements() == 0 { 0 } else { y.shape[0] * groups }])?;
+    Ok(smallvec![y, per_group, per_group])
+}
+
 pub(super) fn batch_norm_backward(inputs: &[Spec]) -> Result<Specs> {
     gradient_of(&inputs[0], &inputs[1])?;
     batch_norm(&inputs[1..])
@@ -310,11 +316,8 @@ pub(super) fn convolution(conv: &Conv, inputs: &[Spec]) -> Result<Spec> {
 }
 
 fn pooled(window: &Window, x: &Spec) -> Result<[usize; 2]> {
-    let Window { kernel, padding, .. } = *window;
-    let places = window.places([x.shape[2], x.shape[3]])?;
-    let covered = padding[0] <= kernel[0] / 2 && padding[1] <= kernel[1] / 2;
-    ensure!(covered, Invalid, "padding {padding:?} is more than half of the kernel {kernel:?}");
-    Ok(places)
+    window.check_for_pooling()?;
+    window.places([x.shape[2], x.shape[3]])
 }
 
 fn like(x: &Spec, shape: &[usize]) -> Result<Spec> {

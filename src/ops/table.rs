@@ -177,6 +177,15 @@ table! {
         Op::BatchNormWith { eps } =>
             New, Any, Never, cost::per_element(io), one(rules::float_map(x))
             => vec![rows::batch_norm_with(*eps, t)];
+        Op::GroupNorm(norm) =>
+            New, Any, Never, cost::per_element(io), rules::group_norm(norm.groups, x)
+            => rows::group_norm(*norm, t);
+        Op::GroupNormBackward(norm) =>
+            New, Any, Never, cost::per_element(io), rules::batch_norm_backward(x)
+            => rows::group_norm_backward(*norm, t);
+        Op::Recurrence { dim } =>
+            New, Any, Never, cost::per_element(io), one(Ok(x[0]))
+            => vec![rows::recurrence(*dim, t)];
         Op::CrossEntropy { ignore } =>
             New, Labels { ignore: *ignore }, Never, cost::per_element(io),
             one(rules::cross_entropy(&x[0], &x[1]))

@@ -18,8 +18,7 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    /// How many places the window has on an image.
-    pub(crate) fn places(&self, image: [usize; 2]) -> Result<[usize; 2]> {
+    pub(crate) fn check(&self) -> Result<()> {
         let Self { kernel, stride, padding, dilation } = *self;
         for (name, sizes, least) in
             [("kernel", kernel, 1), ("stride", stride, 1), ("dilation", dilation, 1), ("padding", padding, 0)]
@@ -27,8 +26,28 @@ impl Window {
             let valid = sizes.iter().all(|size| (least..=MAX_EXTENT).contains(size));
             ensure!(valid, Invalid, "{name} {sizes:?} must be from {least} to {MAX_EXTENT}");
         }
-        let padded = [0, 1].map(|axis| image[axis] + 2 * padding[axis]);
-        let span = [0, 1].map(|axis| dilation[axis] * (kernel[axis] - 1) + 1);
+        Ok(())
+    }
+
+    pub(crate) fn check_for_pooling(&self) -> Result<()> {
+        let Self { kernel, padding, .. } = *self;
+        self.check()?;
+        let covered = padding[0] <= kernel[0] / 2 && padding[1] <= kernel[1] / 2;
+        ensure!(covered, Invalid, "padding {padding:?} is more than half of the kernel {kernel:?}");
+        Ok(())
+    }
+
+    /// From its first element to its last, along an axis.
+    pub(crate) fn span(&self, axis: usize) -> usize {
+        self.dilation[axis] * (self.kernel[axis] - 1) + 1
+    }
+
+    /// How many places the window has on an image.
+    pub(crate) fn places(&self, image: [usize; 2]) -> Result<[usize; 2]> {
+        let Self { stride, padding, .. } = *self;
+        self.check()?;
+        let padded = [0, 1].map(|axis| image[axis].saturating_add(2 * padding[axis]));
+        let span = [0, 1].map(|axis| self.span(axis));
         ensure!(!image.contains(&0), Shape, "the image is empty");
         ensure!(
             span[0] <= padded[0] && span[1] <= padded[1],

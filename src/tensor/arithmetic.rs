@@ -176,7 +176,7 @@ impl Tensor {
     }
 
     /// The same values, which fail with `message` unless `condition` holds everywhere.
-    pub(super) fn checked(&self, condition: &Tensor, message: &'static str) -> Result<Tensor> {
+    pub(crate) fn checked(&self, condition: &Tensor, message: &'static str) -> Result<Tensor> {
         Ok(apply(Op::Check(message), &[self, condition])?.record(&[self], [], |_, grad, []| Ok(grad.clone())))
     }
 }

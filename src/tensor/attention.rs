@@ -1,10 +1,11 @@
 //! Attention and rotary position embedding.
 
+use super::backward::by_formula;
 use super::launch::{apply, apply_all, apply_on};
-use super::random::{Purpose, reserve_dropout};
+use super::random::{Purpose, drop_out, reserve_dropout};
 use super::{Tensor, operation};
 use crate::ops::{AttentionOp, Op};
-use crate::{DType, RopeLayout};
+use crate::{DType, Result, RopeLayout};
 
 /// The settings of [`Tensor::attention`]. By default every query sees every key.
 #[derive(Clone, Debug, Default)]
@@ -65,6 +66,9 @@ impl Tensor {
             let count = inputs.len();
             let saved = [&y, &log_sums, query, key, value, inputs[count - 1]];
             let y = y.record_jointly(&inputs, saved, move |grad, saved, wanted| {
+                if saved[0].is_tracked() {
+                    return by_formula(grad, &saved[2..2 + count], |inputs| attention_formula(&settings, inputs));
+                }
                 let gives_scores = wanted.get(3) == Some(&true);
                 let op = Op::AttentionBackward { settings: settings.clone(), gives_scores };
                 let inputs: Vec<&Tensor> = [grad].into_iter().chain(&saved[..2 + count]).collect();
@@ -104,6 +108,29 @@ impl Tensor {
             }))
         })
     }
+}
+
+/// What [`Op::Attention`] gives, in ordinary operations. It holds all the scores.
+fn attention_formula(settings: &AttentionOp, inputs: &[Tensor]) -> Result<Tensor> {
+    let [batch, heads, queries, _] = inputs[0].sizes()?;
+    let for_each_head = |x: &Tensor| -> Result<Tensor> {
+        let [_, shared, length, width] = x.sizes()?;
+        let repeated = x.cast(DType::F32).unsqueeze(2).expand([batch, shared, heads / shared.max(1), length, width]);
+        Ok(repeated.reshape([batch, heads, length, width]))
+    };
+    let [_, _, keys, _] = inputs[1].sizes()?;
+    let mut scores = for_each_head(&inputs[0])?.matmul(&for_each_head(&inputs[1])?.transpose(2, 3)) * settings.scale;
+    if let Some(mask) = inputs.get(3) {
+        scores = if mask.dtype() == DType::Bool { mask.where_cond(scores, f32::NEG_INFINITY) } else { scores + mask };
+    }
+    if settings.causal {
+        let seen = Tensor::ones([queries, keys], DType::Bool, scores.device()).tril(keys as i64 - queries as i64);
+        scores = seen.where_cond(scores, f32::NEG_INFINITY);
+    }
+    let is_blind = scores.eq(f32::NEG_INFINITY).all_keepdim(3);
+    let weights = scores.masked_fill(&is_blind, 0).softmax(3).masked_fill(&is_blind, 0);
+    let weights = settings.dropout.map_or(Ok(weights.clone()), |dropout| drop_out(&weights, dropout))?;
+    Ok(weights.matmul(&for_each_head(&inputs[2])?).transpose(1, 2))
 }
 
 /// Expands each batch of 1 to the size of the others. Whatever else is amiss is left to the shape rule.

@@ -3,8 +3,12 @@
 //! A tracked tensor points to a node, and a node to the nodes of its inputs. Nodes are numbered as they are made, so
 //! an input's number is always the smaller. A gradient rule is written in ordinary tensor operations; it may return
 //! a broadcast shape or another float dtype, which the backward pass puts right.
+//!
+//! In a *tracked* pass, a rule is given its saved tensors with their places in the graph, so the gradients that it makes
+//! are tracked like any other result. That is all that a second derivative needs. A rule that runs a backward kernel must
+//! therefore record that kernel's own gradient, or use ordinary operations when [`any_tracked`] is true.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
@@ -17,8 +21,31 @@ use crate::ops::{Layout, Spec};
 use crate::scoped::Scoped;
 use crate::{DType, Device, Result};
 
-/// From the output's gradient, and which inputs want one, to theirs.
-pub(super) type Rule = Arc<dyn Fn(&Tensor, &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
+/// Gives a gradient for each input that is wanted.
+pub(super) type Rule = Arc<dyn Fn(Visit) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
+
+/// What a backward pass gives a rule.
+#[derive(Clone, Copy)]
+pub(super) struct Visit<'a> {
+    /// The output's gradient.
+    pub grad: &'a Tensor,
+    /// Which inputs need a gradient.
+    pub wanted: &'a [bool],
+    /// The output's node, if the pass is tracked.
+    pub node: Option<&'a Arc<Node>>,
+}
+
+impl Visit<'_> {
+    /// A saved tensor as the rule is to see it: tracked only if the pass is.
+    pub(super) fn restore(&self, saved: &Tensor) -> Tensor {
+        if self.node.is_some() { saved.clone() } else { saved.detach() }
+    }
+}
+
+/// Whether a rule's result must be tracked, given the gradient and the saved tensors that it is made of.
+pub(super) fn any_tracked<const N: usize>(tensors: [&Tensor; N]) -> bool {
+    tensors.iter().any(|tensor| tensor.is_tracked())
+}
 
 /// `None` for one that is not tracked.
 type Inputs = SmallVec<[Option<Arc<Node>>; 3]>;
@@ -40,6 +67,8 @@ pub(super) struct Node {
     pub site: Site,
     pub kind: Kind,
     pub inputs: Inputs,
+    /// A backward pass keeps its gradient, though it is not a leaf.
+    pub retains_grad: AtomicBool,
 }
 
 /// A number above that of every node so far.
@@ -85,9 +114,39 @@ impl Tensor {
         self.node.is_some()
     }
 
+    /// Has backward passes keep this tensor's gradient, for [`Gradients::get`](crate::Gradients::get), though it is not a
+    /// leaf. That holds for every clone of it, but not inside a block that is [recomputed](crate::recompute).
+    ///
+    /// # Errors
+    ///
+    /// If it is not tracked.
+    pub fn retain_grad(&self) -> Result<()> {
+        self.queued().map_err(crate::Error::report)?;
+        let node = self.node.as_ref().ok_or_else(|| error!(Autograd, "retain_grad: the tensor is not tracked"))?;
+        node.retains_grad.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
     pub(super) fn linked(&self, kind: Kind, inputs: Inputs) -> Tensor {
-        let node = Node { id: next_id(), spec: self.spec(), device: self.device(), site: scope::site(), kind, inputs };
+        let node = Node {
+            id: next_id(),
+            spec: self.spec(),
+            device: self.device(),
+            site: scope::site(),
+            kind,
+            inputs,
+            retains_grad: AtomicBool::new(false),
+        };
         Self { node: Some(Arc::new(node)), ..self.detach() }
+    }
+
+    /// The same gradient, which counts as a function of `x` whose slope is zero. So the second derivative of a piecewise
+    /// linear function is zero, as in PyTorch, and not missing.
+    pub(super) fn flat_in(self, x: &Tensor) -> Tensor {
+        if !x.is_tracked() {
+            return self;
+        }
+        self.record(&[&self, x], [], |input, grad, []| Ok(if input == 0 { grad.clone() } else { grad.zeros_like() }))
     }
 
     /// This tensor, for a rule that needs it only for the gradient of `input`. If that is not wanted, it gives a
@@ -109,7 +168,7 @@ impl Tensor {
     }
 
     /// This result, tracked if any of `inputs` is. `rule` gives the gradient of one input, by its number, from the
-    /// result's gradient and the `saved` tensors.
+    /// result's gradient and the `saved` tensors, among which this result may be.
     pub(super) fn record<const N: usize>(
         &self,
         inputs: &[&Tensor],
@@ -132,23 +191,33 @@ impl Tensor {
         if !self.needs_rule(inputs) {
             return self.clone();
         }
-        let saved = saved.map(Tensor::detach);
-        let rule: Rule = Arc::new(move |grad, wanted| rule(grad, &saved, wanted));
+        // The result is saved without its node, which would otherwise hold itself.
+        let saved = saved.map(|saved| (saved.clone(), std::ptr::eq(saved, self)));
+        let rule: Rule = Arc::new(move |visit| {
+            let restore = |(saved, is_result): &(Tensor, bool)| match is_result {
+                true => Tensor { node: visit.node.cloned(), ..saved.clone() },
+                false => visit.restore(saved),
+            };
+            rule(visit.grad, &saved.each_ref().map(restore), visit.wanted)
+        });
         let kind = if N == 0 { Kind::Free(rule) } else { Kind::Saving(Mutex::new(Some(rule))) };
         self.linked(kind, inputs.iter().map(|input| input.node.clone()).collect())
     }
 
-    /// As [`record_jointly`](Self::record_jointly), for a rule that holds untracked tensors itself.
+    /// As [`record_jointly`](Self::record_jointly), for a rule that holds tensors itself.
     pub(super) fn record_holding(
         &self,
         inputs: &[&Tensor],
-        rule: impl Fn(&Tensor, &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+        rule: impl Fn(Visit) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
     ) -> Tensor {
+        self.record_rule(inputs, || Kind::Saving(Mutex::new(Some(Arc::new(rule)))))
+    }
+
+    pub(super) fn record_rule(&self, inputs: &[&Tensor], kind: impl FnOnce() -> Kind) -> Tensor {
         if !self.needs_rule(inputs) {
             return self.clone();
         }
-        let kind = Kind::Saving(Mutex::new(Some(Arc::new(rule))));
-        self.linked(kind, inputs.iter().map(|input| input.node.clone()).collect())
+        self.linked(kind(), inputs.iter().map(|input| input.node.clone()).collect())
     }
 
     fn needs_rule(&self, inputs: &[&Tensor]) -> bool {

@@ -1,18 +1,15 @@
-//! The backward pass: visits nodes from the newest down, so that each has its whole gradient when its turn comes.
+//! The ways to ask for gradients. `walk` has the pass that computes them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::panic::Location;
-use std::sync::Arc;
 
-use super::autograd::{Kind, Node};
+use super::autograd::{Kind, Node, next_id};
 use super::launch::apply;
-use super::{Role, Tensor, scope};
+use super::walk::{Mode, Walk};
+use super::{Tensor, scope};
 use crate::error::{Site, ensure, error};
-use crate::ops::{Dims, Layout, Op, Spec};
+use crate::ops::{Dims, Op, Spec};
 use crate::{Device, Result};
-
-const RELEASED: &str = "an earlier pass released its saved tensors; `detach` what is carried from one step to the next, \
-                        such as recurrent state, or else use `backward_retaining` in that pass";
 
 /// A cotangent of this many elements takes longer to copy than the gradients take to tie to the result.
 const LARGE_COTANGENT: usize = 1 << 16;
@@ -26,9 +23,27 @@ pub struct Gradients {
 }
 
 impl Gradients {
-    /// The gradient of a parameter or of a tensor from [`Tensor::requires_grad`], if the result depended on it.
+    /// The gradient of a parameter, of a tensor from [`Tensor::requires_grad`] or of one that
+    /// [retains](Tensor::retain_grad) it, if the result depended on it.
     pub fn get(&self, leaf: &Tensor) -> Option<&Tensor> {
         leaf.leaf_ids().into_iter().find_map(|id| self.of_leaf(id))
+    }
+
+    /// Replaces the gradient of a parameter, or gives it one, before an optimizer's step.
+    ///
+    /// # Errors
+    ///
+    /// If it is not tracked, or the gradient has another shape or device, or is known to have failed.
+    pub fn set(&mut self, leaf: &Tensor, grad: Tensor) -> Result<()> {
+        grad.check()?;
+        let ids = leaf.leaf_ids();
+        ensure!(!ids.is_empty(), Autograd, "a tensor that is not tracked has no gradient");
+        let (shape, device) = (leaf.shape(), leaf.device());
+        let fits = grad.shape() == shape && grad.device() == device;
+        ensure!(fits, Shape, "the gradient must be {shape:?} on {device}, not {:?} on {}", grad.shape(), grad.device());
+        ids.iter().for_each(|id| _ = self.by_leaf.remove(id));
+        self.by_leaf.insert(ids[0], grad.cast(leaf.dtype()));
+        Ok(())
     }
 
     pub(crate) fn of_leaf(&self, id: u64) -> Option<&Tensor> {
@@ -53,7 +68,7 @@ impl Tensor {
     /// The gradients of a tensor of one element. This only queues work; it never waits for a device.
     ///
     /// Tensors that were saved for it are released along the way, so a second pass through the same operations is
-    /// an error. Gradients are not themselves tracked.
+    /// an error. The gradients are not tracked; for second derivatives, see [`grad`](Self::grad).
     ///
     /// # Errors
     ///
@@ -61,24 +76,74 @@ impl Tensor {
     /// device finds later shows in the gradients.
     #[track_caller]
     pub fn backward(&self) -> Result<Gradients> {
-        self.differentiate(None, false)
+        self.differentiate(None, Mode::Releasing)
     }
 
     /// The gradients of `(self * cotangent).sum_all()`, for a `cotangent` of the same shape.
     #[track_caller]
     pub fn backward_with(&self, cotangent: &Tensor) -> Result<Gradients> {
-        self.differentiate(Some(cotangent), false)
+        self.differentiate(Some(cotangent), Mode::Releasing)
     }
 
     /// As [`backward`](Self::backward), but keeps what is saved, so that another pass can follow.
     #[track_caller]
     pub fn backward_retaining(&self) -> Result<Gradients> {
-        self.differentiate(None, true)
+        self.differentiate(None, Mode::Retaining)
+    }
+
+    /// As [`backward_retaining`](Self::backward_retaining), but the gradients are tracked, and so have gradients of their
+    /// own. This is PyTorch's `create_graph=True`.
+    #[track_caller]
+    pub fn backward_tracked(&self) -> Result<Gradients> {
+        self.differentiate(None, Mode::Tracked)
+    }
+
+    /// The gradients of a tensor of one element for these inputs alone, which need not be leaves. They are tracked, and
+    /// nothing is released. This is `torch.autograd.grad` with `create_graph=True`.
+    ///
+    /// ```
+    /// # use consort::{Device, Tensor};
+    /// let x = Tensor::from_vec(vec![1.0f32, 2.0], [2], Device::default()).requires_grad();
+    /// let [slope] = x.pow(3).sum_all().grad([&x])?;
+    /// let [curvature] = slope.sum_all().grad([&x])?;
+    /// assert_eq!((slope.to_vec::<f32>()?, curvature.to_vec::<f32>()?), (vec![3.0, 12.0], vec![6.0, 12.0]));
+    /// # Ok::<(), consort::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`backward`](Self::backward), or if it was not computed from one of the inputs.
+    #[track_caller]
+    pub fn grad<const N: usize>(&self, inputs: [&Tensor; N]) -> Result<[Tensor; N]> {
+        let site = Site::here("grad");
+        let grads = self.gradients_for(&inputs, Mode::Tracked)?;
+        if let Some(number) = grads.iter().position(Option::is_none) {
+            let cause = match inputs[number].is_tracked() {
+                true => "it was not computed from it",
+                false => "that is not tracked; call `requires_grad` before using it",
+            };
+            return Err(error!(Autograd, "there is no gradient for input {number}: {cause}"))
+                .inspect_err(scope::explain(site, self));
+        }
+        let mut grads = grads.into_iter().flatten();
+        Ok(std::array::from_fn(|_| grads.next().expect("each input has one")))
+    }
+
+    /// The untracked gradients for these inputs alone. Nothing is released.
+    #[track_caller]
+    pub(crate) fn partial_backward(&self, inputs: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
+        self.gradients_for(inputs, Mode::Retaining)
     }
 
     #[track_caller]
-    fn differentiate(&self, cotangent: Option<&Tensor>, retain: bool) -> Result<Gradients> {
-        let mut walk = self.start_walk(cotangent, retain)?;
+    fn gradients_for(&self, inputs: &[&Tensor], mode: Mode) -> Result<Vec<Option<Tensor>>> {
+        let walk = self.start_walk(None, mode)?;
+        walk_to(walk, inputs).inspect_err(scope::explain(Site::here("grad"), self))
+    }
+
+    #[track_caller]
+    fn differentiate(&self, cotangent: Option<&Tensor>, mode: Mode) -> Result<Gradients> {
+        let mut walk = self.start_walk(cotangent, mode)?;
         let site = Site::here("backward");
         walk.down_to(0).inspect_err(scope::explain(site, self))?;
         let mut by_leaf = walk.reached;
@@ -115,7 +180,8 @@ impl Tensor {
     /// As [`backward`](Self::backward), but queues work only as gradients are asked for.
     #[track_caller]
     pub(crate) fn backward_lazily(&self) -> Result<Pass> {
-        let (walk, mut earliest_users) = (self.start_walk(None, false)?, HashMap::new());
+        let walk = self.start_walk(None, Mode::Releasing)?;
+        let mut earliest_users = HashMap::new();
         let mut unseen: BTreeMap<u64, &Node> = self.node.iter().map(|root| (root.id, &**root)).collect();
         while let Some((id, node)) = unseen.pop_last() {
             for input in node.inputs.iter().flatten() {
@@ -129,7 +195,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn start_walk(&self, cotangent: Option<&Tensor>, retain: bool) -> Result<Walk> {
+    fn start_walk(&self, cotangent: Option<&Tensor>, mode: Mode) -> Result<Walk> {
         let site = Site::here("backward");
         let run = || {
             self.queued()?;
@@ -147,7 +213,7 @@ impl Tensor {
             let root = self.node.clone();
             let root =
                 root.ok_or_else(|| error!(Autograd, "nothing that it depends on is tracked; see `requires_grad`"))?;
-            Ok(Walk::new(root, seed, 0, retain))
+            Ok(Walk::new(root, seed, 0, mode))
         };
         run().inspect_err(scope::explain(site, self))
     }
@@ -168,101 +234,27 @@ impl Pass {
     pub(crate) fn take(&mut self, leaf: u64) -> Result<Option<Tensor>> {
         let Some(&earliest) = self.earliest_users.get(&leaf) else { return Ok(None) };
         self.walk.down_to(earliest)?;
-        Ok(self.walk.frontier.0.remove(&leaf).map(|(_, grad)| grad).or_else(|| self.walk.reached.remove(&leaf)))
+        Ok(self.walk.take(leaf))
     }
 }
 
-/// Carries a gradient from a root down to the leaves, and to any nodes numbered below `floor`.
-pub(super) struct Walk {
-    frontier: Frontier,
-    reached: HashMap<u64, Tensor>,
-    untrained: Vec<(u64, &'static Location<'static>)>,
-    floor: u64,
-    retain: bool,
+fn walk_to(walk: Walk, inputs: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
+    let ids = || inputs.iter().map(|input| input.node.as_ref().map(|node| node.id));
+    let reached = walk.toward(ids().flatten().collect()).finish()?;
+    Ok(ids().map(|id| reached.get(&id?).cloned()).collect())
 }
 
-impl Walk {
-    pub(super) fn new(root: Arc<Node>, seed: Tensor, floor: u64, retain: bool) -> Self {
-        let frontier = Frontier(BTreeMap::from([(root.id, (root, seed))]));
-        Self { frontier, reached: HashMap::new(), untrained: Vec::new(), floor, retain }
-    }
-
-    pub(super) fn finish(mut self) -> Result<HashMap<u64, Tensor>> {
-        self.down_to(0).map(|()| self.reached)
-    }
-
-    /// Visits every node whose number is at least `last`.
-    fn down_to(&mut self, last: u64) -> Result<()> {
-        let Self { ref mut frontier, ref mut reached, ref mut untrained, floor, retain } = *self;
-        while let Some(newest) = frontier.0.last_entry().filter(|newest| *newest.key() >= last) {
-            let (id, (node, grad)) = newest.remove_entry();
-            let site = Site { backward: true, ..node.site };
-            let rule = match &node.kind {
-                Kind::Free(rule) if id >= floor => Some(rule.clone()),
-                Kind::Saving(rule) if id >= floor && retain => rule.lock().clone(),
-                Kind::Saving(rule) if id >= floor => rule.lock().take(),
-                Kind::Part(part) if id >= floor => {
-                    node.inputs.iter().flatten().for_each(|whole| frontier.add(whole, grad.clone(), Some(part), site));
-                    continue;
-                }
-                kind => {
-                    if matches!(kind, Kind::Leaf(leaf) if leaf.role == Role::UntrainedParam) {
-                        untrained.push((id, node.site.location));
-                    }
-                    reached.insert(id, grad);
-                    continue;
-                }
-            };
-            let wanted: Vec<bool> = node.inputs.iter().map(Option::is_some).collect();
-            let released = || error!(Autograd, "{RELEASED}");
-            let grads = scope::within(site, || rule.ok_or_else(released)?(grad.shaped()?, &wanted));
-            let grads = grads.inspect_err(scope::explain(site, &grad))?;
-            for error in grads.iter().flatten().filter_map(|failed| failed.queued().err()) {
-                scope::raise(&error, site, node.device, &[&grad]);
-            }
-            drop(grad);
-            for (input, grad) in node.inputs.iter().zip(grads) {
-                if let (Some(input), Some(grad)) = (input, grad) {
-                    frontier.add(input, grad, None, site);
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Nodes that have some of their gradient, and have not been visited.
-struct Frontier(BTreeMap<u64, (Arc<Node>, Tensor)>);
-
-impl Frontier {
-    fn add(&mut self, node: &Arc<Node>, grad: Tensor, part: Option<&Layout>, site: Site) {
-        let earlier = self.0.remove(&node.id).map(|(_, total)| total);
-        let total = scope::framed(site, &[], Some(node.device), move || match (earlier, part) {
-            (None, Some(part)) => Tensor::zeros(node.spec.shape, node.spec.dtype, node.device).assign(part, &grad),
-            (Some(total), Some(part)) => {
-                let total = total.into_dense();
-                let sum = total.viewed(*part) + grad;
-                total.assign(part, &sum)
-            }
-            (earlier, None) => {
-                let grad = sum_to(grad, &node.spec.shape)?.cast(node.spec.dtype);
-                Ok(match earlier {
-                    Some(total) => total + grad,
-                    None => grad,
-                })
-            }
-        });
-        self.0.insert(node.id, (node.clone(), total));
-    }
-}
-
-/// Sums a gradient over the dimensions that its tensor was broadcast along.
-fn sum_to(grad: Tensor, shape: &[usize]) -> Result<Tensor> {
-    if grad.shaped()?.shape() == shape {
-        return Ok(grad);
-    }
-    let added = grad.rank() - shape.len();
-    let repeated: Vec<usize> =
-        (0..grad.rank()).filter(|&dim| dim < added || shape[dim - added] != grad.shape()[dim]).collect();
-    Ok(grad.sum_keepdim(repeated).reshape(shape))
+/// The tracked gradients of a fused operation, from a `formula` that computes its result in ordinary operations.
+pub(super) fn by_formula(
+    grad: &Tensor,
+    inputs: &[Tensor],
+    formula: impl FnOnce(&[Tensor]) -> Result<Tensor>,
+) -> Result<Vec<Option<Tensor>>> {
+    let floor = next_id();
+    // Each input gets a node of its own, since two may be one tensor, or one may be computed from another.
+    let apart = |input: &Tensor| input.record(&[input], [], |_, grad, []| Ok(grad.clone()));
+    let inputs: Vec<Tensor> = inputs.iter().map(apart).collect();
+    let result = formula(&inputs)?;
+    let Some(root) = result.shaped()?.node.clone() else { return Ok(vec![None; inputs.len()]) };
+    walk_to(Walk::new(root, grad.cast(result.dtype()), floor, Mode::Tracked), &inputs.iter().collect::<Vec<_>>())
 }

@@ -148,6 +148,19 @@ impl Tensor {
         })
     }
 
+    /// `count` evenly spaced `f32` numbers from `start` to `end`, both included.
+    #[track_caller]
+    pub fn linspace(start: f64, end: f64, count: usize, device: Device) -> Tensor {
+        creation("linspace", device, || {
+            ensure!(start.is_finite() && end.is_finite(), Invalid, "cannot count from {start} to {end}");
+            let step = (end - start) / count.saturating_sub(1).max(1) as f64;
+            let spec = Spec { dtype: DType::F32, shape: Dims::checked(&[count])? };
+            let numbers = generate(Op::Iota(Box::new([start.into(), step.into()]), Box::new(spec)), device)?;
+            // Rounding must not move the end.
+            Ok(if count > 1 { numbers.slice_assign(-1, &Tensor::full([], end, DType::F32, device)) } else { numbers })
+        })
+    }
+
     /// The values as another dtype. Floats are rounded to nearest, or toward zero for an integer; integers wrap.
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Tensor {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::autograd::{Kind, Rule, next_id};
-use super::backward::Walk;
+use super::autograd::{Kind, Rule, Visit, next_id};
+use super::walk::{Mode, Walk};
 use super::{Tensor, operation, random, scope};
 use crate::error::{Site, ensure};
 use crate::ops::{Dims, Layout};
@@ -15,6 +15,9 @@ use crate::{Device, Result};
 impl Tensor {
     /// The same values, with a gradient of your own. `rule` gets the gradient of this tensor, and returns one for
     /// each of `inputs`, in its shape. It replaces whatever was tracked in computing this tensor.
+    ///
+    /// A second derivative goes through the operations of `rule`, and through the tracked tensors that it has captured.
+    /// One that was detached counts as a constant.
     ///
     /// ```
     /// # use consort::{Device, Tensor};
@@ -32,17 +35,18 @@ impl Tensor {
     ) -> Tensor {
         operation("with_gradient", &[&[self], inputs].concat(), || {
             let expected: Vec<_> = inputs.iter().map(|input| (input.spec().shape, input.device())).collect();
-            Ok(self.detach().record_jointly(inputs, [], move |grad, [], _| {
-                let grads = scope::users_code(|| rule(grad));
-                checked_gradients(grad, grads.into_iter().map(Some).collect(), &expected)
-            }))
+            let rule: Rule = Arc::new(move |visit| {
+                let grads = scope::users_code(|| rule(visit.grad));
+                checked_gradients(visit, grads.into_iter().map(Some).collect(), &expected)
+            });
+            Ok(self.detach().record_rule(inputs, || Kind::Free(rule)))
         })
     }
 }
 
-/// What a user's rule gave for `grad`, if it has the shapes and the devices of the inputs.
+/// What a user's rule gave, if it has the shapes and the devices of the inputs.
 pub(super) fn checked_gradients(
-    grad: &Tensor,
+    visit: Visit,
     given: Vec<Option<Tensor>>,
     inputs: &[(Dims, Device)],
 ) -> Result<Vec<Option<Tensor>>> {
@@ -65,10 +69,10 @@ pub(super) fn checked_gradients(
         );
     }
     // Zero, unless `grad` fails: a rule that ignores it must not lose its error.
-    let zero = grad.viewed(Layout::dense(Dims::of(&[0]))).sum_all();
+    let zero = visit.grad.viewed(Layout::dense(Dims::of(&[0]))).sum_all();
     let guarded = |given: Tensor| {
         let zero = zero.to(given.device());
-        let float = given.detach().cast(given.dtype().or_f32());
+        let float = visit.restore(&given).cast(given.dtype().or_f32());
         drop(given);
         float - zero
     };
@@ -112,12 +116,13 @@ pub fn recompute<M: Clone + Send + Sync + 'static>(
         return output;
     }
     let (ids, spec): (Vec<u64>, _) = (outside.iter().map(|node| node.id).collect(), output.spec());
-    let rule: Rule = Arc::new(move |grad, _| {
+    let rule: Rule = Arc::new(move |visit| {
         let floor = next_id();
+        let mode = if visit.node.is_some() { Mode::Tracked } else { Mode::Releasing };
         let again = scope::users_code(|| random::replaying(&draws, || block(&before.clone(), &inputs)));
         let root = again.shaped()?.node.clone().filter(|_| again.spec() == spec);
         let mut reached = match root {
-            Some(root) => scope::users_code(|| Walk::new(root, grad.clone(), floor, false).finish())?,
+            Some(root) => scope::users_code(|| Walk::new(root, visit.grad.clone(), floor, mode).finish())?,
             None => Default::default(),
         };
         reached.retain(|&id, _| id < floor);

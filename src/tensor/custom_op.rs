@@ -44,7 +44,8 @@ struct GpuKernel {
     launch: Arc<LaunchRule>,
 }
 
-/// What the [gradient](CustomOp::gradient) of an operation is worked out from. None of these tensors is tracked.
+/// What the [gradient](CustomOp::gradient) of an operation is worked out from. These tensors are tracked only in a pass
+/// for [second derivatives](Tensor::grad), which go through the operations that the gradient is made with.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Backward {
@@ -151,7 +152,7 @@ impl CustomOp {
                 None => self.decomposed(device, inputs, tracks_steps, &outputs)?,
             };
             Ok(std::array::from_fn(|number| match is_tracked && !tracks_steps {
-                true => self.with_gradient(inputs, &results, number),
+                true => tracked_output(self.gradient.clone(), inputs, &results, number),
                 false => results[number].clone(),
             }))
         })
@@ -204,27 +205,28 @@ impl CustomOp {
         }
         Ok(results)
     }
+}
 
-    /// The output with this number, tracked.
-    fn with_gradient(&self, inputs: &[&Tensor], outputs: &[Tensor], number: usize) -> Tensor {
-        let rule = self.gradient.clone();
-        let saved_inputs: Vec<Tensor> = inputs.iter().map(|input| input.detach()).collect();
-        let saved_outputs: Vec<Tensor> = outputs.iter().map(Tensor::detach).collect();
-        outputs[number].detach().record_holding(inputs, move |grad, wanted| {
-            let rule = rule.as_ref().ok_or_else(|| error!(Autograd, "it has no gradient, and no decomposition"))?;
-            let grad_of =
-                |(other, output): (usize, &Tensor)| if other == number { grad.clone() } else { output.zeros_like() };
-            let backward = Backward {
-                inputs: saved_inputs.clone(),
-                outputs: saved_outputs.clone(),
-                grads: saved_outputs.iter().enumerate().map(grad_of).collect(),
-                wanted: wanted.to_vec(),
-            };
-            let grads = catch_panic("its gradient", || Ok(rule(&backward)))?;
-            let expected: Vec<_> = saved_inputs.iter().map(|input| (input.spec().shape, input.device())).collect();
-            super::custom::checked_gradients(grad, grads, &expected)
-        })
-    }
+/// The output with this number, tracked by `rule`.
+fn tracked_output(rule: Option<Arc<GradientRule>>, inputs: &[&Tensor], outputs: &[Tensor], number: usize) -> Tensor {
+    let saved_inputs: Vec<Tensor> = inputs.iter().copied().cloned().collect();
+    let saved_outputs: Vec<Tensor> = outputs.iter().map(Tensor::detach).collect();
+    outputs[number].detach().record_holding(inputs, move |visit| {
+        let gradient = rule.as_ref().ok_or_else(|| error!(Autograd, "it has no gradient, and no decomposition"))?;
+        let inputs: Vec<Tensor> = saved_inputs.iter().map(|input| visit.restore(input)).collect();
+        let output = |other| tracked_output(rule.clone(), &inputs.iter().collect::<Vec<_>>(), &saved_outputs, other);
+        let grad_of =
+            |(other, output): (usize, &Tensor)| if other == number { visit.grad.clone() } else { output.zeros_like() };
+        let backward = Backward {
+            outputs: (0..saved_outputs.len()).map(output).collect(),
+            grads: saved_outputs.iter().enumerate().map(grad_of).collect(),
+            wanted: visit.wanted.to_vec(),
+            inputs,
+        };
+        let grads = catch_panic("its gradient", || Ok(gradient(&backward)))?;
+        let expected: Vec<_> = saved_inputs.iter().map(|input| (input.spec().shape, input.device())).collect();
+        super::custom::checked_gradients(visit, grads, &expected)
+    })
 }
 
 impl GpuKernel {

@@ -42,17 +42,30 @@ pub(crate) enum LabelUse {
     Mixed { count: Tensor },
 }
 
-struct CrossEntropy {
-    labels: Tensor,
-    ignore_index: i64,
-    /// How many labels count, if it is their mean.
-    count: Option<Tensor>,
+/// What a cross-entropy was given.
+pub(super) struct Labels {
+    pub labels: Tensor,
+    /// Those of the classes.
+    pub weights: Option<Tensor>,
+    pub ignore_index: i64,
+    /// What the labels count for together, if it is their mean.
+    pub count: Option<Tensor>,
+}
+
+impl Labels {
+    fn count_alike(&self, other: &Self) -> bool {
+        let have_same_weights = match (&self.weights, &other.weights) {
+            (Some(own), Some(other)) => own.is(other),
+            (own, other) => own.is_none() && other.is_none(),
+        };
+        self.labels.is(&other.labels) && self.ignore_index == other.ignore_index && have_same_weights
+    }
 }
 
 /// Each by the number of its node.
 #[derive(Default)]
 pub(crate) struct Notes {
-    losses: BTreeMap<u64, CrossEntropy>,
+    losses: BTreeMap<u64, Labels>,
     /// The bits of the numbers that single values were multiplied or divided by.
     factors: BTreeMap<u64, u64>,
 }
@@ -70,9 +83,8 @@ fn note(result: &Tensor, add: impl FnOnce(&mut Notes, u64)) {
     }
 }
 
-/// `count` is what a mean was divided by.
-pub(super) fn note_cross_entropy(loss: &Tensor, labels: &Tensor, ignore_index: i64, count: Option<Tensor>) {
-    note(loss, |notes, id| _ = notes.losses.insert(id, CrossEntropy { labels: labels.clone(), ignore_index, count }));
+pub(super) fn note_cross_entropy(loss: &Tensor, labels: impl FnOnce() -> Labels) {
+    note(loss, |notes, id| _ = notes.losses.insert(id, labels()));
 }
 
 pub(super) fn note_factor(product: &Tensor, factor: f64) {
@@ -95,13 +107,12 @@ impl Notes {
     fn mean(&self, root: &Node) -> Option<LabelUse> {
         // Each with whether the loss is linear in it.
         let mut unseen = BTreeMap::from([(root.id, (root, true))]);
-        let mut first: Option<&CrossEntropy> = None;
+        let mut first: Option<&Labels> = None;
         let mut factors = Vec::new();
         while let Some((id, (node, is_linear))) = unseen.pop_last() {
             if let Some(found) = self.losses.get(&id) {
                 let first = first.get_or_insert(found);
-                let is_same = first.labels.is(&found.labels) && first.ignore_index == found.ignore_index;
-                if !is_linear || !is_same || found.count.is_none() {
+                if !is_linear || !first.count_alike(found) || found.count.is_none() {
                     return None;
                 }
             } else if !matches!(&node.kind, Kind::Leaf(leaf) if leaf.role != Role::Input) {
@@ -117,7 +128,7 @@ impl Notes {
                 }
             }
         }
-        let CrossEntropy { labels, count, .. } = first?;
+        let Labels { labels, count, .. } = first?;
         Some(LabelUse::Mean { count: count.clone()?, labels: labels.numel(), factors })
     }
 
@@ -131,8 +142,7 @@ impl Notes {
             let is_block = node.site.operation == "recompute";
             let start =
                 if is_block { node.inputs.iter().flatten().map(|input| input.id).max().unwrap_or(0) } else { id };
-            for CrossEntropy { labels, ignore_index, count: known } in
-                self.losses.range(start..=id).map(|(_, loss)| loss)
+            for Labels { labels, ignore_index, count: known, .. } in self.losses.range(start..=id).map(|(_, loss)| loss)
             {
                 if let Some(count) = known.clone().or_else(|| is_divided.then(|| count(labels, *ignore_index))) {
                     return Some(LabelUse::Mixed { count });

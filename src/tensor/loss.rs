@@ -1,9 +1,7 @@
-//! Losses. They are computed and reduced in `f32`, and rounded once.
+//! Losses that compare each element with its target. They are computed and reduced in `f32`, and rounded once.
 
-use super::launch::apply;
-use super::{Tensor, label_counts, operation};
+use super::{Tensor, operation};
 use crate::error::ensure;
-use crate::ops::{Dims, Op};
 use crate::{DType, Result};
 
 /// How the losses of a batch are combined.
@@ -17,93 +15,66 @@ pub enum Reduction {
     Sum,
     /// They are not.
     None,
+    /// Their sum over the size of the first dimension. For [`kl_div`](Tensor::kl_div) that is the mean divergence of a row.
+    BatchMean,
 }
 
 impl Reduction {
-    fn apply(self, losses: Tensor, dtype: DType) -> Tensor {
+    pub(super) fn apply(self, losses: Tensor, dtype: DType) -> Tensor {
         match self {
             Self::Mean => losses.mean_all(),
             Self::Sum => losses.sum_all(),
             Self::None => losses,
+            Self::BatchMean => losses.sum_all() / losses.lifted_shape()[0],
         }
         .cast(dtype)
     }
 }
 
-/// The settings of [`Tensor::cross_entropy_with`]. The defaults are PyTorch's.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[must_use]
-pub struct CrossEntropyOptions {
-    reduction: Reduction,
-    ignore_index: i64,
-}
-
-impl Default for CrossEntropyOptions {
-    fn default() -> Self {
-        Self { reduction: Reduction::Mean, ignore_index: -100 }
-    }
-}
-
-impl CrossEntropyOptions {
-    /// How to combine the losses; by their mean, unless set.
-    pub fn reduction(self, reduction: Reduction) -> Self {
-        Self { reduction, ..self }
-    }
-
-    /// The label that does not count; -100, unless set.
-    pub fn ignore_index(self, ignore_index: i64) -> Self {
-        Self { ignore_index, ..self }
-    }
-}
-
 impl Tensor {
-    /// The mean cross-entropy of logits `[batch, classes, ..]` against integer labels `[batch, ..]`, or of logits
-    /// `[classes]` against one label. A label of -100 does not count; any other outside the classes is an error.
-    #[track_caller]
-    pub fn cross_entropy(&self, labels: &Tensor) -> Tensor {
-        self.cross_entropy_with(labels, CrossEntropyOptions::default())
-    }
-
-    /// As [`cross_entropy`](Self::cross_entropy), with other settings.
-    #[track_caller]
-    pub fn cross_entropy_with(&self, labels: &Tensor, options: CrossEntropyOptions) -> Tensor {
-        operation("cross_entropy", &[self, labels], || {
-            let ((classes, _), ignore) = (self.dimension(i32::from(self.rank() > 1))?, options.ignore_index);
-            let order: Dims = (0..self.rank()).filter(|&dim| dim != classes).chain([classes]).collect();
-            let logits = self.permute(&*order);
-            let expected = &logits.shape()[..self.rank() - 1];
-            let classes_last = labels.shape() != expected && labels.shape() == &self.shape()[..self.rank() - 1];
-            ensure!(
-                !classes_last,
-                Shape,
-                "the classes must be dimension 1; flatten the logits to rows, and the labels too"
-            );
-            ensure!(labels.shape() == expected, Shape, "the labels must be {expected:?}, not {:?}", labels.shape());
-            let rows = match self.rank() > 2 && self.has_strided_lines_on_cpu(1) {
-                true => self.reshape(self.spec().shape.around(1)),
-                false => logits.as_rows()?,
-            };
-            let list = labels.reshape(labels.numel());
-            let losses = apply(Op::CrossEntropy { ignore }, &[&rows, &list])?;
-            let losses = losses.record(&[&rows], [&rows, &list, &losses], move |_, grad, [rows, labels, losses]| {
-                apply(Op::CrossEntropyBackward { ignore }, &[grad, rows, labels, losses])
-            });
-            let count = (options.reduction == Reduction::Mean).then(|| label_counts::count(&list, ignore));
-            let loss = match &count {
-                Some(count) => (losses.sum_all() / count).cast(self.dtype()),
-                None => options.reduction.apply(losses.reshape(expected), self.dtype()),
-            };
-            label_counts::note_cross_entropy(&loss, labels, ignore, count);
-            Ok(loss)
-        })
-    }
-
     /// The squared error against a target of the same shape.
     #[track_caller]
     pub fn mse_loss(&self, target: &Tensor, reduction: Reduction) -> Tensor {
         operation("mse_loss", &[self, target], || {
             let (x, target) = self.against(target)?;
             Ok(reduction.apply((x - target).pow(2), self.dtype()))
+        })
+    }
+
+    /// The absolute error against a target of the same shape.
+    #[track_caller]
+    pub fn l1_loss(&self, target: &Tensor, reduction: Reduction) -> Tensor {
+        operation("l1_loss", &[self, target], || {
+            let (x, target) = self.against(target)?;
+            Ok(reduction.apply((x - target).abs(), self.dtype()))
+        })
+    }
+
+    /// Half the squared error against a target of the same shape, up to an error of `delta`. From there it goes on as a
+    /// straight line. PyTorch's `smooth_l1_loss` is this over `delta`.
+    #[track_caller]
+    pub fn huber_loss(&self, target: &Tensor, delta: f64, reduction: Reduction) -> Tensor {
+        operation("huber_loss", &[self, target], || {
+            ensure!(delta > 0.0, Invalid, "delta must be above 0, not {delta}");
+            let (x, target) = self.against(target)?;
+            let error = x.detach() - target.detach();
+            let bounded = error.clamp(-delta, delta);
+            let losses = (&bounded * -0.5 + error) * bounded;
+            let losses = losses.record(&[&x, &target], [&x, &target], move |input, grad, [x, target]| {
+                Ok(if input == 0 { x - target } else { target - x }.clamp(-delta, delta) * grad)
+            });
+            Ok(reduction.apply(losses, self.dtype()))
+        })
+    }
+
+    /// The terms of the Kullback-Leibler divergence, `target * (log(target) - self)`. As in PyTorch, this tensor holds the
+    /// *logarithms* of probabilities, and the target probabilities. The usual reduction is [`Reduction::BatchMean`].
+    #[track_caller]
+    pub fn kl_div(&self, target: &Tensor, reduction: Reduction) -> Tensor {
+        operation("kl_div", &[self, target], || {
+            let (x, target) = self.against(target)?;
+            let logarithm = target.masked_fill(&target.eq(0), 1).log();
+            Ok(reduction.apply((logarithm - x) * target, self.dtype()))
         })
     }
 
@@ -149,7 +120,6 @@ impl Tensor {
 
     /// Both as `f32`. They may not broadcast: `[n, 1]` against `[n]` is nearly always a mistake.
     fn against(&self, target: &Tensor) -> Result<(Tensor, Tensor)> {
-        ensure!(self.dtype().is_float(), DType, "needs floats, not {}", self.dtype());
         ensure!(
             self.shape() == target.shape(),
             Shape,
@@ -157,6 +127,6 @@ impl Tensor {
             self.shape(),
             target.shape()
         );
-        Ok((self.cast(DType::F32), target.cast(DType::F32)))
+        Ok((self.float()?.cast(DType::F32), target.cast(DType::F32)))
     }
 }

@@ -3,6 +3,7 @@
 //! Every public operation has the same form: inside [`scope::operation`] it checks its arguments, has `launch` queue
 //! one or more instructions, and records its gradient rule.
 
+mod activations;
 mod all_reduce;
 mod arguments;
 mod arithmetic;
@@ -10,10 +11,13 @@ mod attention;
 mod autograd;
 mod backward;
 mod check;
+mod conv;
 mod create;
+mod cross_entropy;
 mod custom;
 mod custom_op;
 mod display;
+mod einsum;
 mod index;
 mod join;
 mod label_counts;
@@ -24,16 +28,19 @@ mod loss;
 mod matmul;
 mod normalize;
 mod operators;
+mod pooling;
 mod quantized;
 mod random;
 mod read;
+mod recurrent;
 mod reduce;
+mod resample;
 mod scope;
 mod slice;
 mod unary;
 mod update;
 mod view;
-mod window;
+mod walk;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -44,20 +51,25 @@ pub use arithmetic::Operand;
 pub use attention::AttentionOptions;
 pub use backward::Gradients;
 pub(crate) use backward::Pass;
+pub use conv::ConvOptions;
+pub use cross_entropy::CrossEntropyOptions;
 pub use custom::recompute;
 pub use custom_op::{Backward, CustomOp};
 pub(crate) use label_counts::{LabelUse, noting_labels};
 pub(crate) use leaf::{LeafHandle, LeafIds, Role};
-pub use loss::{CrossEntropyOptions, Reduction};
+pub use loss::Reduction;
+pub use pooling::PoolOptions;
 pub(crate) use quantized::Packed;
 pub use quantized::QuantizedParts;
 pub(crate) use random::sharded;
 pub use read::Elements;
-pub(crate) use scope::{on_behalf_of, operation, users_code};
+pub(crate) use recurrent::Cell;
+pub use resample::{Interpolation, PadMode};
+pub(crate) use scope::{layer_operation, on_behalf_of, operation, users_code};
 pub use slice::{Slice, Slices};
-pub use window::{ConvOptions, PoolOptions};
 
 use crate::error::Site;
+use crate::module_path::{ModulePath, PathCell};
 use crate::ops::{self, BufferMeta, Dims, Layout, Slot, Spec};
 use crate::{Client, DType, Device, Error, Result};
 
@@ -93,6 +105,8 @@ pub struct Tensor {
 struct Storage {
     location: Location,
     meta: BufferMeta,
+    /// Known if these are a parameter's values.
+    module: PathCell,
 }
 
 enum Location {
@@ -178,7 +192,7 @@ impl Tensor {
 
     #[inline]
     fn with_meta(location: Location, meta: BufferMeta) -> Self {
-        Self { storage: Arc::new(Storage { location, meta }), view: None, node: None }
+        Self { storage: Arc::new(Storage { location, meta, module: PathCell::default() }), view: None, node: None }
     }
 
     fn in_slot(client: &Client, slot: Slot, spec: &Spec) -> Self {
@@ -231,6 +245,18 @@ impl Tensor {
             Location::Failed { error, shape_known: false, .. } => Err(error.clone()),
             _ => Ok(self),
         }
+    }
+
+    /// Says which layer's parameter these values are, for errors.
+    #[inline]
+    pub(crate) fn mark(&self, module: ModulePath) {
+        self.storage.module.set(module);
+    }
+
+    /// The tensor, unless its dtype is not a float.
+    pub(crate) fn float(&self) -> Result<&Self> {
+        crate::error::ensure!(self.dtype().is_float(), DType, "needs floats, not {}", self.dtype());
+        Ok(self)
     }
 
     /// As [`dims`](Self::dims), for use inside an operation.

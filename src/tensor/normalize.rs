@@ -1,10 +1,11 @@
 //! Softmax and the norms.
 
 use super::arguments::axis;
+use super::autograd::any_tracked;
 use super::launch::{apply, apply_all};
 use super::{Integer, Tensor, operation};
 use crate::error::ensure;
-use crate::ops::{NormOp, Op};
+use crate::ops::{GroupNormOp, NormOp, Op};
 use crate::{DType, Device, Result};
 
 impl Tensor {
@@ -23,13 +24,11 @@ impl Tensor {
     fn softmax_along(&self, dim: usize, log: bool) -> Result<Tensor> {
         if self.has_strided_lines_on_cpu(dim) {
             let y = apply(Op::SoftmaxAlong { log, dim }, &[self])?;
-            return Ok(
-                y.record(&[self], [&y], move |_, grad, [y]| apply(Op::SoftmaxAlongBackward { log, dim }, &[grad, y]))
-            );
+            return Ok(record_softmax(&y, self, Op::SoftmaxAlongBackward { log, dim }, dim, log));
         }
         let x = self.lifted().transpose(dim, -1);
         let y = apply(Op::Softmax { log }, &[&x])?;
-        let y = y.record(&[&x], [&y], move |_, grad, [y]| apply(Op::SoftmaxBackward { log }, &[grad, y]));
+        let y = record_softmax(&y, &x, Op::SoftmaxBackward { log }, x.rank() - 1, log);
         Ok(y.transpose(dim, -1).reshape(self.shape()))
     }
 
@@ -65,10 +64,48 @@ impl Tensor {
             if !needs_kernel {
                 return Ok(vec![None, None, Some(grad.clone())]);
             }
+            if any_tracked([grad, x, weight]) {
+                let [x_grad, weight_terms] = norm_gradients(norm, &[1], grad, x, weight);
+                return Ok(vec![Some(x_grad), Some(weight_terms), Some(grad.clone())]);
+            }
             let [x, weight] = apply_all(Op::NormBackward(norm), &[grad, x, weight, means, scales])?;
             Ok(vec![Some(x), Some(weight), Some(grad.clone())])
         });
         Ok(y.reshape(self.shape()))
+    }
+
+    /// Normalizes each sample of `[batch, channels, ..]` in `groups` of neighbouring channels, then scales and shifts each
+    /// channel. With a group for each channel it is instance norm.
+    #[track_caller]
+    pub fn group_norm(&self, groups: usize, weight: Option<&Tensor>, bias: Option<&Tensor>, eps: f64) -> Tensor {
+        let operands: Vec<&Tensor> = [self].into_iter().chain(weight).chain(bias).collect();
+        operation("group_norm", &operands, || {
+            let shape @ [_, channels, _] = self.channels()?;
+            let fits = groups > 0 && channels.is_multiple_of(groups);
+            ensure!(fits, Shape, "{channels} channels cannot form {groups} groups");
+            let x = self.reshape(shape);
+            let weight = self.per_feature("weight", weight, channels, 1)?;
+            let bias = self.per_feature("bias", bias, channels, 0)?;
+            let settings = GroupNormOp { groups, eps: eps as f32 };
+            let [y, means, scales] = apply_all(Op::GroupNorm(settings), &[&x, &weight, &bias])?;
+            let saved = [&x, &weight, &means, &scales];
+            let y = y.record_jointly(&[&x, &weight, &bias], saved, move |grad, [x, weight, means, scales], _| {
+                if grad.numel() == 0 {
+                    return Ok(vec![Some(grad.clone()), Some(weight.zeros_like()), Some(weight.zeros_like())]);
+                }
+                if !any_tracked([grad, x, weight]) {
+                    let grads = apply_all::<3>(Op::GroupNormBackward(settings), &[grad, x, weight, means, scales])?;
+                    return Ok(grads.map(Some).into());
+                }
+                let grouped = |x: &Tensor| x.reshape([shape[0], groups, channels / groups, shape[2]]);
+                let norm = NormOp { centered: true, eps: settings.eps };
+                let weight = weight.reshape([groups, channels / groups, 1]);
+                let [x_grad, weight_terms] =
+                    norm_gradients(norm, &[2, 3], &grouped(grad), &grouped(x), &weight).map(|x| x.reshape(shape));
+                Ok(vec![Some(x_grad), Some(weight_terms.sum([0, 2])), Some(grad.sum([0, 2]))])
+            });
+            Ok(y.reshape(self.shape()))
+        })
     }
 
     /// Normalizes each channel of `[batch, channels, ..]` by its own statistics, as in training, then scales and
@@ -95,6 +132,11 @@ impl Tensor {
                     Ok(match grad.numel() {
                         _ if !needs_kernel => vec![None, None, Some(grad.sum([0, 2]))],
                         0 => vec![Some(grad.clone()), Some(weight.zeros_like()), Some(weight.zeros_like())],
+                        _ if any_tracked([grad, x, weight]) => {
+                            let norm = NormOp { centered: true, eps };
+                            let [x_grad, weight_terms] = norm_gradients(norm, &[0, 2], grad, x, &weight.unsqueeze(1));
+                            vec![Some(x_grad), Some(weight_terms.sum([0, 2])), Some(grad.sum([0, 2]))]
+                        }
                         _ => apply_all::<3>(Op::BatchNormBackward { eps }, &[grad, x, weight, mean, variance])?
                             .map(Some)
                             .into(),
@@ -150,4 +192,26 @@ impl Tensor {
         ensure!(values.shape() == [features], Shape, "the {name} must be [{features}], not {:?}", values.shape());
         Ok(values.clone())
     }
+}
+
+fn record_softmax(y: &Tensor, x: &Tensor, backward: Op, dim: usize, log: bool) -> Tensor {
+    y.record(&[x], [y], move |_, grad, [y]| {
+        if !y.is_tracked() {
+            return apply(backward.clone(), &[grad, y]);
+        }
+        let [grad, y] = [grad, y].map(|x| x.cast(DType::F32));
+        Ok(if log { &grad - y.exp() * grad.sum_keepdim(dim) } else { (&grad - (&grad * &y).sum_keepdim(dim)) * y })
+    })
+}
+
+/// The gradients of a norm over `dims`, in ordinary operations: that of `x`, and the terms of the weight's.
+fn norm_gradients(norm: NormOp, dims: &[usize], grad: &Tensor, x: &Tensor, weight: &Tensor) -> [Tensor; 2] {
+    let centered = |x: Tensor| if norm.centered { &x - x.mean_keepdim(dims) } else { x };
+    let grad = grad.cast(DType::F32);
+    let x = centered(x.cast(DType::F32));
+    let scale = (x.pow(2).mean_keepdim(dims) + norm.eps).rsqrt();
+    let unit = x * &scale;
+    let weighted = &grad * weight;
+    let along = (&weighted * &unit).mean_keepdim(dims);
+    [(centered(weighted) - &unit * along) * scale, grad * unit]
 }

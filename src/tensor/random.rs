@@ -251,9 +251,12 @@ fn dropout(generator: Option<&Generator>, x: &Tensor, p: f64) -> Result<Tensor> 
     }
     let purpose = if x.is_param() { Purpose::Weights } else { Purpose::Activations };
     let dropout = reserve_dropout(generator, p, x.spec().shape, purpose, x.device())?;
-    // The gradient draws the mask again, so nothing is saved.
-    let mask = move |x: &Tensor| apply(Op::Dropout(Box::new(dropout)), &[x]);
-    Ok(mask(x)?.record(&[x], [], move |_, grad, []| mask(grad)))
+    drop_out(x, dropout)
+}
+
+/// The gradient draws the mask again, so nothing is saved.
+pub(super) fn drop_out(x: &Tensor, dropout: Dropout) -> Result<Tensor> {
+    Ok(apply(Op::Dropout(Box::new(dropout)), &[x])?.record(&[x], [], move |_, grad, []| drop_out(grad, dropout)))
 }
 
 fn multinomial(generator: Option<&Generator>, weights: &Tensor, count: usize, replacement: bool) -> Result<Tensor> {

@@ -1,4 +1,4 @@
-//! Reductions, running sums and sorting. As in PyTorch, an empty list of dimensions means all of them.
+//! Reductions, norms, running sums and products, and sorting. As in PyTorch, an empty list of dimensions means all of them.
 
 use super::arguments::{axes, axis};
 use super::index::scatter;
@@ -6,7 +6,10 @@ use super::launch::{apply, apply_all};
 use super::{Integer, Integers, Tensor, operation};
 use crate::error::ensure;
 use crate::ops::{Dims, Op, ReduceOp};
-use crate::{DType, Result};
+use crate::{DType, Device, Result};
+
+/// Shorter rows than this are squared and then summed, which is quicker than a product for each.
+const SHORTEST_DOT: usize = 64;
 
 macro_rules! reductions {
     ($($(#[$doc:meta])* $name:ident, $keepdim:ident, $all:ident => $reduce:expr;)*) => {
@@ -41,6 +44,8 @@ reductions! {
     amax, amax_keepdim, amax_all => |x, dims| reduce(ReduceOp::Max, x, dims);
     /// The least value over dimensions, or NaN if there is one. Equal minima share the gradient.
     amin, amin_keepdim, amin_all => |x, dims| reduce(ReduceOp::Min, x, dims);
+    /// The logarithm of the sum of the exponentials over dimensions, which does not overflow.
+    logsumexp, logsumexp_keepdim, logsumexp_all => log_sum_exp;
     /// Whether any value is nonzero, over dimensions. As in PyTorch, `u8` gives `u8` and the rest `bool`.
     any, any_keepdim, any_all => |x, dims| Ok(reduce(ReduceOp::Sum, &x.cast(DType::Bool), dims)?.gt(0).cast(truth(x)));
     /// Whether every value is nonzero, over dimensions. As in PyTorch, `u8` gives `u8` and the rest `bool`.
@@ -59,6 +64,29 @@ impl Tensor {
     #[track_caller]
     pub fn var_keepdim(&self, dims: impl Integers, correction: f64) -> Tensor {
         operation("var_keepdim", &[self], || self.reduced(dims, true, |x, dims| variance(x, dims, correction)))
+    }
+
+    /// The norm of this `order` over dimensions: 2 is the length, infinity the greatest magnitude, and 0 counts what is
+    /// not zero. Where a norm is zero, so is its gradient.
+    #[track_caller]
+    pub fn vector_norm(&self, order: f64, dims: impl Integers) -> Tensor {
+        operation("vector_norm", &[self], || self.reduced(dims, false, |x, dims| vector_norm(x, order, dims)))
+    }
+
+    /// As [`vector_norm`](Self::vector_norm), leaving each dimension with size 1.
+    #[track_caller]
+    pub fn vector_norm_keepdim(&self, order: f64, dims: impl Integers) -> Tensor {
+        operation("vector_norm_keepdim", &[self], || self.reduced(dims, true, |x, dims| vector_norm(x, order, dims)))
+    }
+
+    /// Divides by the [norm](Self::vector_norm) over dimensions, or by 1e-12 if that is greater.
+    #[track_caller]
+    pub fn normalize(&self, order: f64, dims: impl Integers) -> Tensor {
+        operation("normalize", &[self], || {
+            let wide = self.float()?.cast(DType::F32);
+            let norm = wide.vector_norm_keepdim(order, dims).clamp_min(1e-12);
+            Ok((wide / norm).cast(self.dtype()))
+        })
     }
 
     /// The `i64` index of the first greatest value along a dimension, or of the first NaN.
@@ -95,6 +123,15 @@ impl Tensor {
             Ok(sums
                 .record(&[&x], [], move |_, grad, []| Ok(grad.flip(dim).cumsum(dim).flip(dim)))
                 .reshape(self.shape()))
+        })
+    }
+
+    /// The running product along a dimension. Integers and booleans give `i64`.
+    #[track_caller]
+    pub fn cumprod(&self, dim: impl Integer) -> Tensor {
+        operation("cumprod", &[self], || {
+            let x = self.lifted().cast(if self.dtype().is_float() { self.dtype() } else { DType::I64 });
+            Ok(recurrence(axis(dim, self.rank())?, &x, None)?.reshape(self.shape()))
         })
     }
 
@@ -167,13 +204,83 @@ fn reduce(op: ReduceOp, x: &Tensor, dims: Dims) -> Result<Tensor> {
 }
 
 fn variance(x: &Tensor, dims: Dims, correction: f64) -> Result<Tensor> {
-    ensure!(x.dtype().is_float(), DType, "needs floats, not {}", x.dtype());
-    let wide = x.cast(DType::F32);
-    // The deviations sum to zero, so no gradient flows through the mean.
-    let deviations = &wide - reduce(ReduceOp::Mean, &wide.detach(), dims)?;
+    let wide = x.float()?.detach().cast(DType::F32);
+    let mean = reduce(ReduceOp::Mean, &wide, dims)?;
     let freedom = (count(x, dims) as f64 - correction).max(0.0);
     // Shrinking by a power of two is exact, and keeps the squares from overflowing unless the variance does.
     let shrink = 0.5f64.powi(freedom.max(1.0).sqrt().log2().ceil() as i32);
-    let squares = reduce(ReduceOp::Sum, &(deviations * shrink).pow(2), dims)?;
-    Ok((squares / (freedom * shrink * shrink)).cast(x.dtype()))
+    let squares = reduce(ReduceOp::Sum, &((wide - &mean) * shrink).pow(2), dims)?;
+    let variance = (squares / (freedom * shrink * shrink)).cast(x.dtype());
+    Ok(variance.record(&[x], [x, &mean], move |_, grad, [x, mean]| {
+        let wide = x.cast(DType::F32);
+        let mean = if x.is_tracked() { reduce(ReduceOp::Mean, &wide, dims)? } else { mean.clone() };
+        let slope = grad.cast(DType::F32) * (2.0 / freedom);
+        Ok((wide - mean) * slope)
+    }))
+}
+
+fn log_sum_exp(x: &Tensor, dims: Dims) -> Result<Tensor> {
+    let wide = x.detach().cast(DType::F32);
+    let peak = reduce(if count(x, dims) == 0 { ReduceOp::Sum } else { ReduceOp::Max }, &wide, dims)?;
+    let peak = peak.masked_fill(&peak.isinf(), 0);
+    let y = reduce(ReduceOp::Sum, &(wide - &peak).exp(), dims)?.log() + peak;
+    let y = y.record(&[x], [x, &y], |_, grad, [x, y]| Ok((x.cast(DType::F32) - y).exp() * grad));
+    Ok(y.cast(x.dtype().or_f32()))
+}
+
+fn vector_norm(x: &Tensor, order: f64, dims: Dims) -> Result<Tensor> {
+    ensure!(!order.is_nan(), Invalid, "the order is NaN");
+    let sum = |terms: &Tensor| reduce(ReduceOp::Sum, terms, dims);
+    if order.is_infinite() {
+        return reduce(if order > 0.0 { ReduceOp::Max } else { ReduceOp::Min }, &x.float()?.abs(), dims);
+    }
+    let wide = x.float()?.detach().cast(DType::F32);
+    let norm = match order {
+        0.0 => sum(&wide.ne(0).cast(DType::F32))?,
+        1.0 => sum(&wide.abs())?,
+        2.0 => sum_of_squares(&wide, dims)?.sqrt(),
+        _ => sum(&wide.abs().pow(order))?.pow(order.recip()),
+    };
+    let norm = norm.record(&[x], [x, &norm], move |_, grad, [x, norm]| {
+        let x = x.cast(DType::F32);
+        let is_zero = norm.eq(0);
+        let divisor = norm.masked_fill(&is_zero, 1);
+        let grad = grad.masked_fill(&is_zero, 0);
+        Ok(match order {
+            0.0 => x.zeros_like(),
+            1.0 => x.sign() * grad,
+            2.0 => x * (grad / divisor),
+            _ => (x.abs() / divisor).masked_fill(&x.eq(0), 1).pow(order - 1.0) * x.sign() * grad,
+        })
+    });
+    Ok(norm.cast(x.dtype()))
+}
+
+/// Keeps the dimensions. Over the last ones it is a batch of dot products, which stores no squares.
+fn sum_of_squares(x: &Tensor, dims: Dims) -> Result<Tensor> {
+    let kept = x.rank() - dims.len();
+    let width = count(x, dims);
+    if dims.iter().any(|&dim| dim < kept) || width < SHORTEST_DOT || !matches!(x.device(), Device::Cpu(_)) {
+        return reduce(ReduceOp::Sum, &x.pow(2), dims);
+    }
+    let rows = x.reshape([x.numel() / width, 1, width]);
+    let shape = dims.iter().fold(x.spec().shape, |shape, &dim| shape.with(dim, 1));
+    Ok(rows.matmul(&rows.transpose(1, 2)).reshape(&*shape))
+}
+
+/// See [`Op::Recurrence`]. Its gradient is the same recurrence run backward, so it divides by nothing.
+fn recurrence(dim: usize, factors: &Tensor, addends: Option<&Tensor>) -> Result<Tensor> {
+    let inputs: Vec<&Tensor> = [factors].into_iter().chain(addends).collect();
+    let y = apply(Op::Recurrence { dim }, &inputs)?;
+    // What the first factor is multiplied by.
+    let start = i32::from(addends.is_none());
+    Ok(y.record_jointly(&inputs, [factors, &y], move |grad, [factors, y], _| {
+        let Some(rest) = y.shape()[dim].checked_sub(1) else { return Ok(vec![Some(grad.clone()); 2]) };
+        let delayed = |x: &Tensor, first: i32| {
+            Tensor::cat(&[x.narrow(dim, 0, 1).full_like(first), x.narrow(dim, 0, rest)], dim).cast(DType::F32)
+        };
+        let reversed = grad.flip(dim).cast(DType::F32);
+        let carried = recurrence(dim, &delayed(&factors.flip(dim), 0), Some(&reversed))?.flip(dim);
+        Ok(vec![Some(delayed(y, start) * &carried), Some(carried)])
+    }))
 }

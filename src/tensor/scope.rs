@@ -130,6 +130,17 @@ pub(crate) fn operation<T: Outcome>(name: &'static str, operands: &[&Tensor], bo
     framed(Site::here(name), operands, None, body)
 }
 
+/// As [`operation`], for a layer that passes its `weight` to other operations, and not as an operand.
+#[track_caller]
+pub(crate) fn layer_operation<T: Outcome>(
+    name: &'static str,
+    weight: &Tensor,
+    operands: &[&Tensor],
+    body: impl FnOnce() -> Result<T>,
+) -> T {
+    framed(Site { module: weight.storage.module.get(), ..Site::here(name) }, operands, None, body)
+}
+
 /// As [`operation`], for one that has no operands.
 #[track_caller]
 pub(super) fn creation(name: &'static str, device: Device, body: impl FnOnce() -> Result<Tensor>) -> Tensor {
@@ -144,7 +155,11 @@ pub(super) fn framed<T: Outcome>(
     body: impl FnOnce() -> Result<T>,
 ) -> T {
     let outer = FRAME.get();
-    let site = outer.site(site);
+    let mut site = outer.site(site);
+    if !site.module.is_known() {
+        let mut marks = operands.iter().map(|operand| operand.storage.module.get());
+        site.module = marks.find(|module| module.is_known()).unwrap_or_default();
+    }
     let result = within(site, || {
         operands.iter().try_for_each(|operand| operand.shaped().map(drop))?;
         body()

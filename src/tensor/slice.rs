@@ -220,13 +220,18 @@ impl Tensor {
             [],
             move |input, grad, []| match input {
                 0 => grad.clone().assign(&part, &Tensor::zeros([], grad.dtype(), grad.device()).expand(&*part.shape)),
-                _ => Ok(grad.clone().into_dense().viewed(part)),
+                _ => grad.clone().into_dense().dense_part(part),
             },
         ))
     }
 
-    /// The view that `cut` makes of any layout of this shape.
-    fn part(&self, cut: impl Fn(Layout) -> Result<Layout>) -> Result<Tensor> {
+    /// A part of a tensor that is [dense](Self::into_dense).
+    pub(super) fn dense_part(&self, part: Layout) -> Result<Tensor> {
+        self.part(|_| Ok(part))
+    }
+
+    /// The view that `cut` makes of any layout of this shape. It must not repeat an element.
+    pub(super) fn part(&self, cut: impl Fn(Layout) -> Result<Layout>) -> Result<Tensor> {
         let view = self.viewed(cut(*self.layout())?);
         if !self.is_tracked() {
             return Ok(view);

@@ -1,7 +1,8 @@
 //! Functions of each element.
 
-use std::f64::consts::FRAC_2_SQRT_PI;
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
+use super::autograd::any_tracked;
 use super::launch::apply;
 use super::{Tensor, operation};
 use crate::error::ensure;
@@ -108,7 +109,11 @@ fn unary(op: UnaryOp, x: &Tensor) -> Result<Tensor> {
 
 fn from_output(op: UnaryOp, grad: &Tensor, y: &Tensor) -> Result<Tensor> {
     let fused = |op| apply(Op::Binary(op), &[grad, y]);
+    let is_tracked = any_tracked([grad, y]);
     match op {
+        UnaryOp::Relu if is_tracked => Ok(grad.masked_fill(&y.le(0), 0).flat_in(y)),
+        UnaryOp::Tanh if is_tracked => Ok(grad * (1.0 - y.cast(DType::F32).pow(2))),
+        UnaryOp::Sigmoid if is_tracked => Ok(grad * ((1.0 - y.cast(DType::F32)) * y)),
         UnaryOp::Exp => Ok(grad * y),
         UnaryOp::Sqrt => Ok(grad / (y * 2)),
         UnaryOp::Rsqrt => Ok(grad * -0.5 * y.pow(3)),
@@ -123,6 +128,9 @@ fn from_output(op: UnaryOp, grad: &Tensor, y: &Tensor) -> Result<Tensor> {
 fn from_input(op: UnaryOp, grad: &Tensor, x: &Tensor) -> Result<Tensor> {
     let fused = |op| apply(Op::Binary(op), &[grad, x]);
     match op {
+        UnaryOp::Silu | UnaryOp::Gelu | UnaryOp::GeluTanh if any_tracked([grad, x]) => {
+            Ok(grad * gated_slope(op, &x.cast(DType::F32)))
+        }
         UnaryOp::Abs => Ok(grad * x.sign()),
         UnaryOp::Log => Ok(grad / x),
         UnaryOp::Log1p => Ok(grad / (x + 1)),
@@ -134,4 +142,23 @@ fn from_input(op: UnaryOp, grad: &Tensor, x: &Tensor) -> Result<Tensor> {
         UnaryOp::GeluTanh => fused(BinaryOp::GeluTanhBackward),
         _ => unreachable!("the gradient of {op:?} does not follow from its input"),
     }
+}
+
+/// The derivative of an activation that is `x * gate(x)`.
+fn gated_slope(op: UnaryOp, x: &Tensor) -> Tensor {
+    const CUBIC: f64 = 0.044715;
+    /// The root of `2 / pi`.
+    const SCALE: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+    let (gate, gate_slope) = match op {
+        UnaryOp::Silu => {
+            let gate = x.sigmoid();
+            (gate.clone(), (1.0 - &gate) * gate)
+        }
+        UnaryOp::Gelu => (((x * FRAC_1_SQRT_2).erf() + 1) * 0.5, (x * x * -0.5).exp() * (0.5 * SCALE)),
+        _ => {
+            let gate = ((x * x * CUBIC + 1) * x * (2.0 * SCALE)).sigmoid();
+            (gate.clone(), (1.0 - &gate) * gate * (x * x * (3.0 * CUBIC) + 1) * (2.0 * SCALE))
+        }
+    };
+    gate + x * gate_slope
 }

@@ -67,10 +67,38 @@ impl Bucket {
         if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 0) }
     }
 
-    pub(super) fn unpack<'a>(&self, params: &'a [Trainable], flat: &Tensor) -> Vec<(&'a Trainable, Tensor)> {
+    fn split(&self, params: &[Trainable], flat: &Tensor) -> Vec<Tensor> {
         let members = self.0.iter().map(|&number| &params[number]);
         let parts = flat.split_sizes(&members.clone().map(|param| param.shape.elements()).collect::<Vec<_>>(), 0);
-        members.zip(parts).map(|(param, part)| (param, part.reshape(&*param.shape))).collect()
+        members.zip(parts).map(|(param, part)| part.reshape(&*param.shape)).collect()
+    }
+}
+
+/// One parameter's gradient, summed over all replicas of all ranks.
+pub(super) struct Summed<'a> {
+    pub param: &'a Trainable,
+    /// The number of the bucket that it came in.
+    pub bucket: usize,
+    /// One on each of this process's replicas.
+    pub copies: Vec<Tensor>,
+}
+
+impl<'a> Summed<'a> {
+    /// `sums` has each replica's copy of each bucket.
+    pub(super) fn unpack(buckets: &[Bucket], params: &'a [Trainable], sums: Vec<Vec<Tensor>>) -> Vec<Self> {
+        let mut all = Vec::new();
+        for (number, (bucket, copies)) in buckets.iter().zip(sums).enumerate() {
+            let start = all.len();
+            all.extend(bucket.0.iter().map(|&member| Self {
+                param: &params[member],
+                bucket: number,
+                copies: Vec::new(),
+            }));
+            for copy in copies {
+                all[start..].iter_mut().zip(bucket.split(params, &copy)).for_each(|(sum, grad)| sum.copies.push(grad));
+            }
+        }
+        all
     }
 }
 

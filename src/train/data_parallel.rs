@@ -2,20 +2,19 @@
 //!
 //! `gradients` has the arithmetic of a step, `stepping` applies it, and `recovery` deals with its failure.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 use std::time::{Duration, Instant};
 
-use super::cluster::Failure;
 use super::loss_scale::LossScale;
+use super::objective::PerShard;
 use super::replica::Replica;
 use super::sharding::Share;
 use super::stepping::Deferred;
 use super::{Batch, Cluster, Group, IntoLoss, Optimizer, Shard, Sharding};
 use crate::actors::Watchdog;
 use crate::error::{Site, ensure};
-use crate::library::safetensors::Snapshot;
-use crate::nn::Module;
+use crate::nn::{Module, ParamId};
 use crate::tensor::on_behalf_of;
 use crate::{DType, Device, Priority, Result, get_client};
 
@@ -27,8 +26,8 @@ const SKIP_LIMIT: u32 = 5;
 /// Each step shards the batch, runs the loss closure on every replica, sums the gradients and updates every replica
 /// alike. Replicas on one kind of device stay bit-identical, and all follow a single device to rounding, except for:
 ///
-/// - anything that mixes a batch's rows, which sees only its shard's: batch norm, in-batch negatives, or a loss that is
-///   not a mean, such as a sum or the root of a mean;
+/// - anything that mixes a batch's rows, which sees only its shard's: batch norm and, outside a
+///   [joined step](Self::step_joined), in-batch negatives or a loss that is not a mean;
 /// - a loss whose terms are means over different things, unless it is a [`Loss`](super::Loss) that says what counts;
 /// - buffers that are not means: floats are averaged over the shards by rows, and integers are the first shard's;
 /// - random numbers for a tensor whose first dimension is not the batch's rows, and those that only some shards draw;
@@ -70,6 +69,8 @@ pub struct DataParallel<M> {
     /// It is used only in `f16`.
     pub(super) loss_scale: LossScale,
     pub(super) deferred: Option<Deferred<M>>,
+    /// The parameters that an edit has changed or added, which a checkpoint must hold even if they are frozen.
+    pub(super) edited: HashSet<ParamId>,
     /// When the devices finished the last step.
     pub(super) idle_since: Instant,
     _watchdog: Watchdog,
@@ -135,6 +136,7 @@ impl<M: Module + Clone> DataParallel<M> {
             dtype: None,
             loss_scale: LossScale::default(),
             deferred: None,
+            edited: HashSet::new(),
             idle_since: Instant::now(),
         })
     }
@@ -197,33 +199,15 @@ impl<M: Module + Clone> DataParallel<M> {
         Ok(self)
     }
 
-    fn follow_first_rank(&mut self) -> Result<(), Failure> {
-        self.cluster.compare("the model or its settings", self.describe())?;
-        let (mut model, optimizer) = (self.model().clone(), self.replicas[0].optimizer.clone());
-        let mut state = Snapshot::of(&model.state_dict(), Site::here("across"))?.wait()?;
-        for (_, data) in state.tensors.values_mut() {
-            *data = self.cluster.broadcast(data.clone())?;
-        }
-        model.load_state_dict(&state.into_tensors(self.replicas[0].device())?)?;
-        self.replace(&model, &optimizer)?;
-        self.seed = self.cluster.exchange("the seed", self.seed)?[0];
-        Ok(())
-    }
-
     /// What the loss is multiplied by for the backward pass.
     pub(super) fn loss_factor(&self) -> f64 {
         if self.dtype == Some(DType::F16) { self.loss_scale.factor() } else { 1.0 }
     }
 
-    /// Gives every replica these values, or none.
-    pub(super) fn replace(&mut self, model: &M, optimizer: &Optimizer) -> Result<()> {
-        self.replicas = self.replicas.iter().map(|replica| replica.renewed(model, optimizer)).collect::<Result<_>>()?;
-        Ok(())
-    }
-
-    /// A line for each thing that the ranks must have in common.
-    pub(super) fn describe(&self) -> String {
-        let (Replica { model, optimizer, .. }, mut text) = (&self.replicas[0], String::new());
+    /// A line for each thing that the ranks must have in common, if this is the model.
+    pub(super) fn describe(&self, model: &M) -> String {
+        let optimizer = &self.replicas[0].optimizer;
+        let mut text = String::new();
         let (params, mut firsts) = (model.parameters(), HashMap::new());
         for (name, param) in &params {
             let first = Some(*firsts.entry(param.id()).or_insert(name)).filter(|first| *first != name);
@@ -276,6 +260,20 @@ impl<M: Module + Clone> DataParallel<M> {
         self.replicas.iter().map(|replica| &replica.model)
     }
 
+    /// A frozen copy of the model on a device, for the closure of *another* trainer, such as a GAN's critic in its
+    /// generator's step. Gradients flow through it to its inputs.
+    ///
+    /// It has the model's mode and its [compute dtype](Self::compute_dtype), and shares the memory of that device's replica,
+    /// if there is one. What it does to its buffers, such as running statistics, stays in the copy.
+    #[track_caller]
+    pub fn snapshot(&self, device: Device) -> M {
+        self.share_buffer_edits();
+        match self.replicas.iter().find(|replica| replica.device() == device && !replica.behind) {
+            Some(replica) => replica.snapshot(self.dtype),
+            None => self.survivor().snapshot(self.dtype).to_device(device),
+        }
+    }
+
     /// Sets the learning rate of the steps to come, which any schedule then multiplies.
     pub fn set_learning_rate(&mut self, learning_rate: f64) {
         self.replicas.iter_mut().for_each(|replica| replica.optimizer.set_learning_rate(learning_rate));
@@ -295,7 +293,7 @@ impl<M: Module + Clone> DataParallel<M> {
     /// taken the step, and the error says so. The next step first copies it to those that missed it.
     #[track_caller]
     pub fn step<B: Batch, L: IntoLoss>(&mut self, batch: &B, loss: impl FnMut(&M, &Shard<B>) -> L) -> Result<Step> {
-        self.take_step(std::slice::from_ref(batch), loss, Site::here("step"))
+        self.take_step(std::slice::from_ref(batch), PerShard(loss), Site::here("step"))
     }
 
     /// One [`step`](Self::step) on all of these batches, as if they were joined. They are worked through one at a time,
@@ -307,7 +305,7 @@ impl<M: Module + Clone> DataParallel<M> {
         loss: impl FnMut(&M, &Shard<B>) -> L,
     ) -> Result<Step> {
         ensure!(!batches.is_empty(), Shape, "a step needs at least one batch");
-        self.take_step(batches, loss, Site::here("step"))
+        self.take_step(batches, PerShard(loss), Site::here("step"))
     }
 
     /// Queues a [`step`](Self::step), and waits only for the deferred step before it, which it returns. A loop of these
@@ -340,7 +338,7 @@ impl<M: Module + Clone> DataParallel<M> {
         batch: &B,
         loss: impl FnMut(&M, &Shard<B>) -> L,
     ) -> Result<Option<Step>> {
-        self.defer_step(std::slice::from_ref(batch), loss, Site::here("step"))
+        self.defer_step(std::slice::from_ref(batch), PerShard(loss), Site::here("step"))
     }
 
     /// As [`step_deferred`](Self::step_deferred), for a step that [accumulates](Self::step_accumulating).
@@ -351,7 +349,7 @@ impl<M: Module + Clone> DataParallel<M> {
         loss: impl FnMut(&M, &Shard<B>) -> L,
     ) -> Result<Option<Step>> {
         ensure!(!batches.is_empty(), Shape, "a step needs at least one batch");
-        self.defer_step(batches, loss, Site::here("step"))
+        self.defer_step(batches, PerShard(loss), Site::here("step"))
     }
 
     /// Waits for the [deferred](Self::step_deferred) step, if there is one. The other forms of step do this first, and
@@ -375,7 +373,7 @@ impl<M: Module + Clone> DataParallel<M> {
         batch: &B,
         loss: impl FnMut(&M, &Shard<B>) -> L,
     ) -> impl Future<Output = Result<Step>> {
-        self.take_step_async(std::slice::from_ref(batch), loss, Site::here("step"))
+        self.take_step_async(std::slice::from_ref(batch), PerShard(loss), Site::here("step"))
     }
 }
 

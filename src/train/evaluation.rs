@@ -10,12 +10,17 @@ use crate::{Result, Tensor};
 /// A closure for [`DataParallel::evaluate`]. It returns a `Tensor`, or a `Result` of one.
 pub trait Evaluator<M, B>: FnMut(&M, &Shard<B>) -> <Self as Evaluator<M, B>>::Returned {
     /// What it returns.
-    type Returned: sealed::IntoTensor;
+    type Returned: IntoTensor;
 }
 
-impl<M, B, R: sealed::IntoTensor, F: FnMut(&M, &Shard<B>) -> R> Evaluator<M, B> for F {
+impl<M, B, R: IntoTensor, F: FnMut(&M, &Shard<B>) -> R> Evaluator<M, B> for F {
     type Returned = R;
 }
+
+/// A `Tensor`, or a `Result` of one.
+pub trait IntoTensor: sealed::IntoTensor {}
+
+impl<T: sealed::IntoTensor> IntoTensor for T {}
 
 mod sealed {
     pub trait IntoTensor {
@@ -53,8 +58,7 @@ impl<M: Module + Clone> DataParallel<M> {
         let mut parts = Vec::new();
         for (replica, shard) in self.replicas.iter().zip(&shards) {
             let Some(shard) = shard else { continue };
-            let mut model =
-                self.dtype.map_or_else(|| replica.model.detached(), |dtype| replica.rounded(dtype).detached());
+            let mut model = replica.snapshot(self.dtype);
             model.eval();
             let part = sealed::IntoTensor::into_tensor(users_code(|| forward(&model, shard)))?;
             part.check()?;

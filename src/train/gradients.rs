@@ -5,25 +5,25 @@
 //! process, an ordinary step waits for nothing here.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::buckets::{Bucket, Sum};
+use super::buckets::{Bucket, Sum, Summed};
 use super::buffers::{Change, merge};
 use super::cluster::Failure;
+use super::hook;
+use super::objective::{Context, Objective};
 use super::optimizer::{ByParam, NO_GRADIENTS};
 use super::params::Trainable;
 use super::replica::buffers;
 use super::tally::Tally;
 use super::timing::Stamps;
 use super::verdict::nothing_of;
-use super::weighting::{ShardLoss, Weighting};
+use super::weighting::Weighting;
 use super::worker::{Worker, used_params};
-use super::{Batch, DataParallel, IntoLoss, Shard, batch, sharding};
+use super::{Batch, DataParallel, Shard, batch, sharding};
 use crate::error::{Site, error};
 use crate::nn::Module;
-use crate::tensor::{LabelUse, noting_labels, sharded, users_code};
 use crate::{Generator, Result, Tensor};
 
 /// All that the replicas need for their updates.
@@ -39,6 +39,15 @@ pub(super) struct ReplicaGradients {
     pub verdict: Tensor,
     /// The merged buffers, or the old ones if a gradient is not finite.
     pub buffers: Vec<Tensor>,
+}
+
+/// The closures of a step, which each have random numbers of their own. A resumed run relies on their order.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Draws {
+    Shards,
+    JoinedLoss,
+    Hook,
+    Optimizer,
 }
 
 /// What a rank tells the others before a step.
@@ -60,10 +69,10 @@ struct Usage {
 
 impl<M: Module + Clone> DataParallel<M> {
     /// `before` has each replica's buffers.
-    pub(super) fn gradients<B: Batch, L: IntoLoss>(
+    pub(super) fn gradients<B: Batch>(
         &self,
         batches: &[B],
-        loss: &mut impl FnMut(&M, &Shard<B>) -> L,
+        objective: &mut impl Objective<M, B>,
         before: &[Vec<Tensor>],
         site: Site,
     ) -> Result<Gradients, Failure> {
@@ -71,7 +80,7 @@ impl<M: Module + Clone> DataParallel<M> {
         let params = Trainable::all(&self.replicas[0].model)?;
         optimizer.check(&params)?;
         let sizes = batches.iter().map(batch::rows).collect::<Result<Vec<_>>>()?;
-        let mut workers = self.forward(batches, &sizes, params.len(), loss)?;
+        let mut workers = self.forward(batches, &sizes, params.len(), objective)?;
 
         let used = used_params(&workers, cluster.size() > 1)?;
         let known_weight = workers.iter().map(|worker| worker.known_weight).sum();
@@ -80,10 +89,10 @@ impl<M: Module + Clone> DataParallel<M> {
         let ranks = cluster.exchange("the parameters in use", own)?;
         let used: Vec<bool> = (0..params.len()).map(|number| ranks.iter().any(|rank| rank.used[number])).collect();
         let buckets = Bucket::plan(&params, &used, ranks.iter().any(|rank| rank.has_linked_gpus));
-        let tally = Tally {
+        let mut tally = Tally {
             rows: sizes.iter().sum(),
             known_weight: ranks.iter().map(|rank| rank.known_weight).sum(),
-            names: buckets.iter().flat_map(|bucket| &bucket.0).map(|&number| params[number].name.clone()).collect(),
+            names: Vec::new(),
             clip_norm: optimizer.clip_norm,
             loss_factor: self.loss_factor(),
             has_lost_counts: ranks.iter().any(|rank| rank.has_lost_counts),
@@ -98,6 +107,14 @@ impl<M: Module + Clone> DataParallel<M> {
         }
         let passes = passes.unwrap_or_else(|| workers.iter().map(clock_out).collect());
         let sums = sums.into_iter().map(|sum| sum.finish(group, cluster)).collect::<Result<Vec<_>, _>>()?;
+        let mut summed = Summed::unpack(&buckets, &params, sums);
+        if let Some(hook) = objective.hook() {
+            let weights = workers.iter().map(|worker| worker.losses.tally(&[], false)).collect();
+            let weights = Sum::start(weights, buckets.len(), group, cluster).finish(group, cluster)?;
+            let (_, correction) = tally.correction(&weights[0]);
+            hook::apply(hook, &mut summed, &correction, self.generator(Draws::Hook), &mut workers)?;
+        }
+        tally.names = summed.iter().map(|sum| sum.param.name.clone()).collect();
         let changes = workers.iter().zip(before);
         let mut changes: Vec<_> =
             changes.map(|(w, before)| Change { before, after: buffers(&*w.model), rows: w.rows }).collect();
@@ -106,13 +123,11 @@ impl<M: Module + Clone> DataParallel<M> {
         let (mut grads, mut tallies, mut stamps) = (Vec::new(), Vec::new(), Vec::new());
         for (rank, ((worker, change), passes)) in workers.iter_mut().zip(&changes).zip(passes).enumerate() {
             let (mut own, mut measured) = (ByParam::new(), Vec::new());
-            for (turn, (bucket, copies)) in buckets.iter().zip(&sums).enumerate() {
+            for Summed { param, bucket, copies } in &summed {
                 // Each bucket is measured by one replica of one rank. The others only make sure that they have it.
-                let nothing = !(turn % cluster.size() == cluster.rank() && (turn + 1) % copies.len() == rank);
-                for (param, grad) in bucket.unpack(&params, &copies[rank]) {
-                    measured.push(if nothing { nothing_of(&grad) } else { grad.clone() });
-                    own.insert(param.id, grad);
-                }
+                let measures = bucket % cluster.size() == cluster.rank() && (bucket + 1) % copies.len() == rank;
+                measured.push(if measures { copies[rank].clone() } else { nothing_of(&copies[rank]) });
+                own.insert(param.id, copies[rank].clone());
             }
             change.changed().into_iter().for_each(|number| worker.losses.depend_on(&change.after[number]));
             tallies.push(worker.losses.tally(&measured, tally.has_lost_counts));
@@ -121,7 +136,7 @@ impl<M: Module + Clone> DataParallel<M> {
             stamps.push(Stamps { device: worker.replica.device(), rows: worker.rows, passes, summed });
         }
         let tallies = Sum::start(tallies, buckets.len(), group, cluster).finish(group, cluster)?;
-        if buckets.is_empty() && tally.totals(&tallies[0].to_vec()?)?.weight > 0.0 {
+        if summed.is_empty() && tally.totals(&tallies[0].to_vec()?)?.weight > 0.0 {
             return Err(error!(Autograd, "{NO_GRADIENTS}").into());
         }
 
@@ -137,19 +152,24 @@ impl<M: Module + Clone> DataParallel<M> {
     }
 
     /// Queues the forward pass of every batch, and the backward pass of all but the last. `params` is how many are trained.
-    fn forward<B: Batch, L: IntoLoss>(
+    fn forward<B: Batch>(
         &self,
         batches: &[B],
         sizes: &[usize],
         params: usize,
-        loss: &mut impl FnMut(&M, &Shard<B>) -> L,
+        objective: &mut impl Objective<M, B>,
     ) -> Result<Vec<Worker<'_, M>>, Failure> {
         let (weights, own) = self.open_step(sizes)?;
         let mut workers =
             self.replicas.iter().map(|replica| Worker::new(replica, self.dtype)).collect::<Result<Vec<_>>>()?;
-        let generator = Generator::stream(self.seed, self.steps_queued());
-        let all_rows = sizes.iter().sum();
-        let mut weighting = Weighting::default();
+        let mut context = Context {
+            cluster: &self.cluster,
+            for_shards: self.generator(Draws::Shards),
+            for_batch: self.generator(Draws::JoinedLoss),
+            all_rows: sizes.iter().sum(),
+            loss_factor: self.loss_factor(),
+            weighting: Weighting::default(),
+        };
         let mut done = 0;
         for (batch, &size) in batches.iter().zip(sizes) {
             for number in (0..params).rev().filter(|_| done > 0) {
@@ -161,23 +181,17 @@ impl<M: Module + Clone> DataParallel<M> {
             let cut =
                 |(worker, rows): (&Worker<M>, _)| Shard::cut(batch, rows, done, worker.replica.device(), self.dtype);
             let shards: Vec<_> = workers.iter().zip(ranges).map(cut).collect();
-            let mut busy = Vec::new();
-            let mut losses = Vec::new();
-            for (worker, shard) in workers.iter_mut().zip(shards) {
-                worker.end_pass();
-                if let Some(shard) = shard {
-                    worker.started.get_or_insert_with(Instant::now);
-                    losses.push(shard_loss(&*worker.model, &shard, generator.clone(), loss)?);
-                    busy.push(worker);
-                }
-            }
-            weighting.apply(&mut losses, &self.cluster)?;
-            for (worker, loss) in busy.into_iter().zip(losses) {
-                worker.begin_backward(&loss, all_rows, self.loss_factor())?;
-            }
+            workers.iter_mut().for_each(Worker::end_pass);
+            objective.begin(&mut workers, shards, &mut context)?;
             done += size;
         }
         Ok(workers)
+    }
+
+    /// The generator of one of the next step's closures.
+    pub(super) fn generator(&self, draws: Draws) -> Generator {
+        let seed = if draws == Draws::Shards { self.seed } else { Generator::mix(!self.seed, draws as u64) };
+        Generator::stream(seed, self.steps_queued())
     }
 
     /// Checks that the ranks are about to take the same step. Returns the weights of all their replicas, and the
@@ -188,7 +202,7 @@ impl<M: Module + Clone> DataParallel<M> {
             return Ok((weights, 0));
         }
         let (description, mut hasher) =
-            (format!("batches of {sizes:?} rows\n{}", self.describe()), DefaultHasher::new());
+            (format!("batches of {sizes:?} rows\n{}", self.describe(&self.replicas[0].model)), DefaultHasher::new());
         description.hash(&mut hasher);
         let ranks = self.cluster.exchange("the start of a step", Opening { digest: hasher.finish(), weights })?;
         if ranks.iter().any(|rank| rank.digest != ranks[0].digest) {
@@ -197,21 +211,6 @@ impl<M: Module + Clone> DataParallel<M> {
         let own = ranks[..self.cluster.rank()].iter().map(|rank| rank.weights.len()).sum();
         Ok((ranks.into_iter().flat_map(|rank| rank.weights).collect(), own))
     }
-}
-
-/// Runs the user's closure on one shard.
-fn shard_loss<M, B, L: IntoLoss>(
-    model: &M,
-    shard: &Shard<B>,
-    generator: Generator,
-    closure: &mut impl FnMut(&M, &Shard<B>) -> L,
-) -> Result<ShardLoss> {
-    let _span = tracing::debug_span!("forward").entered();
-    let rows = shard.first_row..shard.first_row + shard.rows;
-    let (loss, notes) = noting_labels(|| sharded(generator, rows, || users_code(|| closure(model, shard).into_loss())));
-    let loss = loss?;
-    let labels = if loss.weight.is_some() { LabelUse::None } else { notes.label_use(&loss.value) };
-    Ok(ShardLoss { loss, rows: shard.rows, labels })
 }
 
 /// The bucket of each replica that has a gradient for it; if none has, the first replica's zeros.

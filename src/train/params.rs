@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
+use super::IntoAlgorithm;
+use super::algorithms::Method;
 use crate::Result;
 use crate::error::ensure;
 use crate::nn::{Module, ParamId};
@@ -25,17 +27,24 @@ pub struct ParamGroup {
     pub(super) members: Arc<dyn Fn(&str) -> bool + Send + Sync>,
     pub(super) learning_rate_factor: Option<f64>,
     pub(super) weight_decay: Option<f64>,
+    pub(super) method: Option<Method>,
 }
 
 impl ParamGroup {
     /// The parameters for whose name `members` is true. One that is tied goes by its first name.
     pub fn new(members: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
-        Self { members: Arc::new(members), learning_rate_factor: None, weight_decay: None }
+        Self { members: Arc::new(members), learning_rate_factor: None, weight_decay: None, method: None }
     }
 
     /// What their learning rate is multiplied by.
     pub fn learning_rate_factor(self, factor: f64) -> Self {
         Self { learning_rate_factor: Some(factor), ..self }
+    }
+
+    /// An algorithm for them in place of the optimizer's, with its own learning rate and weight decay. The schedule and
+    /// the clipping still cover them, and the step is still one.
+    pub fn algorithm(self, algorithm: impl IntoAlgorithm) -> Self {
+        Self { method: Some(algorithm.into_method()), ..self }
     }
 
     /// Their weight decay.
@@ -46,10 +55,11 @@ impl ParamGroup {
 
 impl fmt::Debug for ParamGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { learning_rate_factor, weight_decay, .. } = self;
+        let Self { learning_rate_factor, weight_decay, method, .. } = self;
         f.debug_struct("ParamGroup")
             .field("learning_rate_factor", learning_rate_factor)
             .field("weight_decay", weight_decay)
+            .field("algorithm", method)
             .finish_non_exhaustive()
     }
 }

@@ -36,6 +36,11 @@ impl<M: Module + Clone> Replica<M> {
         self.client.device()
     }
 
+    /// A frozen copy of the model, as the closures of a step would get it.
+    pub(super) fn snapshot(&self, dtype: Option<DType>) -> M {
+        dtype.map_or_else(|| self.model.detached(), |dtype| self.rounded(dtype).detached())
+    }
+
     /// The model with its weights rounded to `dtype`. They are leaves, so each gradient is whole as early as it can be.
     pub(super) fn rounded(&self, dtype: DType) -> M {
         let mut model = self.model.clone();

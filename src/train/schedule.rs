@@ -1,5 +1,8 @@
 //! How the learning rate changes from step to step.
 
+use std::fmt;
+use std::sync::Arc;
+
 use crate::Result;
 use crate::error::ensure;
 
@@ -13,7 +16,24 @@ use crate::error::ensure;
 #[must_use]
 pub struct Schedule {
     warmup: u64,
-    cosine: Option<(u64, f64)>,
+    decay: Option<Decay>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Decay {
+    total: u64,
+    floor: f64,
+    is_linear: bool,
+}
+
+/// A user's factor for each number of updates.
+#[derive(Clone)]
+pub(super) struct OwnSchedule(pub Arc<dyn Fn(u64) -> f64 + Send + Sync>);
+
+impl fmt::Debug for OwnSchedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("OwnSchedule").finish_non_exhaustive()
+    }
 }
 
 impl Schedule {
@@ -24,24 +44,31 @@ impl Schedule {
 
     /// After any warm-up, falls along half a cosine to `floor`, which it reaches after `total` updates and keeps.
     pub fn cosine(self, total: u64, floor: f64) -> Self {
-        Self { cosine: Some((total, floor)), ..self }
+        Self { decay: Some(Decay { total, floor, is_linear: false }), ..self }
+    }
+
+    /// As [`cosine`](Self::cosine), but along a straight line.
+    pub fn linear(self, total: u64, floor: f64) -> Self {
+        Self { decay: Some(Decay { total, floor, is_linear: true }), ..self }
     }
 
     /// The factor once this many updates have been made.
     pub fn factor(&self, updates: u64) -> f64 {
-        match (updates.checked_sub(self.warmup), self.cosine) {
+        match (updates.checked_sub(self.warmup), self.decay) {
             (None, _) => (updates + 1) as f64 / self.warmup as f64,
             (Some(_), None) => 1.0,
-            (Some(done), Some((total, floor))) => {
+            (Some(done), Some(Decay { total, floor, is_linear })) => {
                 let progress = if updates >= total { 1.0 } else { done as f64 / (total - self.warmup) as f64 };
-                floor + (1.0 - floor) * 0.5 * (1.0 + (std::f64::consts::PI * progress).cos())
+                let left =
+                    if is_linear { 1.0 - progress } else { 0.5 * (1.0 + (std::f64::consts::PI * progress).cos()) };
+                floor + (1.0 - floor) * left
             }
         }
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let floor = self.cosine.map_or(0.0, |(_, floor)| floor);
-        ensure!((0.0..=1.0).contains(&floor), Invalid, "a cosine schedule's floor must be from 0 to 1, not {floor}");
+        let floor = self.decay.map_or(0.0, |decay| decay.floor);
+        ensure!((0.0..=1.0).contains(&floor), Invalid, "a schedule's floor must be from 0 to 1, not {floor}");
         Ok(())
     }
 }

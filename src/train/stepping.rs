@@ -9,14 +9,15 @@ use std::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::cluster::Failure;
-use super::gradients::Gradients;
+use super::gradients::{Draws, Gradients};
+use super::objective::{Objective, alike_everywhere};
 use super::optimizer::Queued;
 use super::recovery::{Setback, Spare, Undo};
 use super::replica::set_buffers;
 use super::tally::{Tally, Totals};
 use super::timing::{self, Stamps};
 use super::verdict::ADVICE;
-use super::{Batch, DataParallel, IntoLoss, Shard, Step};
+use super::{Batch, DataParallel, Step};
 use crate::actors::context;
 use crate::error::{Site, ensure};
 use crate::nn::Module;
@@ -62,27 +63,27 @@ struct Taken {
 }
 
 impl<M: Module + Clone> DataParallel<M> {
-    pub(super) fn take_step<B: Batch, L: IntoLoss>(
+    pub(super) fn take_step<B: Batch>(
         &mut self,
         batches: &[B],
-        mut loss: impl FnMut(&M, &Shard<B>) -> L,
+        mut objective: impl Objective<M, B>,
         site: Site,
     ) -> Result<Step> {
         self.finish_deferred()?;
         let _span = self.span().entered();
         let mut retries = Retries::new(self.elastic, batches);
         loop {
-            let outcome = self.start(batches, &mut retries, &mut loss, site).and_then(|()| self.conclude());
+            let outcome = self.start(batches, &mut retries, &mut objective, site).and_then(|()| self.conclude());
             if let Some(taken) = retries.judge(outcome)? {
                 return self.unless_hopeless(taken.step);
             }
         }
     }
 
-    pub(super) async fn take_step_async<B: Batch, L: IntoLoss>(
+    pub(super) async fn take_step_async<B: Batch>(
         &mut self,
         batches: &[B],
-        mut loss: impl FnMut(&M, &Shard<B>) -> L,
+        mut objective: impl Objective<M, B>,
         site: Site,
     ) -> Result<Step> {
         self.await_receipts().await;
@@ -91,7 +92,7 @@ impl<M: Module + Clone> DataParallel<M> {
         let attempts = async {
             let mut retries = Retries::new(self.elastic, batches);
             loop {
-                let started = self.start(batches, &mut retries, &mut loss, site);
+                let started = self.start(batches, &mut retries, &mut objective, site);
                 self.await_receipts().await;
                 if let Some(taken) = retries.judge(started.and_then(|()| self.conclude()))? {
                     return self.unless_hopeless(taken.step);
@@ -101,22 +102,22 @@ impl<M: Module + Clone> DataParallel<M> {
         attempts.instrument(span).await
     }
 
-    pub(super) fn defer_step<B: Batch, L: IntoLoss>(
+    pub(super) fn defer_step<B: Batch>(
         &mut self,
         batches: &[B],
-        mut loss: impl FnMut(&M, &Shard<B>) -> L,
+        mut objective: impl Objective<M, B>,
         site: Site,
     ) -> Result<Option<Step>> {
         if self.elastic || self.cluster.size() > 1 {
             let previous = self.finish_deferred()?;
-            let outcome = self.take_step(batches, loss, site);
+            let outcome = self.take_step(batches, objective, site);
             self.deferred = outcome.as_ref().ok().or(previous.as_ref()).cloned().map(Deferred::Finished);
             return outcome.map(|_| previous);
         }
         let _span = self.span().entered();
         loop {
             // If the passes fail, the step before may be the cause, through its buffers.
-            let passes = self.queue_passes(batches, &mut loss, site).map_err(|setback| setback.error);
+            let passes = self.queue_passes(batches, &mut objective, site).map_err(|setback| setback.error);
             if self.is_running() {
                 let is_stale = self.conclude().map_err(|setback| setback.error).and_then(|taken| {
                     self.deferred = Some(Deferred::Finished(self.unless_hopeless(taken.step)?));
@@ -170,25 +171,25 @@ impl<M: Module + Clone> DataParallel<M> {
     }
 
     /// Queues a whole step.
-    fn start<B: Batch, L: IntoLoss>(
+    fn start<B: Batch>(
         &mut self,
         batches: &[B],
         retries: &mut Retries,
-        loss: &mut impl FnMut(&M, &Shard<B>) -> L,
+        objective: &mut impl Objective<M, B>,
         site: Site,
     ) -> Result<(), Setback> {
         let spare = retries.spare.as_mut().filter(|_| retries.has_failed);
         let rescued = spare.map(|spare| spare.rebuild(batches, self.replicas[0].device())).transpose();
         let rescued = rescued.map_err(|error| self.recover(error.into(), self.undo_point(), false))?;
-        let passes = self.queue_passes(rescued.as_deref().unwrap_or(batches), loss, site)?;
+        let passes = self.queue_passes(rescued.as_deref().unwrap_or(batches), objective, site)?;
         self.queue_update(passes);
         Ok(())
     }
 
-    fn queue_passes<B: Batch, L: IntoLoss>(
+    fn queue_passes<B: Batch>(
         &mut self,
         batches: &[B],
-        loss: &mut impl FnMut(&M, &Shard<B>) -> L,
+        objective: &mut impl Objective<M, B>,
         site: Site,
     ) -> Result<Passes<M>, Setback> {
         let (started, first_call) = (Instant::now(), context::caller());
@@ -197,7 +198,7 @@ impl<M: Module + Clone> DataParallel<M> {
         let mut undo = self.undo_point();
         let gradients = caught_up
             .map_err(Failure::from)
-            .and_then(|()| on_behalf_of(site, || self.gradients(batches, loss, &undo.buffers, site)));
+            .and_then(|()| on_behalf_of(site, || self.gradients(batches, objective, &undo.buffers, site)));
         undo.calls.push(first_call..context::caller());
         match gradients {
             Ok(gradients) => {
@@ -212,13 +213,13 @@ impl<M: Module + Clone> DataParallel<M> {
         let _span = tracing::debug_span!("update").entered();
         let Gradients { tally, replicas, stamps } = gradients;
         let (first_call, learning_rate) = (context::caller(), self.replicas[0].optimizer.learning_rate());
+        let generator = self.generator(Draws::Optimizer);
         let mut updates = Vec::new();
         for (replica, own) in self.replicas.iter_mut().zip(replicas) {
             set_buffers(&replica.model, &own.buffers);
-            updates.push(on_behalf_of(site, || {
-                replica.optimizer.make_state(&own.sums);
-                replica.optimizer.queue(&mut replica.model, &own.sums, Some(&own.verdict), site)
-            }));
+            replica.optimizer.forget_unconfirmed(&own.sums);
+            let update = || replica.optimizer.queue(&mut replica.model, &own.sums, Some(&own.verdict), site);
+            updates.push(on_behalf_of(site, || alike_everywhere(generator.clone(), update)));
         }
         undo.calls.push(first_call..context::caller());
         let running = Running { updates, tally, stamps, learning_rate, undo, started, site };

@@ -109,13 +109,19 @@ impl Tally {
     /// Whether the gradients are finite, and the factor of the update, from a replica's copy of the summed tallies.
     pub(super) fn decide(&self, sum: &Tensor) -> (Tensor, Tensor) {
         let squares = self.squares(sum);
-        let weight = sum.narrow(0, 1, 1) + self.known_weight;
-        let counts = weight.gt(0);
+        let (counts, correction) = self.correction(sum);
         let are_finite = verdict::are_finite(&squares);
         let applies = are_finite.logical_and(&counts).logical_and(sum.narrow(0, 2, 1).eq(0));
-        // Each loss was scaled by the rows, because the sum of the weights was not known yet.
-        let correction = (self.rows as f64 / self.loss_factor) as f32 / counts.where_cond(weight, 1.0);
         (are_finite, verdict::factor(&squares, correction, self.clip_norm, &applies))
+    }
+
+    /// Whether anything counts, and what makes the summed gradients those of the whole batch's mean loss. Each loss was
+    /// scaled by the rows, because the sum of the weights was not known yet.
+    pub(super) fn correction(&self, sum: &Tensor) -> (Tensor, Tensor) {
+        let weight = sum.narrow(0, 1, 1) + self.known_weight;
+        let counts = weight.gt(0);
+        let correction = (self.rows as f64 / self.loss_factor) as f32 / counts.where_cond(weight, 1.0);
+        (counts, correction)
     }
 
     /// Reads the summed tallies on the host.

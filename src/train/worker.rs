@@ -99,8 +99,20 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
                 share
             }
         };
-        let share = if loss_factor == 1.0 { share } else { share * loss_factor };
-        self.pass = share.is_tracked().then(|| share.backward_lazily()).transpose()?;
+        self.start_pass(&if loss_factor == 1.0 { share } else { share * loss_factor })
+    }
+
+    /// Starts the pass from a value that has this replica's gradients, and is no part of the loss. With none, the loss does
+    /// not depend on these rows.
+    pub(super) fn begin_backward_from(&mut self, value: Option<Tensor>, rows: usize) -> Result<()> {
+        self.rows += rows;
+        let Some(value) = value else { return Ok(()) };
+        self.losses.depend_on(&value);
+        self.start_pass(&value)
+    }
+
+    fn start_pass(&mut self, root: &Tensor) -> Result<()> {
+        self.pass = root.is_tracked().then(|| root.backward_lazily()).transpose()?;
         let is_reached =
             |param: &Trainable| self.pass.iter().any(|pass| param.leaves.iter().any(|&leaf| pass.reaches(leaf)));
         self.reaches.push(Reach { params: self.params.iter().map(is_reached).collect(), counts: self.counts.clone() });

@@ -13,12 +13,17 @@ impl Arguments {
         T::deserialize(&self.0[name]).map_err(|error| format!("argument `{name}`: {error}").into())
     }
 
+    /// One that may be left out, or be `null`.
+    pub(crate) fn or<T: DeserializeOwned>(&self, name: &str, default: T) -> Outcome<T> {
+        Ok(self.get::<Option<T>>(name)?.unwrap_or(default))
+    }
+
     pub(crate) fn text(&self, name: &str) -> Outcome<&str> {
         self.0[name].as_str().ok_or_else(|| format!("argument `{name}` is not text").into())
     }
 
     pub(crate) fn float(&self, name: &str) -> Outcome<f64> {
-        self.get(name)
+        self.0[name].as_str().map_or_else(|| self.get(name), |text| Ok(text.parse()?))
     }
 
     pub(crate) fn integer(&self, name: &str) -> Outcome<i64> {
@@ -60,6 +65,7 @@ impl Arguments {
         match self.text("reduction")? {
             "mean" => Ok(Reduction::Mean),
             "sum" => Ok(Reduction::Sum),
+            "batchmean" => Ok(Reduction::BatchMean),
             "none" => Ok(Reduction::None),
             other => Err(format!("unknown reduction `{other}`").into()),
         }

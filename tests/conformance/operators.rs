@@ -1,6 +1,9 @@
 //! From an operator's name in PyTorch to a call of the public API. `scripts/make_cases.py` has the PyTorch side.
 
-use consort::{AttentionOptions, ConvOptions, CrossEntropyOptions, Device, Operand, PoolOptions, RopeLayout, Tensor};
+use consort::{
+    AttentionOptions, ConvOptions, CrossEntropyOptions, DType, Device, Interpolation, Operand, PadMode, PoolOptions,
+    RopeLayout, Tensor,
+};
 
 use crate::Outcome;
 use crate::arguments::Arguments;
@@ -20,6 +23,9 @@ impl Call<'_> {
         Ok(match self.op {
             "arange" => vec![Tensor::arange(args.scalar("start")?, args.scalar("end")?, args.scalar("step")?, device)],
             "full" => vec![Tensor::full(args.sizes("shape")?, args.scalar("value")?, args.dtype()?, device)],
+            "linspace" => vec![Tensor::linspace(args.float("start")?, args.float("end")?, args.get("steps")?, device)],
+            "einsum" => vec![Tensor::einsum(args.text("equation")?, &self.inputs.iter().collect::<Vec<_>>())],
+            "grad_penalty" => vec![self.gradient_penalty()?],
             "cat" => vec![Tensor::cat(self.inputs, dim()?)],
             "stack" => vec![Tensor::stack(self.inputs, dim()?)],
             "sort" => <[_; 2]>::from(x()?.sort(dim()?, args.get("descending")?)).into(),
@@ -38,6 +44,19 @@ impl Call<'_> {
                 return Err(format!("unknown operator `{}`", self.op).into());
             }
         })
+    }
+
+    /// The sum of the squares of the gradients of `sum(of(inputs)²)`, for all float inputs.
+    fn gradient_penalty(&self) -> Outcome<Tensor> {
+        let tracked = |x: &Tensor| if x.dtype().is_float() && !x.is_tracked() { x.requires_grad() } else { x.clone() };
+        let inputs: Vec<Tensor> = self.inputs.iter().map(tracked).collect();
+        let args = Arguments(self.args.0["args"].clone());
+        let outputs =
+            Call { op: self.args.text("of")?, args: &args, inputs: &inputs, device: self.device }.outputs()?;
+        let squares = |x: &Tensor| x.cast(DType::F32).pow(2).sum_all();
+        let grads = squares(&outputs[0]).backward_tracked()?;
+        let total = inputs.iter().filter_map(|input| grads.get(input)).map(squares).reduce(|total, term| total + term);
+        Ok(total.ok_or("no input has a gradient")?.cast(outputs[0].dtype()))
     }
 
     fn input(&self, number: usize) -> Outcome<&Tensor> {
@@ -71,6 +90,15 @@ impl Call<'_> {
                 "tanh" => x.gelu_tanh(),
                 other => return Err(format!("unknown approximation `{other}`").into()),
             },
+            "expm1" => x.expm1(),
+            "tan" => x.tan(),
+            "atan" => x.atan(),
+            "softplus" => x.softplus(),
+            "mish" => x.mish(),
+            "hardsigmoid" => x.hardsigmoid(),
+            "hardswish" => x.hardswish(),
+            "leaky_relu" => x.leaky_relu(args.float("negative_slope")?),
+            "elu" => x.elu(args.float("alpha")?),
             "isnan" => x.isnan(),
             "isinf" => x.isinf(),
             "logical_not" => x.logical_not(),
@@ -134,6 +162,12 @@ impl Call<'_> {
             ("argmax", true) => x.argmax_keepdim(dim()?),
             ("argmin", false) => x.argmin(dim()?),
             ("argmin", true) => x.argmin_keepdim(dim()?),
+            ("logsumexp", false) => x.logsumexp(dims()?),
+            ("logsumexp", true) => x.logsumexp_keepdim(dims()?),
+            ("vector_norm", false) => x.vector_norm(args.float("ord")?, dims()?),
+            ("vector_norm", true) => x.vector_norm_keepdim(args.float("ord")?, dims()?),
+            ("normalize", _) => x.normalize(args.float("p")?, dim()?),
+            ("cumprod", _) => x.cumprod(dim()?),
             ("cumsum", _) => x.cumsum(dim()?),
             ("softmax", _) => x.softmax(dim()?),
             ("log_softmax", _) => x.log_softmax(dim()?),
@@ -156,7 +190,26 @@ impl Call<'_> {
             "narrow" => x.narrow(dim()?, args.integer("start")?, args.get("length")?),
             "slice" => x.slice(&*args.slices()?),
             "slice_assign" => x.clone().slice_assign(&*args.slices()?, self.input(1)?),
-            "pad" => x.pad(&args.get::<Vec<[i64; 2]>>("widths")?, args.scalar("value")?),
+            "pad" => {
+                let widths = args.get::<Vec<[i64; 2]>>("widths")?;
+                match args.get::<Option<String>>("mode")?.as_deref() {
+                    None | Some("constant") => x.pad(&widths, args.scalar("value")?),
+                    Some("reflect") => x.pad_with(&widths, PadMode::Reflect),
+                    Some("replicate") => x.pad_with(&widths, PadMode::Replicate),
+                    Some("circular") => x.pad_with(&widths, PadMode::Circular),
+                    Some(other) => return Err(format!("unknown padding `{other}`").into()),
+                }
+            }
+            "interpolate" => {
+                let align_corners = args.or("align_corners", false)?;
+                let mode = match args.text("mode")? {
+                    "nearest" => Interpolation::Nearest,
+                    "linear" | "bilinear" | "trilinear" => Interpolation::Linear { align_corners },
+                    "bicubic" => Interpolation::Cubic { align_corners },
+                    other => return Err(format!("unknown interpolation `{other}`").into()),
+                };
+                x.interpolate(args.sizes("size")?, mode)
+            }
             "tril" => x.tril(args.integer("diagonal")?),
             "triu" => x.triu(args.integer("diagonal")?),
             "gather" => x.gather(dim()?, self.input(1)?),
@@ -177,6 +230,9 @@ impl Call<'_> {
             "linear" => x.linear(y()?, optional(2)),
             "conv1d" => x.conv1d(y()?, optional(2), convolution(args)?),
             "conv2d" => x.conv2d(y()?, optional(2), convolution(args)?),
+            "conv_transpose1d" => x.conv_transpose1d(y()?, optional(2), transposed_convolution(args)?),
+            "conv_transpose2d" => x.conv_transpose2d(y()?, optional(2), transposed_convolution(args)?),
+            "group_norm" => x.group_norm(args.get("groups")?, optional(1), optional(2), eps()?),
             "max_pool2d" => x.max_pool2d(window(args)?),
             "avg_pool2d" => x.avg_pool2d(window(args)?),
             "adaptive_avg_pool2d" => x.adaptive_avg_pool2d(args.pair("output_size")?),
@@ -185,8 +241,16 @@ impl Call<'_> {
             "batch_norm_with" => x.batch_norm_with(y()?, self.input(2)?, optional(3), optional(4), eps()?),
             "cross_entropy" => {
                 let options = CrossEntropyOptions::default().reduction(args.reduction()?);
-                x.cross_entropy_with(y()?, options.ignore_index(args.integer("ignore_index")?))
+                let options = options.ignore_index(args.or("ignore_index", -100)?);
+                let options = options.label_smoothing(args.or("label_smoothing", 0.0)?);
+                match optional(2) {
+                    Some(weights) => x.cross_entropy_weighted(y()?, weights, options),
+                    None => x.cross_entropy_with(y()?, options),
+                }
             }
+            "l1_loss" => x.l1_loss(y()?, args.reduction()?),
+            "huber_loss" => x.huber_loss(y()?, args.or("delta", 1.0)?, args.reduction()?),
+            "kl_div" => x.kl_div(y()?, args.reduction()?),
             "mse_loss" => x.mse_loss(y()?, args.reduction()?),
             "binary_cross_entropy" => x.binary_cross_entropy(y()?, args.reduction()?),
             "binary_cross_entropy_with_logits" => x.binary_cross_entropy_with_logits(y()?, args.reduction()?),
@@ -210,8 +274,15 @@ fn convolution(args: &Arguments) -> Outcome<ConvOptions> {
     Ok(options.dilation(args.pair("dilation")?).groups(args.get("groups")?))
 }
 
+fn transposed_convolution(args: &Arguments) -> Outcome<ConvOptions> {
+    Ok(convolution(args)?.output_padding(args.pair("output_padding")?))
+}
+
 fn window(args: &Arguments) -> Outcome<PoolOptions> {
-    Ok(PoolOptions::new(args.pair("kernel_size")?).stride(args.pair("stride")?).padding(args.pair("padding")?))
+    let options =
+        PoolOptions::new(args.pair("kernel_size")?).stride(args.pair("stride")?).padding(args.pair("padding")?);
+    let dilation = if args.0["dilation"].is_null() { [1; 2] } else { args.pair("dilation")? };
+    Ok(options.dilation(dilation).ceil_mode(args.or("ceil_mode", false)?))
 }
 
 #[test]

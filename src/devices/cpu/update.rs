@@ -69,6 +69,7 @@ pub(super) fn update(rules: &[UpdateRule], inputs: &[View], outputs: &mut [Out])
     pool::for_each(work, pieces.into_iter(), |(rule, grad, [weights, first, second])| match *rule {
         UpdateRule::Sgd(step) => vectorized!(sgd(step, factor, grad, weights, first)),
         UpdateRule::AdamW(step) => vectorized!(adamw(step, factor, grad, weights, first, second)),
+        UpdateRule::Assign => weights.copy_from_slice(grad),
     });
     Ok(())
 }

@@ -48,20 +48,28 @@ fn bind_step(
     let formula = match *rule {
         UpdateRule::Sgd(step) => sgd(kernel, step),
         UpdateRule::AdamW(step) => adamw(kernel, step),
+        UpdateRule::Assign => assign(kernel),
     };
+    let is_gradient = *rule != UpdateRule::Assign;
     let verdict = kernel.optional(verdict, Kernel::input);
     let factor = move || verdict.map(|verdict| verdict.get(0.typed(U32)));
     let inputs = [std::slice::from_ref(grad), state].concat();
     let (threads, map) = bind_map(kernel, &inputs, state);
     let code = move |thread| {
         let factor = factor();
-        let step = || map.run(thread, |_, x| formula(factor.map_or(x[0], |factor| x[0] * factor), &x[1..]));
+        let scaled = |grad: Value| factor.filter(|_| is_gradient).map_or(grad, |factor| grad * factor);
+        let step = || map.run(thread, |_, x| formula(scaled(x[0]), &x[1..]));
         match factor {
             Some(factor) => when(!factor.lt(0), step),
             None => step(),
         }
     };
     (threads, code)
+}
+
+fn assign(kernel: &mut Kernel) -> Formula {
+    kernel.depend_on("assign");
+    Box::new(|new, _| vec![new])
 }
 
 fn sgd(kernel: &mut Kernel, step: SgdStep) -> Formula {

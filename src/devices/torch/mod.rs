@@ -41,7 +41,7 @@ use super::{
     Timing,
 };
 use crate::error::error;
-use crate::ops::{Extremes, Op, Regions, Spec, ValueCheck};
+use crate::ops::{Extremes, Op, Regions, Spec, UpdateRule, ValueCheck};
 use crate::{DType, Device, Result};
 
 type Outcome<T = Tensor> = Result<T, TchError>;
@@ -120,6 +120,7 @@ impl Engine for TorchEngine {
     fn has_kernel(&self, op: &Op, inputs: &[Input<Buffer>], output: &Spec) -> bool {
         let is_cpu_or_cuda = matches!(self.device, tch::Device::Cpu | tch::Device::Cuda(_));
         match op {
+            Op::Update(rules) if rules.contains(&UpdateRule::Assign) => false,
             Op::Update(_) | Op::CastAll(_) => self.device != tch::Device::Vulkan,
             Op::SumSquares => is_cpu_or_cuda,
             // RMS norm's means are empty, and only CUDA has a kernel for its gradient.

@@ -78,6 +78,7 @@ impl Step {
         self.batches.iter().try_for_each(|(rule, rows)| match *rule {
             UpdateRule::Sgd(step) => kernels::sgd(step, rows, self.skip.as_ref()),
             UpdateRule::AdamW(step) => kernels::adamw(step, rows, &self.endless, self.skip.as_ref()),
+            UpdateRule::Assign => unreachable!("a step that assigns is decomposed"),
         })?;
         copy_all(&self.rounded)
     }

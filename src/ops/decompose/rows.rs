@@ -1,7 +1,7 @@
-//! Softmax, the norms and cross-entropy.
+//! Softmax, the norms, recurrences and cross-entropy.
 
 use super::term::Term;
-use crate::ops::{BinaryOp, DType, NormOp, ReduceOp, UnaryOp};
+use crate::ops::{BinaryOp, DType, GroupNormOp, NormOp, ReduceOp, UnaryOp};
 
 pub(in crate::ops) fn softmax(x: Term, dim: usize, log: bool) -> Term {
     if x.shape()[dim] == 0 {
@@ -62,6 +62,45 @@ pub(in crate::ops) fn batch_norm_backward<'a>(eps: f32, inputs: &[Term<'a>]) -> 
 pub(in crate::ops) fn batch_norm_with<'a>(eps: f32, inputs: &[Term<'a>]) -> Term<'a> {
     let [weight, bias, mean, variance] = [1, 2, 3, 4].map(|number| as_column(inputs[number]));
     (inputs[0] - mean) * (weight * (variance + eps).unary(UnaryOp::Rsqrt)) + bias
+}
+
+/// `[n, c, l]` with a row for each sample's groups.
+fn in_groups(norm: GroupNormOp, x: Term) -> Term {
+    let [samples, channels, len] = x.shape().array();
+    x.reshape(&[samples * norm.groups, channels / norm.groups * len])
+}
+
+pub(in crate::ops) fn group_norm<'a>(norm: GroupNormOp, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
+    let rows = in_groups(norm, inputs[0]);
+    let mean = rows.mean(&[1]);
+    let centered = rows - mean;
+    let scale = ((centered * centered).mean(&[1]) + norm.eps).unary(UnaryOp::Rsqrt);
+    let unit = (centered * scale).reshape(&inputs[0].shape());
+    vec![unit * as_column(inputs[1]) + as_column(inputs[2]), mean, scale]
+}
+
+pub(in crate::ops) fn group_norm_backward<'a>(norm: GroupNormOp, inputs: &[Term<'a>]) -> Vec<Term<'a>> {
+    let grad = inputs[0];
+    let [weight, mean, scale] = [2, 3, 4].map(|number| as_column(inputs[number]));
+    let unit = (in_groups(norm, inputs[1]) - mean) * scale;
+    let weighted = in_groups(norm, grad * weight);
+    let across = weighted - unit * (weighted * unit).mean(&[1]) - weighted.mean(&[1]);
+    vec![across * scale, (grad * unit.reshape(&grad.shape())).sum(BATCH), grad.sum(BATCH)]
+}
+
+/// After each round, every position has taken in twice as many of the steps before it.
+pub(in crate::ops) fn recurrence<'a>(dim: usize, inputs: &[Term<'a>]) -> Term<'a> {
+    let len = inputs[0].shape()[dim];
+    let mut factors = inputs[0];
+    let mut sums = inputs.get(1).copied();
+    for reach in (0..len.next_power_of_two().ilog2()).map(|round| 1 << round) {
+        let earlier = |x: Term<'a>| x.narrow(dim, 0, len - reach);
+        let later = |x: Term<'a>| x.narrow(dim, reach, len - reach);
+        let extended = |x: Term<'a>, rest| Term::concat(&[x.narrow(dim, 0, reach), rest], dim);
+        sums = sums.map(|sums| extended(sums, later(factors) * earlier(sums) + later(sums)));
+        factors = extended(factors, later(factors) * earlier(factors));
+    }
+    sums.unwrap_or(factors)
 }
 
 /// The labels in the logits' shape, with a size of 1 for the classes, and which of them to ignore.

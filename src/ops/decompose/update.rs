@@ -13,10 +13,11 @@ pub(in crate::ops) fn update<'a>(rules: &[UpdateRule], inputs: &[Term<'a>]) -> V
     let (grads, verdict) = UpdateRule::operands(rules, inputs);
     let factor = verdict.map(|verdict| verdict.narrow(0, 0, 1).reshape(&[]));
     let mut results = Vec::new();
-    for (rule, &grad) in rules.iter().zip(grads) {
+    for (rule, &given) in rules.iter().zip(grads) {
         let old = &inputs[results.len()..];
-        let grad = factor.map_or(grad, |factor| grad * factor);
+        let grad = factor.map_or(given, |factor| given * factor);
         match *rule {
+            UpdateRule::Assign => results.push(given),
             UpdateRule::Sgd(step) => {
                 let grad = if step.weight_decay == 0.0 { grad } else { grad + old[0] * step.weight_decay };
                 if step.momentum == 0.0 {

@@ -1,158 +1,210 @@
-//! What a checkpoint holds, and how it is laid out in a safetensors file. docs/training.md describes the format.
+//! What a checkpoint holds, and how its parts go into it and come back. docs/checkpoints.md describes the format.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
+use super::parts::{Commit, Part, PartMut, Tensors, TrainerState};
 use super::progress::Progress;
 use crate::error::{Site, ensure, error};
-use crate::library::safetensors::{Contents, QUANTIZED_KEY, Snapshot};
-use crate::nn::{Module, Param};
-use crate::train::DataParallel;
-use crate::train::loss_scale::LossScale;
-use crate::train::optimizer;
-use crate::train::replica::Replica;
-use crate::{Generator, Result, Tensor};
+use crate::library::checkpoint::{self, Section};
+use crate::library::safetensors::{Contents, Snapshot};
+use crate::nn::Param;
+use crate::train::{Optimizer, optimizer};
+use crate::{Client, Device, Error, Generator, Result, get_client};
 
-const VERSION: u32 = 1;
-const VERSION_KEY: &str = "consort.checkpoint.version";
-const STATE_KEY: &str = "consort.checkpoint.state";
-const CHECKSUM_KEY: &str = "consort.checkpoint.crc32";
-const MODEL: &str = "model.";
-const OPTIMIZER: &str = "optimizer.";
-
-/// All that is not a tensor.
+/// The state of a trainer that is saved by itself.
 #[derive(Serialize, Deserialize)]
-struct State {
-    steps: u64,
-    skipped: u32,
-    seed: u64,
-    /// The default generator of each replica's device.
-    generators: Vec<Generator>,
-    trainable_only: bool,
-    optimizer: optimizer::Progress,
-    /// The first release had none.
-    #[serde(default)]
-    loss_scale: LossScale,
+struct Single {
+    #[serde(flatten)]
+    trainer: TrainerState,
     #[serde(flatten)]
     progress: Progress,
 }
 
-/// A trainer's state at one moment, on its way to the host. Training may go on meanwhile.
+/// All that is not a tensor.
+#[derive(Serialize, Deserialize)]
+struct State {
+    parts: BTreeMap<String, PartState>,
+    /// The default generators of the [devices](plain_devices) that no trainer speaks for.
+    generators: Vec<Generator>,
+    #[serde(flatten)]
+    progress: Progress,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+enum PartState {
+    Trainer(TrainerState),
+    Module { trainable_only: bool },
+    Optimizer(optimizer::Progress),
+}
+
+impl State {
+    fn to_json(mut self) -> serde_json::Result<String> {
+        match self.parts.remove("") {
+            Some(PartState::Trainer(trainer)) => serde_json::to_string(&Single { trainer, progress: self.progress }),
+            _ => serde_json::to_string(&self),
+        }
+    }
+
+    fn from_json(text: &str) -> serde_json::Result<Self> {
+        if serde_json::from_str::<HashMap<String, serde::de::IgnoredAny>>(text)?.contains_key("parts") {
+            return serde_json::from_str(text);
+        }
+        let Single { trainer, progress } = serde_json::from_str(text)?;
+        Ok(Self {
+            parts: BTreeMap::from([(String::new(), PartState::Trainer(trainer))]),
+            generators: Vec::new(),
+            progress,
+        })
+    }
+}
+
+/// The parameters of the parts that are modules, under those parts' names. An optimizer's state is saved by these.
+fn module_params<'a>(parts: &[(&str, Part<'a>)]) -> Vec<(String, &'a Param)> {
+    let mut all = Vec::new();
+    for (part, module) in parts {
+        if let Part::Module(module) = *module {
+            all.extend(module.parameters().into_iter().map(|(name, param)| (format!("{part}.{name}"), param)));
+        }
+    }
+    all
+}
+
+/// The default device and those of the modules' parameters, if there are any modules.
+fn plain_devices(parts: &[(&str, Part)]) -> Result<Vec<Client>> {
+    let mut devices = Vec::new();
+    for (_, param) in module_params(parts) {
+        if !devices.contains(&param.device()) {
+            devices.push(param.device());
+        }
+    }
+    let default = (!devices.is_empty()).then(Device::default);
+    default.into_iter().chain(devices).map(get_client).collect()
+}
+
+/// The state of some parts at one moment, on its way to the host. Training may go on meanwhile.
 pub(super) struct Captured(Snapshot, String);
 
 impl Captured {
-    pub(super) fn new<M: Module + Clone>(
-        trainer: &DataParallel<M>,
-        trainable_only: bool,
-        progress: Progress,
-    ) -> Result<Self> {
-        let replica = trainer.survivor();
-        let params = replica.model.parameters();
-        let weights = saved_weights(replica, trainable_only);
-        let (optimizer, moments) = replica.optimizer.export(&params);
-        let named = |prefix, tensors: BTreeMap<String, Tensor>| {
-            tensors.into_iter().map(move |(name, x)| (format!("{prefix}{name}"), x))
-        };
-        let tensors = named(MODEL, weights).chain(named(OPTIMIZER, moments)).collect();
-
-        let DataParallel { steps, skipped, seed, loss_scale, .. } = *trainer;
-        let generators = trainer.replicas.iter().map(|replica| replica.client.generator().clone()).collect();
-        let state = State { steps, skipped, seed, generators, trainable_only, optimizer, loss_scale, progress };
-        let state = serde_json::to_string(&state).map_err(|cause| error!(Invalid, "{cause}"))?;
+    pub(super) fn new(parts: &[(&str, Part)], trainable_only: bool, progress: Progress) -> Result<Self> {
+        let generators = plain_devices(parts)?.iter().map(|client| client.generator().clone()).collect();
+        let mut state = State { parts: BTreeMap::new(), generators, progress };
+        let mut tensors = Tensors::new();
+        for &(name, part) in parts {
+            let weights = part.saved_weights(parts, trainable_only);
+            let (own, moments) = match part {
+                Part::Trainer(trainer) => {
+                    let (own, moments) = trainer.export(trainable_only);
+                    (PartState::Trainer(own), moments)
+                }
+                Part::Module(_) => (PartState::Module { trainable_only }, Tensors::new()),
+                Part::Optimizer(optimizer) => {
+                    let (own, moments) = optimizer.export(&module_params(parts));
+                    (PartState::Optimizer(own), moments)
+                }
+            };
+            state.parts.insert(name.into(), own);
+            for (section, members) in [(Section::Model, weights), (Section::Optimizer, moments)] {
+                let prefix = section.prefix(name);
+                tensors.extend(members.into_iter().map(|(name, tensor)| (format!("{prefix}{name}"), tensor)));
+            }
+        }
+        let state = state.to_json().map_err(|cause| error!(Invalid, "{cause}"))?;
         Ok(Self(Snapshot::of(&tensors, Site::here("checkpoint"))?, state))
     }
 
     pub(super) fn wait(self) -> Result<Contents> {
         let mut contents = self.0.wait()?;
-        let checksum = checksum(&contents, &self.1);
-        let entries = [(VERSION_KEY, VERSION.to_string()), (CHECKSUM_KEY, checksum), (STATE_KEY, self.1)];
-        contents.metadata.extend(entries.map(|(key, value)| (key.into(), value)));
+        checkpoint::seal(&mut contents, self.1);
         Ok(contents)
     }
 }
 
-/// Those of a replica's parameters and buffers that a checkpoint holds.
-pub(super) fn saved_weights<M: Module>(replica: &Replica<M>, trainable_only: bool) -> BTreeMap<String, Tensor> {
-    let mut weights = replica.model.state_dict();
-    let mut seen = HashSet::new();
-    // A frozen parameter that has been trained before differs from what the program starts with.
-    let is_left_out = |param: &Param| trainable_only && param.is_frozen() && !replica.optimizer.has_updated(param);
-    for (name, _) in
-        replica.model.parameters().iter().filter(|(_, param)| !seen.insert(param.id()) || is_left_out(param))
-    {
-        weights.remove(name);
+/// Refuses an optimizer whose state a checkpoint of these parts would lose.
+pub(super) fn require_whole(parts: &[(&str, Part)]) -> Result<()> {
+    for (name, optimizer) in parts.iter().filter_map(|(name, part)| Some((name, part.optimizer()?))) {
+        let is_whole = optimizer.trains_only(&module_params(parts));
+        ensure!(is_whole, Invalid, "the optimizer {name:?} trains parameters that no module of the bundle has");
     }
-    weights
-}
-
-fn checksum(contents: &Contents, state: &str) -> String {
-    let mut crc = flate2::Crc::new();
-    crc.update(state.as_bytes());
-    contents.metadata.get(QUANTIZED_KEY).into_iter().for_each(|quantized| crc.update(quantized.as_bytes()));
-    contents.tensors.values().for_each(|(_, data)| crc.update(data.bytes()));
-    format!("{:08x}", crc.sum())
+    Ok(())
 }
 
 /// A checkpoint that is whole, and of a format that this release reads.
-pub(super) struct Verified(Contents, State);
+pub(super) struct Verified {
+    contents: Contents,
+    state: State,
+    checksum: String,
+}
 
 impl Verified {
     pub(super) fn new(contents: Contents) -> Result<Self> {
-        let entry =
-            |key| contents.metadata.get(key).ok_or_else(|| error!(File, "it is not a checkpoint: it has no {key}"));
-        let version = entry(VERSION_KEY)?;
-        ensure!(
-            version.parse() == Ok(VERSION),
-            File,
-            "its format is version {}, and this release reads only version {VERSION}; use a newer Consort",
-            version.escape_debug()
-        );
-        let state = entry(STATE_KEY)?;
-        ensure!(
-            *entry(CHECKSUM_KEY)? == checksum(&contents, state),
-            File,
-            "it is damaged: its checksum does not match"
-        );
-        let state = serde_json::from_str(state).map_err(|cause| error!(File, "its state is invalid: {cause}"))?;
-        Ok(Self(contents, state))
+        let [state, checksum] = checkpoint::verify(&contents)?;
+        let state = State::from_json(state).map_err(|cause| error!(File, "its state is invalid: {cause}"))?;
+        Ok(Self { state, checksum: checksum.into(), contents })
     }
 
     pub(super) fn progress(&self) -> &Progress {
-        &self.1.progress
+        &self.state.progress
     }
 
     /// The same for two copies of one checkpoint.
     pub(super) fn identity(&self) -> String {
-        format!("step {} with checksum {}", self.1.steps, self.0.metadata[CHECKSUM_KEY])
+        let steps = |part: &PartState| if let PartState::Trainer(trainer) = part { trainer.steps } else { 0 };
+        format!("step {} with checksum {}", self.state.parts.values().map(steps).max().unwrap_or(0), self.checksum)
     }
 
     /// Changes nothing if it fails.
-    pub(super) fn restore<M: Module + Clone>(self, trainer: &mut DataParallel<M>) -> Result<()> {
-        let (Self(contents, state), replica) = (self, trainer.survivor());
-        let tensors = contents.into_tensors(replica.device())?;
-        let section = |prefix| -> BTreeMap<String, Tensor> {
-            tensors.iter().filter_map(|(name, x)| Some((name.strip_prefix(prefix)?.into(), x.clone()))).collect()
+    pub(super) fn restore(self, parts: &mut [(&str, PartMut)]) -> Result<()> {
+        let Self { contents, state: State { parts: mut states, generators, .. }, .. } = self;
+        let shared: Vec<(&str, Part)> = parts.iter().map(|(name, part)| (*name, part.shared())).collect();
+        require_same_names(&shared, &states)?;
+        let clients = plain_devices(&shared)?;
+        let first_param = shared.iter().find_map(|(_, part)| Some(part.model()?.parameters().first()?.1.device()));
+        let tensors = contents.into_tensors(first_param.unwrap_or_default())?;
+        let of_part = |name: &str, cause: Error| match name {
+            "" => cause,
+            _ => Error::new(cause.kind(), format!("in {name:?}, {cause}")),
         };
-        let (mut model, weights) = (replica.model.clone(), section(MODEL));
-        let loaded = if state.trainable_only {
-            model.load_trainable_state_dict(&weights)
-        } else {
-            model.load_state_dict(&weights)
-        };
-        loaded.map_err(|cause| match cause.operation() {
-            None => error!(File, "it is of another model: {cause}"),
-            Some(_) => cause,
-        })?;
-        let optimizer = replica.optimizer.import(&model.parameters(), state.optimizer, &section(OPTIMIZER))?;
-        trainer.replace(&model, &optimizer)?;
-        (trainer.steps, trainer.skipped, trainer.seed) = (state.steps, state.skipped, state.seed);
-        trainer.loss_scale = state.loss_scale;
-        trainer
-            .replicas
-            .iter()
-            .zip(state.generators)
-            .for_each(|(replica, saved)| replica.client.generator().follow(saved));
+
+        let mut optimizers = HashMap::<&str, Optimizer>::new();
+        for (name, part) in parts.iter() {
+            if let (PartMut::Optimizer(optimizer), PartState::Optimizer(saved)) = (part, &states[*name]) {
+                let imported = optimizer.import(&module_params(&shared), saved, &Section::Optimizer.of(name, &tensors));
+                optimizers.insert(name, imported.map_err(|cause| of_part(name, cause))?);
+            }
+        }
+        let mut commits = Vec::<Commit>::new();
+        for (name, part) in parts {
+            let [weights, moments] = [Section::Model, Section::Optimizer].map(|section| section.of(name, &tensors));
+            let commit = match (part, states.remove(*name), optimizers.remove(name)) {
+                (PartMut::Trainer(trainer), Some(PartState::Trainer(saved)), _) => {
+                    trainer.prepare(saved, &weights, &moments)
+                }
+                (PartMut::Module(module), Some(PartState::Module { trainable_only }), _) => {
+                    module.prepare(&weights, trainable_only)
+                }
+                (PartMut::Optimizer(optimizer), _, Some(imported)) => {
+                    Ok(Box::new(move || **optimizer = imported) as Commit)
+                }
+                _ => Err(error!(File, "it has another kind of part")),
+            };
+            commits.push(commit.map_err(|cause| of_part(name, cause))?);
+        }
+        commits.into_iter().for_each(|commit| commit());
+        clients.iter().zip(generators).for_each(|(client, saved)| client.generator().follow(saved));
         Ok(())
     }
+}
+
+fn require_same_names(parts: &[(&str, Part)], saved: &BTreeMap<String, PartState>) -> Result<()> {
+    let listed = |mut names: Vec<&str>| {
+        names.sort_unstable();
+        if names == [""] { "one trainer".into() } else { format!("{names:?}") }
+    };
+    let theirs = listed(saved.keys().map(String::as_str).collect());
+    let own = listed(parts.iter().map(|(name, _)| *name).collect());
+    ensure!(theirs == own, File, "it holds {theirs}, not {own}");
+    Ok(())
 }

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::parts::Part;
 use crate::error::{ensure, error};
-use crate::nn::{Module, ParamId};
+use crate::nn::ParamId;
 use crate::{Result, Tensor};
 
 /// Tells one model from another. Training, freezing, moving and loading leave it as it is.
@@ -11,29 +12,41 @@ use crate::{Result, Tensor};
 pub(super) struct Identity {
     /// The parameters' shapes. Buffers may change theirs, so they have only names.
     parts: BTreeMap<String, Option<Vec<usize>>>,
-    ids: BTreeSet<ParamId>,
+    /// Those of each part's parameters.
+    ids: Vec<BTreeSet<ParamId>>,
 }
 
 impl Identity {
-    pub(super) fn of(model: &impl Module) -> Self {
-        let params = model.parameters();
-        let shapes = params.iter().map(|(name, param)| (name.clone(), Some(param.shape().to_vec())));
-        let parts = shapes.chain(model.buffers().into_iter().map(|(name, _)| (name, None))).collect();
-        Self { parts, ids: params.iter().map(|(_, param)| param.id()).collect() }
+    pub(super) fn of(parts: &[(&str, Part)]) -> Self {
+        let mut identity = Self { parts: BTreeMap::new(), ids: Vec::new() };
+        for (part, model) in parts.iter().map(|(name, part)| (*name, part.model())).collect::<BTreeMap<_, _>>() {
+            identity.parts.insert(part.into(), None);
+            let Some(model) = model else { continue };
+            let params = model.parameters();
+            let shapes = params.iter().map(|(name, param)| (qualified(part, name), Some(param.shape().to_vec())));
+            identity.parts.extend(shapes.chain(model.buffers().iter().map(|(name, _)| (qualified(part, name), None))));
+            identity.ids.push(params.iter().map(|(_, param)| param.id()).collect());
+        }
+        identity
     }
 
     pub(super) fn require_same(&self, other: &Self) -> Result<()> {
-        let mut names = self.parts.keys().chain(other.parts.keys());
+        let mut names = self.parts.keys().chain(other.parts.keys()).filter(|name| !name.is_empty());
         if let Some(name) = names.find(|&name| self.parts.get(name) != other.parts.get(name)) {
             return Err(error!(Invalid, "it is of another model, which differs in {name}; use another folder"));
         }
         ensure!(
-            self.ids == other.ids || !self.ids.is_disjoint(&other.ids),
+            self.ids.iter().zip(&other.ids).all(|(own, other)| own == other || !own.is_disjoint(other)),
             Invalid,
             "it is of another model of the same shape; `resume` this trainer from it first, or use another folder"
         );
         Ok(())
     }
+}
+
+/// The name of a weight among those of all the parts.
+pub(super) fn qualified(part: &str, name: &str) -> String {
+    if part.is_empty() { name.into() } else { format!("{part}.{name}") }
 }
 
 /// The names of those weights that have a NaN or an infinity.

@@ -1,37 +1,38 @@
 //! Saving training as it goes, and taking it up again.
-//!
-//! The folder holds one checkpoint. The next is written in a subfolder, flushed to disk and renamed over it, so
-//! whatever befalls the process or the disk, one of the two is there whole.
 
+mod bundle;
+mod folder;
 mod format;
 mod guard;
+mod parts;
 mod progress;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::thread::JoinHandle;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::bundle::Bundle;
+use self::folder::{FILE, Keeping};
 use self::format::{Captured, Verified};
-use self::guard::Identity;
+use self::guard::{Identity, qualified};
+use self::parts::{Part, Tensors};
 use self::progress::Progress;
-use super::DataParallel;
 use super::cluster::Failure;
+use super::{Cluster, DataParallel};
 use crate::error::{Site, ensure, error};
 use crate::library::safetensors;
 use crate::nn::Module;
 use crate::tensor::on_behalf_of;
 use crate::{Error, ErrorKind, Result};
 
-const FILE: &str = "checkpoint.safetensors";
-const DRAFTS: &str = "checkpoint.partial";
-
 /// A folder in which a [`DataParallel`] is saved: its weights, its optimizer and schedule, its generators, and
-/// whatever says where you are in your data. Training resumes exactly, on any list of devices.
+/// whatever says where you are in your data. Training resumes exactly, on any list of devices. A [`Bundle`] saves
+/// several trainers, modules and plain optimizers together.
 ///
 /// Settings stay the program's own. In a cluster every rank makes the same calls and reads the folder; rank 0 writes.
 ///
@@ -61,6 +62,9 @@ const DRAFTS: &str = "checkpoint.partial";
 pub struct Checkpoints {
     folder: PathBuf,
     trainable_only: bool,
+    keep_last: usize,
+    /// That of the next save.
+    score: Option<f64>,
     resumed: bool,
     /// That of the model whose checkpoint the folder holds.
     holder: Option<Identity>,
@@ -77,6 +81,8 @@ impl Checkpoints {
         Self {
             folder: folder.into(),
             trainable_only: false,
+            keep_last: 0,
+            score: None,
             resumed: false,
             holder: None,
             masks: BTreeSet::new(),
@@ -92,6 +98,31 @@ impl Checkpoints {
         self
     }
 
+    /// Also keeps the last `count` checkpoints, the latest included, as `kept/step-N.safetensors`. `N` is the most steps that
+    /// a trainer or an optimizer in it has taken. To go back to one, copy it over `checkpoint.safetensors`.
+    #[must_use]
+    pub fn keep_last(mut self, count: usize) -> Self {
+        self.keep_last = count;
+        self
+    }
+
+    /// Gives the next save a score, such as a validation loss. If that is lower than any before it, in earlier runs too,
+    /// the checkpoint is also kept as the [best](Self::best). Negate a score that should be high. NaN is never the best.
+    pub fn scored(&mut self, score: f64) -> &mut Self {
+        self.score = Some(score).filter(|score| !score.is_nan());
+        self
+    }
+
+    /// The file of the checkpoint with the lowest [score](Self::scored), and that score. [`Module::load`] takes the file.
+    ///
+    /// # Errors
+    ///
+    /// That of the last save, which it waits for.
+    pub fn best(&mut self) -> Result<Option<(PathBuf, f64)>> {
+        self.wait()?;
+        Ok(folder::best_score(&self.folder).map(|score| (self.folder.join(folder::BEST), score)))
+    }
+
     /// If the folder holds a checkpoint, restores the trainer and returns the progress that was saved with it.
     ///
     /// # Errors
@@ -102,9 +133,20 @@ impl Checkpoints {
         &mut self,
         trainer: &mut DataParallel<M>,
     ) -> Result<Option<P>> {
-        trainer.require_finished()?;
+        self.restore(Bundle::new().trainer("", trainer))
+    }
+
+    /// As [`resume`](Self::resume), for all the parts of a bundle or for none. The checkpoint must have the same names.
+    pub fn resume_bundle<P: DeserializeOwned>(&mut self, bundle: Bundle) -> Result<Option<P>> {
+        bundle.check_names()?;
+        self.restore(bundle)
+    }
+
+    fn restore<P: DeserializeOwned>(&mut self, mut bundle: Bundle) -> Result<Option<P>> {
+        bundle.parts().iter().try_for_each(|(_, part)| part.require_finished())?;
         self.wait()?;
-        let (cluster, path) = (trainer.cluster.clone(), self.folder.join(FILE));
+        let cluster = cluster_of(&bundle.parts());
+        let path = self.folder.join(FILE);
         let named = |cause: Error| Error::file(&path, cause);
         let mut attempt = || -> Result<Option<P>, Failure> {
             if cluster.rank() == 0 && !self.resumed {
@@ -118,16 +160,19 @@ impl Checkpoints {
             let progress = found.as_ref().map(|found| found.progress().value()).transpose();
             let progress =
                 progress.map_err(|cause| Error::file(&path, format!("another program saved it: {cause}")))?;
-            found.map(|found| found.restore(trainer)).transpose().map_err(named)?;
+            found.map(|found| found.restore(&mut bundle.0)).transpose().map_err(named)?;
             cluster.exchange("the end of resuming", ()).map(|_| progress)
         };
         let progress =
             cluster.settle(attempt()).inspect_err(|_| self.lock = self.lock.take().filter(|_| self.resumed))?;
         self.resumed = true;
-        self.holder = progress.is_some().then(|| Identity::of(trainer.model()));
-        let mut untrained = format::saved_weights(trainer.survivor(), self.trainable_only);
-        let params = trainer.model().parameters();
-        params.iter().filter(|(_, param)| !param.is_frozen()).for_each(|(name, _)| _ = untrained.remove(name));
+        let parts = bundle.parts();
+        self.holder = progress.is_some().then(|| Identity::of(&parts));
+        let mut untrained = self.saved_weights(&parts);
+        for (part, model) in parts.iter().filter_map(|(name, part)| Some((name, part.model()?))) {
+            let trained = model.parameters().into_iter().filter(|(_, param)| !param.is_frozen());
+            trained.for_each(|(name, _)| _ = untrained.remove(&qualified(part, &name)));
+        }
         // The trainer has been restored, so a device that fails now is left for its first step to report.
         self.masks = guard::not_finite(&untrained).unwrap_or_default();
         Ok(progress)
@@ -157,28 +202,59 @@ impl Checkpoints {
     /// replaced by one of another model, or whose weights are not finite.
     #[track_caller]
     pub fn save<M: Module + Clone>(&mut self, trainer: &DataParallel<M>, progress: &impl Serialize) -> Result<()> {
+        self.write(&[("", Part::Trainer(trainer))], progress)
+    }
+
+    /// As [`save`](Self::save), for all the parts of a bundle, in one file.
+    #[track_caller]
+    pub fn save_bundle(&mut self, bundle: Bundle, progress: &impl Serialize) -> Result<()> {
+        bundle.check_names()?;
+        self.write(&bundle.parts(), progress)
+    }
+
+    #[track_caller]
+    fn write(&mut self, parts: &[(&str, Part)], progress: &impl Serialize) -> Result<()> {
+        let score = self.score.take();
         ensure!(self.resumed, Invalid, "call `resume` before `save`, even if {} is new", self.folder.display());
-        trainer.require_finished()?;
+        parts.iter().try_for_each(|(_, part)| part.require_finished())?;
+        format::require_whole(parts)?;
         let progress = Progress::of(progress)?;
-        let identity = Identity::of(trainer.model());
-        on_behalf_of(Site::here("save"), || self.check_worth_saving(trainer, &identity))?;
+        let identity = Identity::of(parts);
+        on_behalf_of(Site::here("save"), || self.check_worth_saving(parts, &identity))?;
         self.holder = Some(identity);
+        let trainers = || parts.iter().filter_map(|(_, part)| part.trainer());
         let earlier = self.wait().or_else(|error| {
-            let survivable = trainer.elastic && error.kind() == ErrorKind::DeviceLost;
+            let survivable = trainers().any(|trainer| trainer.is_elastic()) && error.kind() == ErrorKind::DeviceLost;
             tracing::warn!(%error, "a checkpoint was not saved");
             if survivable { Ok(()) } else { Err(error) }
         });
-        if trainer.cluster.rank() == 0 {
-            let (captured, folder) = (Captured::new(trainer, self.trainable_only, progress)?, self.folder.clone());
-            let writer = std::thread::Builder::new().name("checkpoint".into()).spawn(move || write(&folder, captured));
+        if cluster_of(parts).rank() == 0 {
+            let optimizers = parts.iter().filter_map(|(_, part)| part.optimizer());
+            let steps =
+                trainers().map(|trainer| trainer.steps()).chain(optimizers.map(|optimizer| optimizer.steps())).max();
+            let keeping = Keeping { last: self.keep_last, steps, score };
+            let captured = Captured::new(parts, self.trainable_only, progress)?;
+            let folder = self.folder.clone();
+            let write = move || folder::write(&folder, captured, &keeping);
+            let writer = std::thread::Builder::new().name("checkpoint".into()).spawn(write);
             self.writer = Some(writer.map_err(|cause| error!(File, "cannot start a thread to save: {cause}"))?);
         }
         earlier
     }
 
-    fn check_worth_saving<M: Module + Clone>(&self, trainer: &DataParallel<M>, identity: &Identity) -> Result<()> {
+    /// Those of all the parts.
+    fn saved_weights(&self, parts: &[(&str, Part)]) -> Tensors {
+        let mut all = Tensors::new();
+        for (name, part) in parts {
+            let own = part.saved_weights(parts, self.trainable_only);
+            all.extend(own.into_iter().map(|(weight, tensor)| (qualified(name, &weight), tensor)));
+        }
+        all
+    }
+
+    fn check_worth_saving(&self, parts: &[(&str, Part)], identity: &Identity) -> Result<()> {
         let checked = self.holder.iter().try_for_each(|holder| holder.require_same(identity)).and_then(|()| {
-            let spoilt = guard::not_finite(&format::saved_weights(trainer.survivor(), self.trainable_only))?;
+            let spoilt = guard::not_finite(&self.saved_weights(parts))?;
             spoilt.difference(&self.masks).next().map_or(Ok(()), |name| Err(error!(NonFinite, "{name} is not finite")))
         });
         match checked {
@@ -206,16 +282,7 @@ impl Drop for Checkpoints {
     }
 }
 
-fn write(folder: &Path, captured: Captured) -> Result<()> {
-    let (contents, drafts, path) = (captured.wait()?, folder.join(DRAFTS), folder.join(FILE));
-    let failed = |cause: io::Error| Error::file(&path, format!("cannot write it: {cause}"));
-    // Whatever is there was left by a run that was killed.
-    let _ = fs::remove_dir_all(&drafts);
-    fs::create_dir(&drafts).map_err(failed)?;
-    let written = safetensors::write(&drafts.join(FILE), &contents)
-        .and_then(|()| fs::rename(drafts.join(FILE), &path).map_err(failed));
-    let _ = fs::remove_dir_all(&drafts);
-    written?;
-    // The rename lasts once the folder is on disk.
-    if cfg!(unix) { File::open(folder).and_then(|folder| folder.sync_all()).map_err(failed) } else { Ok(()) }
+/// That of the first trainer, or else this process alone.
+fn cluster_of(parts: &[(&str, Part)]) -> Cluster {
+    parts.iter().find_map(|(_, part)| part.trainer()).map(|trainer| trainer.cluster().clone()).unwrap_or_default()
 }

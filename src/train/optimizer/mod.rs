@@ -1,16 +1,19 @@
 //! An optimizer's settings and state, and the forms of step that a user calls.
 
+mod composed;
 mod saved;
 mod update;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+pub use self::composed::{Algorithm, Update};
 pub(super) use self::saved::Progress;
-use super::algorithms::Algorithm;
+use super::algorithms::Method;
 use super::params::Trainable;
 use super::receipt::Receipt;
+use super::schedule::OwnSchedule;
 use super::verdict::{self, ADVICE};
-use super::{AdamW, ParamGroup, Schedule, Sgd};
+use super::{AdamW, IntoAlgorithm, ParamGroup, Schedule, Sgd};
 use crate::error::{Site, ensure, error};
 use crate::nn::{Module, Param, ParamId};
 use crate::tensor::{LeafHandle, LeafIds, on_behalf_of};
@@ -36,10 +39,11 @@ use crate::{Device, Gradients, Result, Tensor};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Optimizer {
-    algorithm: Algorithm,
+    method: Method,
     /// The learning rate that it was made with.
     first_rate: f64,
     schedule: Schedule,
+    own_schedule: Option<OwnSchedule>,
     groups: Vec<ParamGroup>,
     pub(super) clip_norm: Option<f64>,
     updates: u64,
@@ -47,6 +51,8 @@ pub struct Optimizer {
     unfinished: Option<Unfinished>,
     /// The leaves in the last step's gradients that were parameters of no optimizer's.
     strays: HashSet<u64>,
+    /// The parameters that had gradients in the last step.
+    latest: Vec<ParamId>,
 }
 
 /// A step that has been queued, and not confirmed.
@@ -63,19 +69,27 @@ struct Unfinished {
 #[derive(Clone, Debug, Default)]
 struct State {
     steps: u64,
+    /// The name of the method that made it.
+    method: String,
     /// `f32`, whatever the parameter is. They mean nothing until a step has been confirmed.
     tensors: Vec<Tensor>,
 }
 
 impl From<Sgd> for Optimizer {
     fn from(settings: Sgd) -> Self {
-        Self::of(Algorithm::Sgd(settings))
+        Self::of(settings)
     }
 }
 
 impl From<AdamW> for Optimizer {
     fn from(settings: AdamW) -> Self {
-        Self::of(Algorithm::AdamW(settings))
+        Self::of(settings)
+    }
+}
+
+impl<A: Algorithm> From<A> for Optimizer {
+    fn from(algorithm: A) -> Self {
+        Self::of(algorithm)
     }
 }
 
@@ -94,22 +108,25 @@ pub(super) struct Queued {
 }
 
 impl Optimizer {
-    /// An optimizer with the settings of an [`Sgd`] or an [`AdamW`].
+    /// An optimizer with the settings of an [`Sgd`], an [`AdamW`], an [`RmsProp`](super::RmsProp) or an [`Algorithm`].
     pub fn new(settings: impl Into<Self>) -> Self {
         settings.into()
     }
 
-    fn of(algorithm: Algorithm) -> Self {
+    fn of(algorithm: impl IntoAlgorithm) -> Self {
+        let method = algorithm.into_method();
         Self {
-            algorithm,
-            first_rate: algorithm.rate(),
+            first_rate: method.rate(),
+            method,
             schedule: Schedule::default(),
+            own_schedule: None,
             groups: Vec::new(),
             clip_norm: None,
             updates: 0,
             state: HashMap::new(),
             unfinished: None,
             strays: HashSet::new(),
+            latest: Vec::new(),
         }
     }
 
@@ -117,6 +134,13 @@ impl Optimizer {
     #[must_use]
     pub fn schedule(self, schedule: Schedule) -> Self {
         Self { schedule, ..self }
+    }
+
+    /// Multiplies the learning rate by what `factor` gives for the number of updates that have been made, as PyTorch's
+    /// `LambdaLR` does. Any [`schedule`](Self::schedule) multiplies it too.
+    #[must_use]
+    pub fn schedule_with(self, factor: impl Fn(u64) -> f64 + Send + Sync + 'static) -> Self {
+        Self { own_schedule: Some(OwnSchedule(std::sync::Arc::new(factor))), ..self }
     }
 
     /// Adds a group. A parameter in several takes each setting from the last that has it.
@@ -134,27 +158,50 @@ impl Optimizer {
 
     /// The learning rate of the next step, with the schedule's factor.
     pub fn learning_rate(&self) -> f64 {
-        self.algorithm.rate() * self.schedule.factor(self.updates + u64::from(self.unfinished.is_some()))
+        self.method.rate() * self.scheduled_factor()
     }
 
-    /// Sets the learning rate of the steps to come, which any schedule then multiplies.
+    fn scheduled_factor(&self) -> f64 {
+        let updates = self.updates + u64::from(self.unfinished.is_some());
+        self.schedule.factor(updates) * self.own_schedule.as_ref().map_or(1.0, |own| (own.0)(updates))
+    }
+
+    /// Sets the learning rate of the steps to come, which any schedule then multiplies. The rate of a group's own
+    /// algorithm changes in proportion.
     pub fn set_learning_rate(&mut self, learning_rate: f64) {
-        self.algorithm = self.algorithm.with(learning_rate, None);
+        self.method = self.method.with(learning_rate, None);
+    }
+
+    /// How many steps it has taken, those before a checkpoint included. A deferred step counts once it has finished.
+    pub fn steps(&self) -> u64 {
+        self.updates
     }
 
     /// The next step's settings for a parameter.
-    fn settings(&self, name: &str) -> Algorithm {
+    fn settings(&self, name: &str) -> Method {
         let groups = || self.groups.iter().rev().filter(|group| (group.members)(name));
         let factor = groups().find_map(|group| group.learning_rate_factor).unwrap_or(1.0);
-        self.algorithm.with(self.learning_rate() * factor, groups().find_map(|group| group.weight_decay))
+        let weight_decay = groups().find_map(|group| group.weight_decay);
+        let Some(own) = groups().find_map(|group| group.method.as_ref()) else {
+            return self.method.with(self.learning_rate() * factor, weight_decay);
+        };
+        let change = if self.first_rate > 0.0 { self.method.rate() / self.first_rate } else { 1.0 };
+        own.with(own.rate() * change * self.scheduled_factor() * factor, weight_decay)
+    }
+
+    /// Its own, and those of its groups.
+    fn methods(&self) -> impl Iterator<Item = &Method> {
+        [&self.method].into_iter().chain(self.groups.iter().filter_map(|group| group.method.as_ref()))
     }
 
     pub(super) fn check_settings(&self) -> Result<()> {
-        self.algorithm.check().and_then(|()| self.schedule.check())?;
+        self.methods().try_for_each(Method::check)?;
+        self.schedule.check()?;
+        super::algorithms::require_setting("schedule's factor", self.scheduled_factor())?;
         let limit = self.clip_norm.unwrap_or(1.0);
         ensure!(limit > 0.0, Invalid, "the norm to clip to must be above 0, not {limit}");
         let adjusted =
-            |group: &ParamGroup| self.algorithm.with(group.learning_rate_factor.unwrap_or(1.0), group.weight_decay);
+            |group: &ParamGroup| self.method.with(group.learning_rate_factor.unwrap_or(1.0), group.weight_decay);
         self.groups.iter().try_for_each(|group| adjusted(group).check())
     }
 
@@ -177,9 +224,10 @@ impl Optimizer {
             .filter(|_| !self.groups.is_empty())
             .map(|(name, _)| format!("\n{name} under {:?}", self.settings(name)));
         format!(
-            "{:?}\n{:?}\nclipping to {:?}{}",
-            self.algorithm,
+            "{:?}\n{:?}, now at {}\nclipping to {:?}{}",
+            self.method,
             self.schedule,
+            self.scheduled_factor(),
             self.clip_norm,
             own.collect::<String>()
         )
@@ -275,6 +323,11 @@ impl Optimizer {
         copy.state.retain(|_, state| state.steps > 0);
         copy.state.values_mut().flat_map(|state| &mut state.tensors).for_each(|tensor| *tensor = tensor.to(device));
         copy
+    }
+
+    /// Drops the state of parameters that are not among these.
+    pub(super) fn keep_only(&mut self, params: &HashSet<ParamId>) {
+        self.state.retain(|id, _| params.contains(id));
     }
 
     pub(super) fn tensors(&self) -> impl Iterator<Item = &Tensor> {

@@ -4,29 +4,49 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Optimizer, State};
+use super::{Optimizer, composed};
 use crate::error::{ensure, error};
 use crate::nn::Param;
+use crate::ops::Dims;
+use crate::train::algorithms::{Method, Plan};
 use crate::{DType, Result, Tensor};
 
 impl Optimizer {
     /// What it has learnt of these parameters, for a checkpoint.
     pub(in crate::train) fn export(&self, params: &[(String, &Param)]) -> (Progress, BTreeMap<String, Tensor>) {
-        let (mut steps, mut tensors, mut seen) = (BTreeMap::new(), BTreeMap::new(), HashSet::new());
+        let mut progress = Progress {
+            algorithm: self.method.name().into(),
+            rates: [self.first_rate, self.method.rate()].map(|rate| rate.to_string()),
+            updates: self.updates,
+            steps: BTreeMap::new(),
+            algorithms: BTreeMap::new(),
+        };
+        let mut tensors = BTreeMap::new();
+        let mut seen = HashSet::new();
         for (name, param) in params.iter().filter(|(_, param)| seen.insert(param.id())) {
-            if let Some(state) = self.state.get(&param.id()).filter(|state| state.steps > 0) {
-                steps.insert(name.clone(), state.steps);
-                tensors.extend(
-                    state.tensors.iter().enumerate().map(|(i, tensor)| (format!("{name}.{i}"), tensor.clone())),
-                );
+            let Some(state) = self.state.get(&param.id()).filter(|state| state.steps > 0) else { continue };
+            progress.steps.insert(name.clone(), state.steps);
+            if state.method != progress.algorithm {
+                progress.algorithms.insert(name.clone(), state.method.clone());
             }
+            tensors.extend(state.tensors.iter().enumerate().map(|(i, tensor)| (format!("{name}.{i}"), tensor.clone())));
         }
-        let rates = [self.first_rate, self.algorithm.rate()].map(|rate| rate.to_string());
-        (Progress { algorithm: self.algorithm.name().into(), rates, updates: self.updates, steps }, tensors)
+        (progress, tensors)
     }
 
     pub(in crate::train) fn has_updated(&self, param: &Param) -> bool {
         self.state.get(&param.id()).is_some_and(|state| state.steps > 0)
+    }
+
+    pub(in crate::train) fn require_finished(&self) -> Result<()> {
+        ensure!(self.unfinished.is_none(), Invalid, "a deferred step is under way; call `finish_step` first");
+        Ok(())
+    }
+
+    /// Whether these include every parameter that had a gradient in its last step.
+    pub(in crate::train) fn trains_only(&self, params: &[(String, &Param)]) -> bool {
+        let ids: HashSet<_> = params.iter().map(|(_, param)| param.id()).collect();
+        self.latest.iter().all(|id| ids.contains(id))
     }
 
     /// These settings with the state that was exported. A learning rate that had been changed stays so, unless this
@@ -34,29 +54,41 @@ impl Optimizer {
     pub(in crate::train) fn import(
         &self,
         params: &[(String, &Param)],
-        saved: Progress,
+        saved: &Progress,
         tensors: &BTreeMap<String, Tensor>,
     ) -> Result<Self> {
-        let (own, theirs) = (self.algorithm.name(), saved.algorithm.escape_debug());
+        let (own, theirs) = (self.method.name(), saved.algorithm.escape_debug());
         ensure!(saved.algorithm == own, File, "it is of another optimizer: {theirs}, not {own}");
-        let mut imported = Self { updates: saved.updates, state: HashMap::new(), ..self.clone() };
-        if let [Ok(first), Ok(last)] = saved.rates.map(|rate| rate.parse::<f64>())
+        let mut imported = Self { updates: saved.updates, state: HashMap::new(), latest: Vec::new(), ..self.clone() };
+        if let [Ok(first), Ok(last)] = saved.rates.each_ref().map(|rate| rate.parse::<f64>())
             && first == self.first_rate
         {
             imported.set_learning_rate(last);
         }
         for (name, param) in params {
             let Some(&steps) = saved.steps.get(name) else { continue };
-            let moment = |i| {
-                let fitting = |moment: &&Tensor| moment.shape() == param.shape() && moment.dtype() == DType::F32;
+            let theirs = saved.algorithms.get(name).unwrap_or(&saved.algorithm);
+            let method = self.methods().find(|method| method.name() == theirs);
+            let method = method.ok_or_else(|| error!(File, "it is of another optimizer: {name} was under {theirs}"))?;
+            let moment = |(i, shape): (usize, Dims)| {
+                let fitting = |moment: &&Tensor| *moment.shape() == *shape && moment.dtype() == DType::F32;
                 let moment = tensors.get(&format!("{name}.{i}")).filter(fitting).cloned();
                 moment.ok_or_else(|| error!(File, "it lacks the optimizer's state for {name}"))
             };
-            let tensors = (0..self.algorithm.rule(0).tensors() - 1).map(moment).collect::<Result<_>>()?;
-            imported.state.insert(param.id(), State { steps, tensors });
+            let tensors = state_shapes(method, param)?.into_iter().enumerate().map(moment).collect::<Result<_>>()?;
+            imported.state.insert(param.id(), super::State { steps, method: theirs.clone(), tensors });
         }
         Ok(imported)
     }
+}
+
+fn state_shapes(method: &Method, param: &Param) -> Result<Vec<Dims>> {
+    Ok(match method.plan(0) {
+        Plan::Kernel(rule) => vec![param.spec().shape; rule.tensors() - 1],
+        Plan::Composed { algorithm, .. } => {
+            composed::initial_state(algorithm, param)?.iter().map(|state| state.spec().shape).collect()
+        }
+    })
 }
 
 /// An optimizer's state, apart from its tensors. It is part of the checkpoint format.
@@ -68,4 +100,7 @@ pub(in crate::train) struct Progress {
     updates: u64,
     /// How many updates each parameter has had.
     steps: BTreeMap<String, u64>,
+    /// The algorithm of each parameter whose group has another.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    algorithms: BTreeMap<String, String>,
 }

@@ -6,14 +6,16 @@
 //! Over several devices, each first rehearses its instruction with a verdict that changes nothing. That takes all the
 //! memory that the real one needs, and the real ones run only if every rehearsal has.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use super::{ByParam, NO_GRADIENTS, Optimizer, Queued, Unfinished};
+use super::{ByParam, NO_GRADIENTS, Optimizer, Queued, State, Unfinished, Update, composed};
 use crate::error::{Site, ensure};
 use crate::nn::{Module, Param, ParamId};
 use crate::ops::UpdateRule;
 use crate::tensor::{LeafHandle, LeafIds, Role, operation};
+use crate::train::algorithms::{Method, Plan};
 use crate::train::params::Trainable;
 use crate::train::receipt::Receipt;
 use crate::train::verdict::{self, nothing_of};
@@ -39,9 +41,13 @@ impl Optimizer {
         self.warn_of_strays(&params, grads);
 
         by_device.values().try_for_each(|grads| self.move_state(grads))?;
-        by_device.values().for_each(|grads| self.make_state(grads));
-        // No one instruction sees all the gradients of a model that spans devices, so a verdict joins them.
-        let mut verdict = (self.clip_norm.is_some() || by_device.len() > 1).then(|| self.verdict(&by_device, &params));
+        self.latest = sources.keys().copied().collect();
+        // No one instruction sees all the gradients of a model that spans devices, or those that a composed algorithm is
+        // given, so a verdict joins them.
+        let is_composed = self.methods().any(|method| matches!(method, Method::Composed { .. }));
+        let needs_verdict = self.clip_norm.is_some() || by_device.len() > 1 || is_composed;
+        by_device.values().for_each(|grads| self.forget_unconfirmed(grads));
+        let mut verdict = needs_verdict.then(|| self.verdict(&by_device, &params));
         if by_device.len() > 1 {
             verdict = verdict.map(|verdict| self.rehearse(model, &by_device, verdict));
         }
@@ -112,19 +118,12 @@ impl Optimizer {
         Ok(())
     }
 
-    /// Gives their first state to those of these parameters that have never been updated.
-    pub(in crate::train) fn make_state(&mut self, grads: &ByParam) {
-        let count = self.algorithm.rule(0).tensors() - 1;
-        for (&id, grad) in grads {
-            let zeros = || Ok(Tensor::zeros(grad.shape(), DType::F32, grad.device()));
-            let state = self.state.entry(id).or_default();
-            if state.steps == 0 {
-                state.tensors = (0..count).map(|_| operation("optimizer state", &[grad], zeros)).collect();
-            }
-        }
+    /// Drops what a step that was not taken has left as the state of these parameters, since making it may have failed.
+    pub(in crate::train) fn forget_unconfirmed(&mut self, grads: &ByParam) {
+        self.state.retain(|id, state| state.steps > 0 || !grads.contains_key(id));
     }
 
-    /// `grads` and the verdict are on one device, and the [state](Self::make_state) has been made.
+    /// `grads` and the verdict are on one device, and [unconfirmed](Self::forget_unconfirmed) state is gone.
     pub(in crate::train) fn queue(
         &mut self,
         model: &mut impl Module,
@@ -146,38 +145,75 @@ impl Optimizer {
         grads: &ByParam,
         verdict: Option<&Tensor>,
     ) -> (Tensor, Vec<(ParamId, Option<LeafHandle>)>) {
-        let mut places = BTreeMap::<ParamId, (UpdateRule, Vec<&mut Param>)>::new();
+        let mut places = BTreeMap::<ParamId, (String, Vec<&mut Param>)>::new();
         for (name, param) in model.parameters_mut().into_iter().filter(|(_, param)| grads.contains_key(&param.id())) {
-            let rule = || self.settings(&name).rule(self.state[&param.id()].steps);
-            places.entry(param.id()).or_insert_with(|| (rule(), Vec::new())).1.push(param);
+            places.entry(param.id()).or_insert_with(|| (name, Vec::new())).1.push(param);
         }
-        // Making initial weights can unwind, so it comes before anything is taken from the model.
+        // Making initial weights, and users' code, can fail or unwind. So they come before anything leaves the model.
         let weights: Vec<Tensor> = places.values().map(|(_, ties)| ties[0].value.forced()).collect();
+        let mut steps = Vec::new();
+        for ((&id, (name, _)), weights) in places.iter().zip(&weights) {
+            match self.rules(id, name, [weights, &grads[&id]], verdict) {
+                Ok(own) => steps.extend(own),
+                Err(error) => return (operation("optimizer step", &[], || Err(error)), Vec::new()),
+            }
+        }
+        let (rules, operands): (Vec<UpdateRule>, Vec<Tensor>) = steps.into_iter().unzip();
         let mut values = Vec::new();
-        let mut recipes = Vec::new();
+        let mut taken = Vec::new();
         for (((id, grad), (_, ties)), weights) in grads.iter().zip(places.values_mut()).zip(weights) {
             let state = self.state.entry(*id).or_default();
             // Until a step has succeeded, making the initial weights may have failed, and must be tried again.
-            recipes.push(ties[0].value.recipe().filter(|_| state.steps == 0));
+            taken.push((ties[0].value.recipe().filter(|_| state.steps == 0), state.tensors.len()));
             // The gradient stands in while the weights are away, so that theirs is the only handle.
             ties.iter_mut().for_each(|param| param.value = grad.clone());
             values.push(weights);
             values.append(&mut state.tensors);
         }
-        let rules = places.values().map(|&(rule, _)| rule).collect();
-        let grads: Vec<Tensor> = grads.values().cloned().collect();
         // `CONSORT_CHECK=panic` can unwind from here, and the model must get its weights back even then.
-        let receipt = catch_unwind(AssertUnwindSafe(|| Tensor::update(rules, &mut values, &grads, verdict)));
+        let receipt = catch_unwind(AssertUnwindSafe(|| Tensor::update(rules, &mut values, &operands, verdict)));
         let mut values = values.into_iter();
         let mut leaves = Vec::new();
-        for ((id, (rule, ties)), recipe) in places.into_iter().zip(recipes) {
+        for ((id, (_, ties)), (recipe, count)) in places.into_iter().zip(taken) {
             let weights = values.next().expect("one for each parameter").as_leaf(Role::Param);
             let weights = recipe.into_iter().fold(weights, |weights, recipe| recipe.behind(weights));
             ties.into_iter().for_each(|param| param.value = weights.clone());
-            self.state.entry(id).or_default().tensors.extend(values.by_ref().take(rule.tensors() - 1));
+            self.state.entry(id).or_default().tensors.extend(values.by_ref().take(count));
             leaves.push((id, weights.leaf_handle()));
         }
         (receipt.unwrap_or_else(|panic| resume_unwind(panic)), leaves)
+    }
+
+    /// The rules that update a parameter and its state, each with its operand. It makes the state, if there is none.
+    fn rules(
+        &mut self,
+        id: ParamId,
+        name: &str,
+        [weights, grad]: [&Tensor; 2],
+        verdict: Option<&Tensor>,
+    ) -> Result<Vec<(UpdateRule, Tensor)>> {
+        let method = self.settings(name);
+        let state = match self.state.entry(id) {
+            Entry::Occupied(state) => state.into_mut(),
+            Entry::Vacant(place) => place.insert(State::initial(&method, weights)?),
+        };
+        let (theirs, own) = (&state.method, method.name());
+        ensure!(theirs == own, Invalid, "{name} has the state of {theirs} from a checkpoint, but is now under {own}");
+        let (algorithm, learning_rate, weight_decay) = match method.plan(state.steps) {
+            Plan::Kernel(rule) => return Ok(vec![(rule, grad.clone())]),
+            Plan::Composed { algorithm, rate, weight_decay } => (algorithm, rate, weight_decay),
+        };
+        let grad = grad.detach().cast(DType::F32);
+        let update = Update {
+            name: name.into(),
+            weights: weights.detach().cast(DType::F32),
+            grad: verdict.into_iter().fold(grad, |grad, verdict| grad * verdict.slice(0)),
+            step: state.steps + 1,
+            learning_rate,
+            weight_decay,
+        };
+        let values = composed::new_values(algorithm, &update, &state.tensors)?;
+        Ok(values.into_iter().map(|new| (UpdateRule::Assign, new)).collect())
     }
 
     /// Waits for a step, and counts it if it happened. Returns its verdict, which is empty if it had none.
@@ -188,5 +224,19 @@ impl Optimizer {
             self.updates += 1;
         }
         Ok(verdict)
+    }
+}
+
+impl State {
+    /// That of a parameter which has never been updated.
+    fn initial(method: &Method, weights: &Tensor) -> Result<Self> {
+        let zeros = || Ok(Tensor::zeros(weights.shape(), DType::F32, weights.device()));
+        let tensors = match method.plan(0) {
+            Plan::Kernel(rule) => {
+                (1..rule.tensors()).map(|_| operation("optimizer state", &[weights], zeros)).collect()
+            }
+            Plan::Composed { algorithm, .. } => composed::initial_state(algorithm, weights)?,
+        };
+        Ok(Self { steps: 0, method: method.name().into(), tensors })
     }
 }

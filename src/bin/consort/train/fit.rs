@@ -1,13 +1,12 @@
 //! The training loop: batches, progress, checkpoints and signals.
 
 use std::fmt;
-use std::io::{Write, stderr, stdout};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use consort::train::{Checkpoints, Cluster, DataLoader, DataParallel, Interrupt, Position, Step};
-use consort::{Device, ErrorKind, Tensor};
-use indicatif::{ProgressBar, ProgressStyle};
+use consort::train::{Checkpoints, Cluster, DataLoader, DataParallel, Interrupt, Position};
+use consort::{ErrorKind, Tensor};
 
+use super::report::{Report, remedy};
 use super::{Options, fingerprint, logits};
 use crate::Outcome;
 use crate::dataset::Dataset;
@@ -56,6 +55,7 @@ pub(super) fn fit<M: Classifier>(
     let (start, mut samples, mut saved, mut stop) = (Instant::now(), 0, trainer.steps(), None);
     // Each step is queued while the one before it still runs.
     let mut queued = trainer.steps();
+    let mut between_epochs = Duration::ZERO;
     while queued < options.steps.unwrap_or(u64::MAX) && stop.is_none() && report.written.is_ok() {
         let epoch = loader.position().epoch + 1;
         let Some(batch) = loader.next().transpose()? else { break };
@@ -65,7 +65,12 @@ pub(super) fn fit<M: Classifier>(
         (queued, report.epoch) = (queued + 1, epoch);
         samples += batch.1.numel();
         let is_due = checkpoints.is_some() && queued.is_multiple_of(options.checkpoint_every);
-        if is_due || trainer.steps() == queued {
+        if loader.position().epoch == epoch && (options.validate || options.log.is_some()) {
+            let last = trainer.finish_step();
+            let pause = Instant::now();
+            report.end_of_epoch(last, trainer, options.validate.then_some(data))?;
+            between_epochs += pause.elapsed();
+        } else if is_due || trainer.steps() == queued {
             report.outcome(trainer.finish_step(), trainer.devices())?;
         }
         if let Some(checkpoints) = checkpoints.as_mut().filter(|_| is_due) {
@@ -78,7 +83,7 @@ pub(super) fn fit<M: Classifier>(
         }
     }
     report.outcome(trainer.finish_step(), trainer.devices())?;
-    let seconds = start.elapsed().as_secs_f64();
+    let seconds = (start.elapsed() - between_epochs).as_secs_f64();
     report.bar.finish_and_clear();
     require_finite(trainer, report.updates)?;
     if let Some(checkpoints) = &mut checkpoints {
@@ -121,106 +126,5 @@ fn require_finite<M: Classifier>(trainer: &DataParallel<M>, updates: u64) -> Out
     match spoilt().or_else(|error| if error.kind() == ErrorKind::DeviceLost { spoilt() } else { Err(error) })? {
         Some(name) => Err(format!("{name} is not finite after step {}; {}", trainer.steps(), remedy(updates)).into()),
         None => Ok(()),
-    }
-}
-
-/// What to do about numbers that are not finite after this many updates.
-fn remedy(updates: u64) -> &'static str {
-    if updates == 0 { "check the --init weights" } else { "try a smaller --lr" }
-}
-
-/// What `--json` prints for a step.
-#[derive(serde::Serialize)]
-struct StepLine<'a> {
-    step: u64,
-    loss: f64,
-    epoch: u64,
-    rate: f64,
-    communication_seconds: f64,
-    slowest: Device,
-    skipped: Option<&'a str>,
-}
-
-/// What the user sees of the run.
-struct Report {
-    speaks: bool,
-    json: bool,
-    bar: ProgressBar,
-    devices: Vec<Device>,
-    /// The steps that were not skipped.
-    updates: u64,
-    /// That of the step that is to be reported next.
-    epoch: u64,
-    /// Ctrl-C also ends whatever reads our output, and that must not cost the save.
-    written: Outcome,
-}
-
-impl Report {
-    fn new<M: Classifier>(
-        options: &Options,
-        cluster: &Cluster,
-        trainer: &DataParallel<M>,
-        data: &Dataset,
-        planned: u64,
-    ) -> Outcome<Self> {
-        let (speaks, json, done) = (cluster.rank() == 0, options.json, trainer.steps());
-        let bar = if speaks && !json { ProgressBar::new(planned) } else { ProgressBar::hidden() };
-        let bar = bar
-            .with_style(ProgressStyle::with_template("{bar:32} step {pos}/{len}  {msg}  {eta} left")?)
-            .with_position(done);
-        let devices = trainer.devices().to_vec();
-        let report = Self { speaks, json, bar, devices, updates: done, epoch: 0, written: Ok(()) };
-        if !json {
-            let ([height, width], count) = (data.image, data.train.len());
-            let devices = report.devices.iter().map(Device::to_string).collect::<Vec<_>>().join(", ");
-            let ranks =
-                if cluster.size() > 1 { format!(" and {} more ranks", cluster.size() - 1) } else { String::new() };
-            report.note(&format!("training on {count} images of {height}x{width}, over {devices}{ranks}"))?;
-        }
-        if done > 0 {
-            report.note(&format!("resuming after step {done}"))?;
-        }
-        Ok(report)
-    }
-
-    fn note(&self, text: &str) -> Outcome {
-        if self.speaks { Ok(self.bar.suspend(|| writeln!(stderr(), "{text}"))?) } else { Ok(()) }
-    }
-
-    /// Reports a step that has finished, or returns its error.
-    fn outcome(&mut self, outcome: consort::Result<Option<Step>>, devices: &[Device]) -> Outcome {
-        match outcome {
-            Ok(Some(step)) if self.written.is_ok() => self.written = self.step(&step, devices),
-            Ok(_) => {}
-            Err(error) if error.kind() == ErrorKind::NonFinite => Err(format!("{error}; {}", remedy(self.updates)))?,
-            Err(error) => Err(error)?,
-        }
-        Ok(())
-    }
-
-    fn step(&mut self, step: &Step, devices: &[Device]) -> Outcome {
-        let epoch = self.epoch;
-        for lost in self.devices.extract_if(.., |device| !devices.contains(device)).collect::<Vec<_>>() {
-            self.bar.suspend(|| writeln!(stderr(), "{lost} was lost at step {}; going on without it", step.number))?;
-        }
-        match &step.skipped {
-            Some(cause) => self.note(&format!("step {} is skipped: {cause}", step.number))?,
-            None => self.updates += 1,
-        }
-        self.bar.set_message(format!("epoch {epoch}  loss {:.4}", step.loss));
-        self.bar.inc(1);
-        if self.json && self.speaks {
-            let line = StepLine {
-                step: step.number,
-                loss: step.loss.into(),
-                epoch,
-                rate: step.samples_per_second,
-                communication_seconds: step.communication.as_secs_f64(),
-                slowest: step.slowest,
-                skipped: step.skipped.as_deref(),
-            };
-            writeln!(stdout(), "{}", serde_json::to_string(&line)?)?;
-        }
-        Ok(())
     }
 }

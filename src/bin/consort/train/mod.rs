@@ -3,6 +3,8 @@
 mod fit;
 mod options;
 mod outputs;
+mod report;
+mod validation;
 
 use std::io::{Write, stdout};
 
@@ -18,7 +20,6 @@ use crate::Outcome;
 use crate::dataset::Dataset;
 use crate::models::{Classifier, Cnn, Mlp};
 
-const EVALUATION_BATCH: usize = 256;
 const MAX_DEVICES: usize = 1024;
 
 pub(crate) fn run(options: &Options, cluster: &Cluster) -> Outcome {
@@ -93,7 +94,8 @@ fn train<M: Classifier>(options: &Options, data: &Dataset, cluster: &Cluster) ->
     }
     options.save.as_ref().map(|path| trainer.model().save(path)).transpose()?;
 
-    let (accuracy, rate) = (accuracy(&trainer, data)?, samples as f64 / seconds.max(f64::MIN_POSITIVE));
+    let accuracy = validation::validate(&trainer, data)?.accuracy;
+    let rate = samples as f64 / seconds.max(f64::MIN_POSITIVE);
     let (steps, devices, ranks) = (trainer.steps(), trainer.devices(), cluster.size());
     if options.json {
         let summary = json!({
@@ -111,18 +113,4 @@ fn train<M: Classifier>(options: &Options, data: &Dataset, cluster: &Cluster) ->
 
 fn logits(model: &impl Classifier, images: &Tensor, data: &Dataset) -> Tensor {
     model.logits(&(images.unsqueeze(1).cast(DType::F32) / data.white))
-}
-
-fn accuracy<M: Classifier>(trainer: &DataParallel<M>, data: &Dataset) -> Outcome<f64> {
-    let mut correct = 0;
-    for batch in
-        data.test.images.split(EVALUATION_BATCH, 0).into_iter().zip(data.test.labels.split(EVALUATION_BATCH, 0))
-    {
-        let hits = trainer.evaluate(&batch, |model, shard| {
-            let (images, labels) = &shard.batch;
-            logits(model, images, data).argmax(1).eq(labels)
-        })?;
-        correct += hits.sum_all().item::<i64>()?;
-    }
-    Ok(correct as f64 / data.test.len() as f64)
 }

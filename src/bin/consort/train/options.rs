@@ -60,6 +60,12 @@ pub(crate) struct Options {
     /// Record what the devices do, for `consort profile` or Perfetto; gzipped if FILE ends in .gz.
     #[arg(long, value_name = "FILE")]
     pub(crate) trace: Option<PathBuf>,
+    /// Write a log for TensorBoard in this folder: each step's loss, and the weights' histograms after each epoch.
+    #[arg(long, value_name = "DIR")]
+    pub(super) log: Option<PathBuf>,
+    /// Measure the loss and the accuracy on the held-out images after each epoch.
+    #[arg(long)]
+    pub(super) validate: bool,
     /// Clip the gradients to this global norm.
     #[arg(long, value_name = "X")]
     pub(super) clip_norm: Option<f64>,

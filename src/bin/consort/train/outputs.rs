@@ -29,6 +29,7 @@ pub(crate) fn require_distinct(options: &Options) -> Outcome {
         let own = [folder.clone(), folder.join("checkpoint.safetensors"), folder.join("checkpoint.partial")];
         taken.extend(own.map(|path| ("--checkpoint", path)));
     }
+    taken.extend(options.log.clone().map(|folder| ("--log", folder)));
     taken.extend(options.data.iter().flat_map(|folder| dataset::files(folder)).map(|path| ("--data", path)));
     for (flag, output) in [("--save", &options.save), ("--trace", &options.trace)] {
         if let Some(output) = output {

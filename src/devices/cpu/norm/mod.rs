@@ -1,10 +1,12 @@
-//! Layer, RMS and [batch] normalization. Variances take a second pass, so a large mean costs no accuracy.
+//! Layer, RMS, [batch] and [group] normalization. Variances take a second pass, so a large mean costs no accuracy.
 
 mod batch;
+mod group;
 
 use bytemuck::cast_slice_mut;
 
 pub(super) use self::batch::{batch_norm, batch_norm_backward, batch_norm_with};
+pub(super) use self::group::{group_norm, group_norm_backward};
 use super::lanes::{edit, map, parts, sum};
 use super::pieces::{BLOCK, Inputs, Reader, Spare};
 use super::pool;

@@ -9,6 +9,7 @@ mod cumsum;
 mod half_rows;
 mod pass;
 mod position;
+mod recurrence;
 
 use std::cmp::Reverse;
 
@@ -17,6 +18,7 @@ use smallvec::SmallVec;
 
 pub(super) use self::cumsum::cumsum;
 use self::pass::{Pass, total_dtype};
+pub(super) use self::recurrence::recurrence;
 use super::pool;
 use super::simd::vectorized;
 use super::view::{Out, Scratch, View};

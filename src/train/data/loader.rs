@@ -1,10 +1,7 @@
 //! Batches from a data set, shuffled and made ahead of time on other threads.
-//!
-//! What a batch holds depends on its position alone, so neither the number of threads nor a restart changes it.
 
 use std::fmt;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
@@ -12,15 +9,13 @@ use std::thread::JoinHandle;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::order::Order;
+use super::{AHEAD, guarded};
 use crate::actors::fork;
 use crate::error::{ensure, error};
-use crate::ops::philox;
-use crate::{Error, ErrorKind, Generator, Result};
+use crate::{Generator, Result};
 
 const MAX_WORKERS: usize = 256;
-/// How many finished batches each worker may hold.
-const AHEAD: usize = 2;
-const SHUFFLE_ROUNDS: u64 = 8;
 
 /// Examples that can be fetched by number, from any thread.
 pub trait Dataset: Send + Sync + 'static {
@@ -77,6 +72,9 @@ pub struct Position {
     pub offset: usize,
     examples: usize,
     shuffle: Option<u64>,
+    /// A checksum of the weights and the lengths that decide the order, if there are any.
+    #[serde(default)]
+    sampling: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -99,7 +97,15 @@ impl Plan {
     }
 }
 
-type Maker<B> = Arc<dyn Fn(Position, usize) -> Result<B> + Send + Sync>;
+/// Makes a batch of the examples with these numbers.
+type Collate<B> = dyn Fn(Vec<usize>, &Generator) -> Result<B> + Send + Sync;
+
+/// Makes the batch of `size` examples at a position.
+fn make<B>(collate: &Collate<B>, order: &Order, at: Position, size: usize) -> Result<B> {
+    let key = Generator::stream(at.shuffle.unwrap_or(0), at.epoch).next_seed();
+    let indices = order.indices(at.offset..at.offset + size, at.examples, key, at.shuffle.is_some());
+    guarded(|| collate(indices, &Generator::stream(!key, at.offset as u64)))
+}
 
 /// An iterator of batches that goes through a [`Dataset`] again and again.
 ///
@@ -114,7 +120,8 @@ type Maker<B> = Arc<dyn Fn(Position, usize) -> Result<B> + Send + Sync>;
 /// # Ok::<(), consort::Error>(())
 /// ```
 pub struct DataLoader<B> {
-    make: Maker<B>,
+    collate: Arc<Collate<B>>,
+    order: Order,
     plan: Plan,
     position: Position,
     workers: usize,
@@ -142,15 +149,12 @@ impl<B: Send + 'static> DataLoader<B> {
     ) -> Result<Self> {
         ensure!(!dataset.is_empty(), Invalid, "the data set is empty");
         ensure!(batch_size > 0, Invalid, "the batch size must be at least 1");
-        let position = Position { epoch: 0, offset: 0, examples: dataset.len(), shuffle: None };
-        let make = move |at: Position, size: usize| {
-            let key = Generator::stream(at.shuffle.unwrap_or(0), at.epoch).next_seed();
-            let index = |place| if at.shuffle.is_some() { shuffled(place, at.examples, key) } else { place };
-            let items = (at.offset..at.offset + size).map(|place| dataset.get(index(place))).collect::<Result<_>>()?;
-            collate(items, &Generator::stream(!key, at.offset as u64))
-        };
+        let position = Position { epoch: 0, offset: 0, examples: dataset.len(), shuffle: None, sampling: None };
+        let collate = Arc::new(move |indices: Vec<usize>, generator: &Generator| {
+            collate(indices.into_iter().map(|index| dataset.get(index)).collect::<Result<_>>()?, generator)
+        });
         let plan = Plan { batch_size, drop_last: false, epochs: u64::MAX };
-        Ok(Self { make: Arc::new(make), plan, position, workers: 1, running: Default::default() })
+        Ok(Self { collate, order: Order::default(), plan, position, workers: 1, running: Default::default() })
     }
 
     /// Takes each pass in an order of its own, which the seed decides.
@@ -159,6 +163,34 @@ impl<B: Send + 'static> DataLoader<B> {
         self.stop();
         self.position.shuffle = Some(seed);
         self
+    }
+
+    /// Draws each example of a pass at random, with replacement, in proportion to its weight. A pass stays as long as the
+    /// data set. The seed is that of [`shuffle`](Self::shuffle), or else 0.
+    ///
+    /// # Errors
+    ///
+    /// Unless there is a weight for each example, none is negative, and their sum is finite and above 0.
+    pub fn weighted(mut self, weights: &[f64]) -> Result<Self> {
+        self.stop();
+        self.order.set_weights(weights, self.position.examples)?;
+        self.position.sampling = self.order.checksum();
+        Ok(self)
+    }
+
+    /// Puts examples of like length in a batch, so that it needs little padding. Each run of 50 batches is sorted by length
+    /// and cut again; if the loader shuffles, those batches then come in random order.
+    ///
+    /// # Errors
+    ///
+    /// Unless there is a length for each example.
+    pub fn group_by_length(mut self, lengths: Vec<usize>) -> Result<Self> {
+        let (given, examples) = (lengths.len(), self.position.examples);
+        ensure!(given == examples, Invalid, "there are {given} lengths for {examples} examples");
+        self.stop();
+        self.order.set_lengths(lengths, self.plan.batch_size);
+        self.position.sampling = self.order.checksum();
+        Ok(self)
     }
 
     /// Ends after this many passes; never, unless set.
@@ -201,7 +233,7 @@ impl<B: Send + 'static> DataLoader<B> {
         self.position
     }
 
-    /// Goes on from a position. The batch size may differ from what it was then.
+    /// Goes on from a position. The batch size may differ from what it was then, unless batches are grouped by length.
     ///
     /// # Errors
     ///
@@ -216,6 +248,11 @@ impl<B: Send + 'static> DataLoader<B> {
         let order = |at: Position| at.shuffle.map_or("unshuffled".into(), |seed| format!("shuffled with seed {seed}"));
         let (then, now) = (order(position), order(self.position));
         ensure!(then == now, Invalid, "the position is in data that was {then}, but now it is {now}");
+        ensure!(
+            position.sampling == self.position.sampling,
+            Invalid,
+            "the position is in data with other weights or lengths, or grouped in batches of another size"
+        );
         self.stop();
         self.position = position;
         Ok(())
@@ -224,14 +261,16 @@ impl<B: Send + 'static> DataLoader<B> {
     fn start(&mut self) -> Result<()> {
         fork::watch();
         for number in 0..self.workers {
-            let (make, plan, from, workers) = (self.make.clone(), self.plan, self.position, self.workers);
+            let Self { plan, position: from, workers, .. } = *self;
+            let collate = self.collate.clone();
+            let order = self.order.clone();
             let (sender, batches) = mpsc::sync_channel(AHEAD);
             let thread = std::thread::Builder::new().name(format!("loader-{number}")).spawn(move || {
                 let all = std::iter::successors(plan.next(from), |&(.., after)| plan.next(after));
                 let _ = all
                     .skip(number)
                     .step_by(workers)
-                    .try_for_each(|(at, size, _)| sender.send(guarded(&make, at, size)));
+                    .try_for_each(|(at, size, _)| sender.send(make(&*collate, &order, at, size)));
             });
             let thread = thread.map_err(|cause| error!(Engine, "cannot start a thread to load data: {cause}"));
             let thread = thread.inspect_err(|_| self.stop())?;
@@ -252,27 +291,6 @@ impl<B> DataLoader<B> {
     }
 }
 
-fn guarded<B>(make: &Maker<B>, at: Position, size: usize) -> Result<B> {
-    catch_unwind(AssertUnwindSafe(|| make(at, size)))
-        .unwrap_or_else(|panic| Err(Error::from_panic(ErrorKind::Invalid, "the data set or its collation", &*panic)))
-}
-
-/// Where a permutation of `0..len` takes `place`: a Feistel network, applied until it lands in range. It needs no
-/// memory, and a checkpoint's position relies on it never changing.
-fn shuffled(place: usize, len: usize, key: u64) -> usize {
-    let half = (usize::BITS - (len - 1).leading_zeros()).div_ceil(2).max(4);
-    let (mask, mut value) = ((1u64 << half) - 1, place as u64);
-    loop {
-        for round in 0..SHUFFLE_ROUNDS {
-            let [[noise], ..] = philox::blocks(key, round, value & mask);
-            value = (value & mask) << half | (value >> half ^ u64::from(noise)) & mask;
-        }
-        if value < len as u64 {
-            return value as usize;
-        }
-    }
-}
-
 impl<B: Send + 'static> Iterator for DataLoader<B> {
     /// A batch that fails is an error in its place, and the next one follows.
     type Item = Result<B>;
@@ -288,7 +306,7 @@ impl<B: Send + 'static> Iterator for DataLoader<B> {
         if let Err(error) = fork::check() {
             return Some(Err(error));
         }
-        let Some(worker) = self.running.pop_front() else { return Some(guarded(&self.make, at, size)) };
+        let Some(worker) = self.running.pop_front() else { return Some(make(&*self.collate, &self.order, at, size)) };
         let batch =
             worker.batches.lock().recv().unwrap_or_else(|_| Err(error!(Engine, "a thread that loads data has ended")));
         self.running.push_back(worker);

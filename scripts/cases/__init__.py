@@ -1,0 +1,1 @@
+"""The operator cases that make_cases.py writes."""

@@ -1,0 +1,89 @@
+//! Giving every replica another model between steps: one that the user has changed, or rank 0's.
+
+use std::collections::{HashMap, HashSet};
+
+use super::DataParallel;
+use super::cluster::Failure;
+use super::params::Trainable;
+use super::replica::Replica;
+use super::stepping::Deferred;
+use crate::Result;
+use crate::error::Site;
+use crate::library::safetensors::Snapshot;
+use crate::nn::{Module, ParamId};
+use crate::tensor::on_behalf_of;
+
+impl<M: Module + Clone> DataParallel<M> {
+    /// Changes the model on every replica: to unfreeze layers, clip weights, load the best ones, or replace a head.
+    ///
+    /// `edit` is called once, on a copy of the first replica's model, and the others then get what it leaves. Across
+    /// machines, every rank calls this and gets rank 0's values. A parameter keeps its optimizer state, and a new one
+    /// starts without. It first waits for a deferred step, which the next call of a deferred form still returns.
+    ///
+    /// ```
+    /// # use consort::{Device, nn::{Linear, Module}, train::{DataParallel, Sgd}};
+    /// # let devices = [Device::Cpu(0), Device::Cpu(1)];
+    /// let mut trainer = DataParallel::new(Linear::new(3, 1, devices[0]), Sgd::new(0.1), &devices)?;
+    /// trainer.edit_model(|model| model.map_parameters(|_, weights| weights.clamp(-0.01, 0.01)))?;
+    /// # Ok::<(), consort::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// That of the deferred step or of `edit`, or if a copy fails. No replica has then changed.
+    #[track_caller]
+    pub fn edit_model<T>(&mut self, edit: impl FnOnce(&mut M) -> Result<T>) -> Result<T> {
+        let site = Site::here("edit_model");
+        self.deferred = self.finish_deferred()?.map(Deferred::Finished);
+        let cluster = self.cluster.clone();
+        let attempt = || {
+            self.catch_up()?;
+            let mut model = self.model().clone();
+            let result = edit(&mut model)?;
+            Trainable::all(&model)?;
+            let changed = changed_params(self.model(), &model);
+            on_behalf_of(site, || self.adopt(model))?;
+            self.edited.extend(changed);
+            Ok(result)
+        };
+        cluster.settle(attempt())
+    }
+
+    pub(super) fn follow_first_rank(&mut self) -> Result<(), Failure> {
+        self.adopt(self.model().clone())?;
+        self.seed = self.cluster.exchange("the seed", self.seed)?[0];
+        Ok(())
+    }
+
+    /// Gives every replica of every rank this model, with rank 0's values; or changes none of them.
+    fn adopt(&mut self, mut model: M) -> Result<(), Failure> {
+        if self.cluster.size() > 1 {
+            self.cluster.compare("the model or its settings", self.describe(&model))?;
+            let mut state = Snapshot::of(&model.state_dict(), Site::here("across"))?.wait()?;
+            for (_, data) in state.tensors.values_mut() {
+                *data = self.cluster.broadcast(data.clone())?;
+            }
+            model.load_state_dict(&state.into_tensors(self.replicas[0].device())?)?;
+        }
+        let params = model.parameters();
+        // Initial weights are made once, and not for each replica.
+        params.iter().for_each(|(_, param)| drop(param.forced()));
+        let ids: HashSet<ParamId> = params.iter().map(|(_, param)| param.id()).collect();
+        let renewed = |replica: &Replica<M>| {
+            let mut optimizer = replica.optimizer.clone();
+            optimizer.keep_only(&ids);
+            replica.renewed(&model, &optimizer)
+        };
+        let replicas = self.replicas.iter().map(renewed).collect::<Result<_>>()?;
+        self.cluster.exchange("the end of a change to the model", ())?;
+        self.replicas = replicas;
+        Ok(())
+    }
+}
+
+/// The parameters of `new` that `old` lacks, or has with other values.
+fn changed_params(old: &impl Module, new: &impl Module) -> Vec<ParamId> {
+    let before: HashMap<ParamId, _> = old.parameters().into_iter().map(|(_, param)| (param.id(), param)).collect();
+    let params = new.parameters().into_iter().map(|(_, param)| param);
+    params.filter(|param| !before.get(&param.id()).is_some_and(|old| old.is(param))).map(|param| param.id()).collect()
+}
