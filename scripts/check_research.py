@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import Tensor, nn
 
@@ -134,7 +135,9 @@ def optimizers(weights: Weights, batches: Batches) -> Losses:
 
 
 def output(*command: object) -> list[str]:
-    return subprocess.run([str(word) for word in command], stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    return subprocess.run(
+        [str(word) for word in command], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout.splitlines()
 
 
 def check_example(program: Path, devices: str, reference: Callable[[Weights, Batches], Losses], work: Path) -> None:
@@ -163,15 +166,18 @@ def check_log(consort: Path, work: Path) -> None:
     """The run is set back to an earlier checkpoint, as after a kill, so the reader must drop the steps that it repeats."""
     train = [consort, "train", "--log", work / "log", "--validate", "--json", "--checkpoint", work / "run"]
     checkpoint = work / "run/checkpoint.safetensors"
-    lines = output(*train, "--epochs", 1)[:-1]
+    output(consort, "train", "--checkpoint", work / "run", "--epochs", 1)
     earlier = checkpoint.read_bytes()
-    output(*train, "--epochs", 2, "--lr", 0.1)
+    checkpoint.unlink()
+    lines = output(*train, "--epochs", 2)[:12]
     checkpoint.write_bytes(earlier)
     steps = [json.loads(line) for line in lines + output(*train, "--epochs", 3)[:-1]]
     log = EventAccumulator(str(work / "log"), {"histograms": 0}).Reload()
     for tag, key in [("train/loss", "loss"), ("validation/loss", "validation_loss")]:
         wanted = [(step["step"], torch.tensor(step[key]).item()) for step in steps if key in step]
         assert [(event.step, event.value) for event in log.Scalars(tag)] == wanted, tag
+    served = plugin_event_accumulator.EventAccumulator(str(work / "log")).Reload()
+    assert [event.step for event in served.Tensors("train/loss")] == [step["step"] for step in steps]
     weights = load_file(checkpoint)["model.fc1.weight"]
     *before, last = (event.histogram_value for event in log.Histograms("weights/fc1.weight"))
     assert (len(before), last.min, last.max) == (2, weights.min().item(), weights.max().item())

@@ -84,7 +84,7 @@ pub(crate) struct Site {
     pub location: &'static Location<'static>,
     /// The instruction is part of the call's gradient, and `location` is the forward line.
     pub backward: bool,
-    /// That of the layer whose parameter is an operand.
+    /// The path of the layer whose parameter is an operand.
     pub module: ModulePath,
 }
 

@@ -66,8 +66,8 @@ impl PathCell {
         }
     }
 
-    /// Takes the path of the module that holds the parameter of this name. A listing of only a part of the model gives the
-    /// end of the path that is known, and leaves that as it is.
+    /// Takes the path of the module that holds the parameter of this name. A known path that ends with the new one is kept,
+    /// since only a part of the model is then being listed.
     pub(crate) fn learn(&self, parameter: &str) {
         let Some((path, _)) = parameter.rsplit_once('.') else { return };
         let start = self.get().text().and_then(|known| known.strip_suffix(path));

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from .operators import (
+    ACTIVATIONS,
     ARITHMETIC,
     BF16,
     BITWISE,
     BOOL,
     COMPARISONS,
-    COMPOSED,
     DTYPES,
     F16,
     F32,
@@ -204,7 +204,7 @@ def product_cases() -> Iterator[Case]:
 
 def activation_cases() -> Iterator[Case]:
     functions: list[tuple[str, dict[str, Any]]] = [
-        *((op, {}) for op in COMPOSED),
+        *((op, {}) for op in ACTIVATIONS),
         ("leaky_relu", {"negative_slope": 0.2}),
         ("elu", {"alpha": 1.5}),
     ]

@@ -121,8 +121,10 @@ def resampling_cases() -> Iterator[Case]:
             yield case("pad", x[:1], widths=[[0, 0], [0, 0], [2, 1], [0, 3]], mode=mode)
     for x, groups in [(values(F32, 3, 6), 2), (values(F32, 2, 3, 150) + 30, 3), (values(F32, 0, 2, 3), 1)]:
         yield case("group_norm", x, groups=groups, eps=1e-3)
-    for mode in ["reflect", "replicate"]:
+    for mode in ["reflect", "replicate", "circular"]:
         yield case("pad", values(F32, 1, 2, 5), widths=[[0, 0], [0, 0], [-2, 3]], mode=mode)
+        # Many planes are padded in one pass, and long rows are copied in runs.
+        yield case("pad", values(F32, 2, 8, 2, 26), widths=[[0, 0], [0, 0], [1, 0], [2, -1]], mode=mode)
     for corners in [False, True]:
         yield case("interpolate", values(F32, 1, 2, 5), size=[1], mode="linear", align_corners=corners)
         yield case("interpolate", values(F32, 1, 1, 2, 1, 3), size=[3, 4, 3], mode="trilinear", align_corners=corners)
@@ -134,6 +136,9 @@ def resampling_cases() -> Iterator[Case]:
             yield case(op, x, ceil_mode=True, **window)
         for ceil_mode in [False, True]:
             yield case("max_pool2d", x, dilation=[2, 3], ceil_mode=ceil_mode, **window)
+    for strides, dilation in [([2, 4], [4, 2]), ([4, 1], [6, 9])]:
+        x = values(F32, 1, 1, 23, 13)
+        yield case("max_pool2d", x, kernel_size=[2, 2], stride=strides, padding=[1, 0], dilation=dilation)
 
 
 def target_cases() -> Iterator[Case]:

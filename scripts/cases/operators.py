@@ -17,7 +17,7 @@ INF, NAN = math.inf, math.nan
 
 UNARY = ["neg", "abs", "sign", "floor", "ceil", "round", "sin", "cos", "tanh", "erf", "sigmoid", "exp"]
 OF_POSITIVES = ["log", "log1p", "sqrt", "rsqrt", "reciprocal"]
-COMPOSED = ["expm1", "tan", "atan", "softplus", "mish", "hardsigmoid", "hardswish"]
+ACTIVATIONS = ["expm1", "tan", "atan", "softplus", "mish", "hardsigmoid", "hardswish"]
 PREDICATES = ["isnan", "isinf", "logical_not"]
 ARITHMETIC = ["add", "sub", "mul", "div", "remainder", "pow", "maximum", "minimum"]
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
@@ -138,7 +138,7 @@ OPERATORS: dict[str, Operator] = {
     "batch_norm_with": batch_norm_with,
     "attention": attention,
     "rope": rope,
-    **{name: getattr(F, name, None) or getattr(torch, name) for name in COMPOSED},
+    **{name: getattr(F, name, None) or getattr(torch, name) for name in ACTIVATIONS},
     **{name: getattr(F, name) for name in ["leaky_relu", "elu", "l1_loss", "huber_loss", "kl_div", "normalize"]},
     **{name: getattr(F, name) for name in ["conv_transpose1d", "conv_transpose2d", "interpolate"]},
     "logsumexp": reduction("logsumexp"),

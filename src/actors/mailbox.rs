@@ -285,6 +285,11 @@ impl<M, N> Mailbox<M, N> {
         spin(LINGER, || (self.signal.load(Ordering::Relaxed) & (FREES - 1)) >> lane > 1);
     }
 
+    /// Gives a sender a moment to send more than frees.
+    pub(super) fn linger(&self) {
+        spin(LINGER, || self.signal.load(Ordering::Relaxed) & !FREES != 0);
+    }
+
     /// Parks until there is mail. If there is none yet, it first calls `dry`.
     pub(super) fn wait(&self, dry: impl FnOnce()) {
         self.wait_at_most(None, dry);

@@ -2,8 +2,8 @@
 
 use std::sync::OnceLock;
 
-use crate::Result;
 use crate::error::{ensure, error};
+use crate::{Device, Result};
 
 static IN_FORCE: OnceLock<GpuSettings> = OnceLock::new();
 
@@ -66,6 +66,12 @@ impl GpuSettings {
         let in_force = *IN_FORCE.get_or_init(|| self);
         ensure!(in_force == self, Invalid, "{in_force:?} is in force already; apply settings before using a GPU");
         Ok(())
+    }
+
+    /// Whether attention on this device may drop weights by a library's mask, which Consort cannot draw again.
+    pub(crate) fn allow_foreign_masks(device: Device) -> bool {
+        matches!(device, Device::Cuda(_) | Device::TchCuda(_))
+            && IN_FORCE.get().is_some_and(|settings| !settings.deterministic)
     }
 
     /// The settings in force, which this fixes.

@@ -12,6 +12,8 @@ use super::safetensors::{self, Contents, QUANTIZED_KEY};
 use crate::error::{ensure, error};
 use crate::{Device, Error, Result, Tensor};
 
+/// The latest checkpoint in a folder.
+pub(crate) const FILE: &str = "checkpoint.safetensors";
 const VERSION: u32 = 1;
 const VERSION_KEY: &str = "consort.checkpoint.version";
 const STATE_KEY: &str = "consort.checkpoint.state";
@@ -79,7 +81,8 @@ pub(crate) struct Weights {
 
 /// The tensors of a file or a folder. Of a checkpoint it gives those of the model with this name, or of its only model.
 pub(crate) fn weights(path: &Path, name: Option<&str>) -> Result<Weights> {
-    let library = FileLibrary::open(path, Device::default())?;
+    let latest = (name.is_some() && path.is_dir()).then(|| path.join(FILE));
+    let library = FileLibrary::open(latest.as_deref().unwrap_or(path), Device::default())?;
     if name.is_none() && !library.metadata_keys().contains(&VERSION_KEY) {
         return Ok(Weights { tensors: safetensors::load(path, Device::default())?, lacks_frozen: false });
     }

@@ -106,7 +106,8 @@ pub fn orthogonal(param: &mut Param, gain: f64) -> Result<()> {
     let mut vectors: Vec<f64> = Tensor::randn(shape, param.device()).read::<f32>()?.iter().map(|&x| x.into()).collect();
     orthonormalize(&mut vectors, width.max(1));
     let matrix = Tensor::from_vec(vectors.iter().map(|x| (x * gain) as f32).collect(), shape, param.device());
-    param.set(&if rows > columns { matrix.transpose(0, 1) } else { matrix }.reshape(param.shape()))
+    let matrix = if rows > columns { matrix.transpose(0, 1) } else { matrix };
+    param.set(&matrix.reshape(param.shape()))
 }
 
 fn check_normal(mean: f64, std: f64) -> Result<()> {
@@ -124,7 +125,8 @@ fn require_matrix(param: &Param) -> Result<()> {
 fn fan(param: &Param, fan: Fan) -> Result<f64> {
     require_matrix(param)?;
     let [outputs, inputs, kernel] = param.spec().shape.around(1);
-    Ok((if fan == Fan::In { inputs } else { outputs } * kernel).max(1) as f64)
+    let channels = if fan == Fan::In { inputs } else { outputs };
+    Ok((channels * kernel).max(1) as f64)
 }
 
 /// Winitzki's approximation, and then two steps of Newton's method.

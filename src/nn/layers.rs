@@ -1,6 +1,7 @@
 //! Linear maps, convolutions, embeddings and dropout.
 
 use super::{Mode, Param};
+use crate::error::error;
 use crate::ops::Distribution;
 use crate::tensor::operation;
 use crate::{ConvOptions, DType, Device, Pair, Tensor, module};
@@ -38,7 +39,7 @@ fn weight_and_bias(
     (uniform(constructor, shape, bound, device), Some(uniform(constructor, &[outputs], bound, device)))
 }
 
-/// The channels that one filter sees. A count that does not divide is reported by the convolution.
+/// The channels in one group. A count that does not divide is reported when the layer is used.
 fn per_group(channels: usize, options: ConvOptions) -> usize {
     channels / options.groups.max(1)
 }
@@ -91,6 +92,7 @@ macro_rules! convolution {
             /// `[outputs]`.
             pub bias: Option<Param>,
             options: ConvOptions,
+            outputs: usize,
         }
 
         module!($name { weight, bias });
@@ -102,7 +104,7 @@ macro_rules! convolution {
                 let [whole, grouped] = if $transposed { [inputs, outputs] } else { [outputs, inputs] };
                 let shape = [&[whole, per_group(grouped, options)][..], &$sizes(kernel)].concat();
                 let (weight, bias) = weight_and_bias(concat!(stringify!($name), "::new"), &shape, outputs, device);
-                Self { weight, bias, options }
+                Self { weight, bias, options, outputs }
             }
 
             /// The layer without its bias.
@@ -114,7 +116,12 @@ macro_rules! convolution {
             #[doc = concat!("See [`Tensor::", stringify!($method), "`].")]
             #[track_caller]
             pub fn forward(&self, x: &Tensor) -> Tensor {
-                x.$method(&self.weight, self.bias.as_deref(), self.options)
+                let Self { outputs, options: options @ ConvOptions { groups, .. }, .. } = *self;
+                if $transposed && !outputs.is_multiple_of(groups) {
+                    let refusal = || Err(error!(Shape, "{outputs} filters cannot form {groups} groups"));
+                    return operation(stringify!($method), &[x, &self.weight], refusal);
+                }
+                x.$method(&self.weight, self.bias.as_deref(), options)
             }
         }
     };

@@ -245,26 +245,29 @@ pub trait Module {
     }
 
     /// Reads a safetensors file, as [`load_state_dict`](Self::load_state_dict) does. That may be a
-    /// [checkpoint](crate::train::Checkpoints) of one model, or its folder.
+    /// [checkpoint](crate::train::Checkpoints) of one model; frozen parameters that it has left out stay as they are. In
+    /// a folder, a `model.safetensors` comes before a checkpoint.
     fn load(&mut self, path: impl AsRef<Path>) -> Result<()>
     where
         Self: Sized,
     {
-        let tensors = checkpoint::weights(path.as_ref(), None)?.tensors;
-        self.load_state_dict(&tensors).map_err(|error| in_file(path.as_ref(), &error))
+        load(self, path.as_ref(), None)
     }
 
-    /// Reads the weights of the model that has this name in a checkpoint of a [`Bundle`](crate::train::Bundle). Frozen
-    /// parameters that it has left out stay as they are.
+    /// As [`load`](Self::load), for the model that has this name in a checkpoint of a [`Bundle`](crate::train::Bundle).
     fn load_part(&mut self, path: impl AsRef<Path>, name: &str) -> Result<()>
     where
         Self: Sized,
     {
-        let checkpoint::Weights { tensors, lacks_frozen } = checkpoint::weights(path.as_ref(), Some(name))?;
-        let loaded =
-            if lacks_frozen { self.load_trainable_state_dict(&tensors) } else { self.load_state_dict(&tensors) };
-        loaded.map_err(|error| in_file(path.as_ref(), &error))
+        load(self, path.as_ref(), Some(name))
     }
+}
+
+fn load(module: &mut impl Module, path: &Path, part: Option<&str>) -> Result<()> {
+    let checkpoint::Weights { tensors, lacks_frozen } = checkpoint::weights(path, part)?;
+    let loaded =
+        if lacks_frozen { module.load_trainable_state_dict(&tensors) } else { module.load_state_dict(&tensors) };
+    loaded.map_err(|error| in_file(path, &error))
 }
 
 fn in_file(path: &Path, error: &Error) -> Error {

@@ -31,7 +31,7 @@ forwards!(GroupNorm, LayerNorm, Linear, Lora, RmsNorm, Sequential);
 
 /// Layers and functions, each of which is given the result of the one before.
 ///
-/// Both take a number, as in PyTorch, where an activation is a layer. So the parameters have the same names.
+/// Functions are numbered along with the layers, so the parameters have the names that they have in PyTorch.
 ///
 /// ```
 /// use consort::nn::{Linear, Module, Sequential};
@@ -95,7 +95,7 @@ impl Sequential {
         <dyn std::any::Any>::downcast_ref(&**layer)
     }
 
-    /// The same, to be changed.
+    /// As [`get`](Self::get), for changing the layer.
     pub fn get_mut<L: Forward + 'static>(&mut self, number: usize) -> Option<&mut L> {
         let Stage::Layer(layer) = self.0.get_mut(number)? else { return None };
         <dyn std::any::Any>::downcast_mut(&mut **layer)

@@ -35,7 +35,7 @@ pub struct Param {
     pub(crate) value: Tensor,
     /// Where it was made.
     pub(super) origin: &'static Location<'static>,
-    /// That of the layer that holds it.
+    /// The path of the layer that holds it.
     pub(super) path: PathCell,
 }
 

@@ -147,6 +147,21 @@ pub(crate) enum Op {
     Recurrence {
         dim: usize,
     },
+    /// `f32` rows `[m, n]`. Gives the sum of each row's squares, as `[m, 1]`.
+    RowSquares,
+    /// `f32` of `[outer, size, inner]`, and indices and weights of `[len, taps]`. The indices are below `size`. Gives
+    /// `[outer, len, inner]`, in which each place is the weighted sum of the elements that its indices pick.
+    Resample,
+    /// The output's gradient, the indices and the weights. Gives the gradient of an input of this `size`.
+    ResampleBackward {
+        size: usize,
+    },
+    /// The hidden state's and the input's parts of the gates, `[batch, 4 * width]`, and the cell state `[batch, width]`.
+    /// Gives in `f32` the next hidden state and cell state, and the gates after their activations.
+    LstmStep,
+    /// The gradients of the next hidden state and cell state, the activated gates, and the cell state before and after.
+    /// Gives in `f32` the gradients of the gates and of the cell state before.
+    LstmStepBackward,
     /// Logits `[m, classes]` and labels `[m]`. Gives each row's `f32` loss. The CPU engine is also sent logits
     /// `[m, classes, l]`, with labels `[m * l]`.
     CrossEntropy {
@@ -239,6 +254,7 @@ pub(crate) enum UnaryOp {
     /// Ties go to even.
     Round,
     Exp,
+    Expm1,
     Log,
     Log1p,
     Sqrt,
@@ -246,12 +262,15 @@ pub(crate) enum UnaryOp {
     Reciprocal,
     Sin,
     Cos,
+    Atan,
     Tanh,
     Sigmoid,
     Erf,
     Silu,
     Gelu,
     GeluTanh,
+    Hardsigmoid,
+    Hardswish,
 }
 
 impl UnaryOp {
@@ -273,6 +292,11 @@ pub(crate) enum BinaryOp {
     Remainder,
     Maximum,
     Minimum,
+    /// The Huber loss of an error, and its `delta`.
+    Huber,
+    /// A leaky ReLU of the first, with the second as its negative slope; and its derivative.
+    LeakyRelu,
+    LeakyReluSlope,
     And,
     Or,
     Xor,
@@ -290,6 +314,8 @@ pub(crate) enum BinaryOp {
     SiluBackward,
     GeluBackward,
     GeluTanhBackward,
+    HardsigmoidBackward,
+    HardswishBackward,
 }
 
 impl BinaryOp {

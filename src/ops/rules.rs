@@ -155,6 +155,23 @@ pub(super) fn batch_norm_backward(inputs: &[Spec]) -> Result<Specs> {
     batch_norm(&inputs[1..])
 }
 
+/// For an operation on floats that gives its input's second dimension this size.
+pub(super) fn resized(x: &Spec, size: usize) -> Result<Spec> {
+    floats([x])?;
+    like(x, &x.shape.with(1, size))
+}
+
+pub(super) fn lstm_step(inputs: &[Spec]) -> Result<Specs> {
+    floats(inputs)?;
+    let state = in_f32(&inputs[2].shape)?;
+    Ok(smallvec![state, state, in_f32(&inputs[0].shape)?])
+}
+
+pub(super) fn lstm_step_backward(inputs: &[Spec]) -> Result<Specs> {
+    floats(inputs)?;
+    Ok(smallvec![in_f32(&inputs[2].shape)?, in_f32(&inputs[3].shape)?])
+}
+
 pub(super) fn cross_entropy(logits: &Spec, labels: &Spec) -> Result<Spec> {
     floats([logits])?;
     indices(labels)?;

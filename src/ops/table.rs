@@ -1,7 +1,7 @@
 //! Every operation's properties, in one table. It has no default row, so an operation without one does not compile.
 
 use super::cost::{self, Cost, Operands};
-use super::decompose::{Term, attention, products, rows, update, windows};
+use super::decompose::{Term, attention, lstm, products, rows, update, windows};
 use super::rules::{self, Specs, one};
 use super::value_check::Domain::{self, Any, Condition, Indices, KernelDecides, Labels};
 use super::{Dims, Op, Spec};
@@ -186,6 +186,21 @@ table! {
         Op::Recurrence { dim } =>
             New, Any, Never, cost::per_element(io), one(Ok(x[0]))
             => vec![rows::recurrence(*dim, t)];
+        Op::RowSquares =>
+            New, Any, Never, cost::per_element(io), one(rules::resized(&x[0], 1))
+            => vec![rows::row_squares(t[0])];
+        Op::Resample =>
+            New, Any, Never, cost::per_element(io), one(rules::resized(&x[0], x[1].shape[0]))
+            => vec![windows::resample(t)];
+        Op::ResampleBackward { size } =>
+            New, Any, Never, cost::per_element(io), one(rules::resized(&x[0], *size))
+            => vec![windows::resample_backward(t, shape)];
+        Op::LstmStep =>
+            New, Any, Never, cost::per_element(io), rules::lstm_step(x)
+            => lstm::step(t);
+        Op::LstmStepBackward =>
+            New, Any, Never, cost::per_element(io), rules::lstm_step_backward(x)
+            => lstm::step_backward(t);
         Op::CrossEntropy { ignore } =>
             New, Labels { ignore: *ignore }, Never, cost::per_element(io),
             one(rules::cross_entropy(&x[0], &x[1]))

@@ -4,8 +4,9 @@ use super::backward::by_formula;
 use super::launch::{apply, apply_all, apply_on};
 use super::random::{Purpose, drop_out, reserve_dropout};
 use super::{Tensor, operation};
+use crate::error::ensure;
 use crate::ops::{AttentionOp, Op};
-use crate::{DType, Result, RopeLayout};
+use crate::{DType, GpuSettings, Result, RopeLayout};
 
 /// The settings of [`Tensor::attention`]. By default every query sees every key.
 #[derive(Clone, Debug, Default)]
@@ -67,6 +68,8 @@ impl Tensor {
             let saved = [&y, &log_sums, query, key, value, inputs[count - 1]];
             let y = y.record_jointly(&inputs, saved, move |grad, saved, wanted| {
                 if saved[0].is_tracked() {
+                    let has_own_mask = settings.dropout.is_none() || !GpuSettings::allow_foreign_masks(grad.device());
+                    ensure!(has_own_mask, Autograd, "with dropout, a tracked gradient needs `deterministic` to be on");
                     return by_formula(grad, &saved[2..2 + count], |inputs| attention_formula(&settings, inputs));
                 }
                 let gives_scores = wanted.get(3) == Some(&true);

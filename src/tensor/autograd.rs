@@ -114,8 +114,9 @@ impl Tensor {
         self.node.is_some()
     }
 
-    /// Has backward passes keep this tensor's gradient, for [`Gradients::get`](crate::Gradients::get), though it is not a
-    /// leaf. That holds for every clone of it, but not inside a block that is [recomputed](crate::recompute).
+    /// Makes backward passes keep this tensor's gradient, for [`Gradients::get`](crate::Gradients::get), even though it is
+    /// not a leaf. That holds for every clone of it, and for a view that changes nothing, but not
+    /// inside a block that is [recomputed](crate::recompute).
     ///
     /// # Errors
     ///
@@ -140,8 +141,8 @@ impl Tensor {
         Self { node: Some(Arc::new(node)), ..self.detach() }
     }
 
-    /// The same gradient, which counts as a function of `x` whose slope is zero. So the second derivative of a piecewise
-    /// linear function is zero, as in PyTorch, and not missing.
+    /// The same gradient, which counts as a function of `x` whose slope is zero. So the second derivative of an
+    /// activation such as ReLU is zero, as in PyTorch, and not missing.
     pub(super) fn flat_in(self, x: &Tensor) -> Tensor {
         if !x.is_tracked() {
             return self;

@@ -98,8 +98,10 @@ impl Tensor {
         self.differentiate(None, Mode::Tracked)
     }
 
-    /// The gradients of a tensor of one element for these inputs alone, which need not be leaves. They are tracked, and
-    /// nothing is released. This is `torch.autograd.grad` with `create_graph=True`.
+    /// The gradients of a tensor of one element for these inputs alone, which need not be leaves. They are tracked, unless
+    /// they are constants, and nothing is released. This is `torch.autograd.grad` with `create_graph=True`.
+    ///
+    /// An operation that changes nothing, such as a reshape to the same shape, gives the tensor itself, and so its gradient.
     ///
     /// ```
     /// # use consort::{Device, Tensor};
@@ -119,8 +121,8 @@ impl Tensor {
         let grads = self.gradients_for(&inputs, Mode::Tracked)?;
         if let Some(number) = grads.iter().position(Option::is_none) {
             let cause = match inputs[number].is_tracked() {
-                true => "it was not computed from it",
-                false => "that is not tracked; call `requires_grad` before using it",
+                true => "the result was not computed from that input",
+                false => "that input is not tracked; call `requires_grad` before using it",
             };
             return Err(error!(Autograd, "there is no gradient for input {number}: {cause}"))
                 .inspect_err(scope::explain(site, self));
@@ -201,7 +203,9 @@ impl Tensor {
             self.queued()?;
             let seed = scope::framed(site, &[self], None, || {
                 let Some(cotangent) = cotangent else {
-                    ensure!(self.numel() == 1, Autograd, "needs a single value; reduce it, or use `backward_with`");
+                    let remedy =
+                        if mode == Mode::Tracked { "sum it first" } else { "reduce it, or use `backward_with`" };
+                    ensure!(self.numel() == 1, Autograd, "needs a single value; {remedy}");
                     return Ok(self.ones_like());
                 };
                 ensure!(cotangent.shaped()?.shape() == self.shape(), Shape, "the cotangent is {:?}", cotangent.shape());

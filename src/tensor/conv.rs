@@ -47,8 +47,8 @@ impl ConvOptions {
         Self { groups, ..self }
     }
 
-    /// How much a transposed convolution's output is extended at its end, to choose among the sizes that a stride makes
-    /// alike. It must be less than the stride or the dilation. Other convolutions refuse it.
+    /// How much a transposed convolution's output is extended at its end, since with a stride several sizes convolve to
+    /// one. It must be less than the stride or the dilation. Other convolutions refuse it.
     pub fn output_padding(self, output_padding: impl Pair) -> Self {
         Self { output_padding: output_padding.pair(), ..self }
     }

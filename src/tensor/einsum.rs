@@ -192,7 +192,8 @@ impl Factor {
         };
         let left = matrices(&left, [&batch, &rows, &depth]);
         let right = matrices(&right, [&batch, &depth, &columns]);
-        let product = if depth.is_empty() { left * right } else { left.matmul(&right) };
+        let is_outer_product = dtype.is_float() && !rows.is_empty() && !columns.is_empty();
+        let product = if depth.is_empty() && !is_outer_product { left * right } else { left.matmul(&right) };
         let labels = [batch, rows, columns].concat();
         Self { values: product.reshape(labels.iter().map(|label| sizes[label]).collect::<Vec<_>>()), labels }
     }

@@ -45,7 +45,7 @@ pub(crate) enum LabelUse {
 /// What a cross-entropy was given.
 pub(super) struct Labels {
     pub labels: Tensor,
-    /// Those of the classes.
+    /// The classes' weights.
     pub weights: Option<Tensor>,
     pub ignore_index: i64,
     /// What the labels count for together, if it is their mean.

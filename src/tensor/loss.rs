@@ -1,7 +1,9 @@
 //! Losses that compare each element with its target. They are computed and reduced in `f32`, and rounded once.
 
+use super::launch::apply_donating;
 use super::{Tensor, operation};
 use crate::error::ensure;
+use crate::ops::{BinaryOp, Op};
 use crate::{DType, Result};
 
 /// How the losses of a batch are combined.
@@ -58,10 +60,15 @@ impl Tensor {
             ensure!(delta > 0.0, Invalid, "delta must be above 0, not {delta}");
             let (x, target) = self.against(target)?;
             let error = x.detach() - target.detach();
-            let bounded = error.clamp(-delta, delta);
-            let losses = (&bounded * -0.5 + error) * bounded;
+            let huber = Op::BinaryScalar { op: BinaryOp::Huber, scalar: delta.into(), reversed: false };
+            let losses = apply_donating(huber, &[&error], &[true])?;
             let losses = losses.record(&[&x, &target], [&x, &target], move |input, grad, [x, target]| {
-                Ok(if input == 0 { x - target } else { target - x }.clamp(-delta, delta) * grad)
+                let error = if input == 0 { x - target } else { target - x };
+                let bounded = error.detach().clamp(-delta, delta);
+                // An error of exactly `delta` has no curvature, as in PyTorch.
+                let bounded =
+                    if error.is_tracked() { bounded.abs().lt(delta).where_cond(error, &bounded) } else { bounded };
+                Ok(bounded * grad)
             });
             Ok(reduction.apply(losses, self.dtype()))
         })

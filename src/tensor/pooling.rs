@@ -128,12 +128,18 @@ fn maximum(x: &Tensor, window: Window) -> Result<Tensor> {
     }))
 }
 
-/// Places that are a dilation apart read the same grid of pixels, on which their window has no gaps. So each such *phase*
-/// of the places is an ordinary pooling, and the phases are then interleaved.
+/// Some places read the same grid of pixels, on which their window has no gaps. So each such *phase* of the places is an
+/// ordinary pooling, and the phases are then interleaved.
 fn dilated_maximum(x: &Tensor, window: Window, places: [usize; 2]) -> Result<Tensor> {
     let Window { kernel, stride, padding, dilation } = window;
     let image = x.image_size()?;
-    let phases = [0, 1].map(|axis| dilation[axis].min(places[axis]));
+    // A phase's places are the fewest strides apart that make a whole number of dilations.
+    let phases = [0, 1].map(|axis| {
+        (1..places[axis])
+            .find(|strides| (strides * stride[axis]).is_multiple_of(dilation[axis]))
+            .unwrap_or(places[axis])
+    });
+    let grid_stride = [0, 1].map(|axis| (phases[axis] * stride[axis] / dilation[axis]).max(1));
     let each = [0, 1].map(|axis| places[axis].div_ceil(phases[axis]));
     let [rows, columns] = [0, 1].map(|axis| {
         let end = (phases[axis] * each[axis] - 1) * stride[axis] + window.span(axis);
@@ -142,10 +148,10 @@ fn dilated_maximum(x: &Tensor, window: Window, places: [usize; 2]) -> Result<Ten
     let padded = x.pad(&[[0, 0], [0, 0], rows, columns], lowest(x));
     let grid = |axis: usize, phase: usize| {
         let start = phase * stride[axis];
-        let pixels = (each[axis] - 1) * stride[axis] + kernel[axis];
+        let pixels = (each[axis] - 1) * grid_stride[axis] + kernel[axis];
         Slice::stepped(start..=start + (pixels - 1) * dilation[axis], dilation[axis])
     };
-    let plain = Window { padding: [0; 2], dilation: [1; 2], ..window };
+    let plain = Window { kernel, stride: grid_stride, padding: [0; 2], dilation: [1; 2] };
     let pooled =
         |phase| maximum(&padded.slice((.., .., grid(0, phase / phases[1]), grid(1, phase % phases[1]))), plain);
     let pooled = (0..phases[0] * phases[1]).map(pooled).collect::<Result<Vec<_>>>()?;

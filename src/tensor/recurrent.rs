@@ -5,6 +5,8 @@
 
 use super::Tensor;
 use super::backward::by_formula;
+use super::launch::apply_all;
+use crate::ops::Op;
 use crate::{DType, Result};
 
 /// A kind of recurrent cell. Its gates lie side by side, in PyTorch's order.
@@ -19,14 +21,14 @@ pub(crate) enum Cell {
 /// What a step gives: the state after it, and what its gradient needs.
 struct Step {
     state: Vec<Tensor>,
-    saved: [Tensor; 5],
+    saved: Vec<Tensor>,
 }
 
 /// The gradients that a step passes on.
 struct StepGradients {
-    input_gates: Vec<Tensor>,
+    input_gates: Tensor,
     /// Absent if they are those of the input's gates.
-    hidden_gates: Option<Vec<Tensor>>,
+    hidden_gates: Option<Tensor>,
     /// Of the last member of the state before the step, by the path that does not go through the gates.
     carried: Tensor,
 }
@@ -66,7 +68,7 @@ impl Cell {
     }
 
     /// The inputs are those of [`run`](Self::run). States are carried in `f32`.
-    fn forward(self, inputs: &[Tensor], mut saved: Option<&mut Vec<[Tensor; 5]>>) -> Result<Tensor> {
+    fn forward(self, inputs: &[Tensor], mut saved: Option<&mut Vec<Vec<Tensor>>>) -> Result<Tensor> {
         let [steps, batch, _] = inputs[0].sizes()?;
         let [members, _, width] = inputs[1].sizes()?;
         let dtype = inputs[0].dtype();
@@ -79,27 +81,29 @@ impl Cell {
             let hidden = states[0][place].matmul(&weight).cast(DType::F32);
             let hidden = inputs.get(3).into_iter().fold(hidden, |hidden, bias| hidden + bias);
             hidden.queued()?;
-            let step = self.step(&inputs[0].slice(place), hidden, &state);
-            saved.iter_mut().for_each(|saved| saved.push(step.saved.clone()));
+            let step = self.step(&inputs[0].slice(place), hidden, &state)?;
+            if let Some(saved) = &mut saved {
+                saved.push(step.saved);
+            }
             state = step.state;
             states.iter_mut().zip(&state).for_each(|(all, member)| all.push(member.cast(dtype)));
         }
         Ok(Tensor::cat(&states.concat(), 0).reshape([members, steps + 1, batch, width]))
     }
 
-    fn step(self, input_gates: &Tensor, hidden_gates: Tensor, state: &[Tensor]) -> Step {
+    fn step(self, input_gates: &Tensor, hidden_gates: Tensor, state: &[Tensor]) -> Result<Step> {
         let width = input_gates.shape()[1] / self.gates();
         let gate = |gates: &Tensor, number: usize| gates.narrow(1, number * width, width);
         if self == Self::Lstm {
+            let operands = [&hidden_gates, input_gates, &state[1]];
+            if !operands.iter().any(|operand| operand.is_tracked()) {
+                let [hidden, cell, gates] = apply_all(Op::LstmStep, &operands)?;
+                return Ok(Step { saved: vec![gates, state[1].clone(), cell.clone()], state: vec![hidden, cell] });
+            }
+            // A second derivative goes through the formula.
             let gates = hidden_gates + input_gates;
-            let forget = gate(&gates, 1).sigmoid();
-            let kept = &forget * &state[1];
-            let input = gate(&gates, 0).sigmoid();
-            let candidate = gate(&gates, 2).tanh();
-            let cell = &input * &candidate + kept;
-            let output = gate(&gates, 3).sigmoid();
-            let hidden = cell.tanh() * &output;
-            return Step { state: vec![hidden, cell], saved: [input, forget, candidate, output, state[1].clone()] };
+            let cell = gate(&gates, 0).sigmoid() * gate(&gates, 2).tanh() + gate(&gates, 1).sigmoid() * &state[1];
+            return Ok(Step { state: vec![cell.tanh() * gate(&gates, 3).sigmoid(), cell], saved: Vec::new() });
         }
         let reset = (gate(&hidden_gates, 0) + gate(input_gates, 0)).sigmoid();
         let recalled = gate(&hidden_gates, 2);
@@ -107,35 +111,26 @@ impl Cell {
         let update = (gate(&hidden_gates, 1) + gate(input_gates, 1)).sigmoid();
         let gap = &state[0] - &candidate;
         let hidden = &gap * &update + &candidate;
-        Step { state: vec![hidden], saved: [reset, update, candidate, recalled, gap] }
+        Ok(Step { state: vec![hidden], saved: vec![reset, update, candidate, recalled, gap] })
     }
 
     /// `grads` are those of the state after the step.
-    fn step_backward(self, saved: &[Tensor; 5], grads: &[Tensor]) -> StepGradients {
-        let through_sigmoid = |grad: Tensor, y: &Tensor| (1.0 - y) * y * grad;
-        let through_tanh = |grad: Tensor, y: &Tensor| (1.0 - y * y) * grad;
+    fn step_backward(self, saved: &[Tensor], grads: &[Tensor]) -> Result<StepGradients> {
         if self == Self::Lstm {
-            let [input, forget, candidate, output, before] = saved;
-            let squashed = (input * candidate + forget * before).tanh();
-            let output_grad = through_sigmoid(&grads[0] * &squashed, output);
-            let cell = through_tanh(&grads[0] * output, &squashed) + &grads[1];
-            let input_gates = vec![
-                through_sigmoid(&cell * candidate, input),
-                through_sigmoid(&cell * before, forget),
-                through_tanh(&cell * input, candidate),
-                output_grad,
-            ];
-            return StepGradients { input_gates, hidden_gates: None, carried: cell * forget };
+            let operands: Vec<&Tensor> = grads.iter().chain(saved).collect();
+            let [input_gates, carried] = apply_all(Op::LstmStepBackward, &operands)?;
+            return Ok(StepGradients { input_gates, hidden_gates: None, carried });
         }
-        let [reset, update, candidate, recalled, gap] = saved;
-        let candidate_grad = through_tanh((1.0 - update) * &grads[0], candidate);
+        let [reset, update, candidate, recalled, gap] = saved else { unreachable!("a GRU's step saves five tensors") };
+        let through_sigmoid = |grad: Tensor, y: &Tensor| (1.0 - y) * y * grad;
+        let candidate_grad = (1.0 - candidate * candidate) * ((1.0 - update) * &grads[0]);
         let reset_grad = through_sigmoid(&candidate_grad * recalled, reset);
         let update_grad = through_sigmoid(&grads[0] * gap, update);
-        StepGradients {
-            hidden_gates: Some(vec![reset_grad.clone(), update_grad.clone(), &candidate_grad * reset]),
-            input_gates: vec![reset_grad, update_grad, candidate_grad],
+        Ok(StepGradients {
+            hidden_gates: Some(Tensor::cat(&[reset_grad.clone(), update_grad.clone(), &candidate_grad * reset], 1)),
+            input_gates: Tensor::cat(&[reset_grad, update_grad, candidate_grad], 1),
             carried: &grads[0] * update,
-        }
+        })
     }
 
     /// The gradients of the inputs of [`run`](Self::run), from that of all the `states`.
@@ -144,20 +139,19 @@ impl Cell {
         grad: &Tensor,
         states: &Tensor,
         weight: &Tensor,
-        saved: &[[Tensor; 5]],
+        saved: &[Vec<Tensor>],
         wanted: &[bool],
     ) -> Result<Vec<Option<Tensor>>> {
         let [members, _, batch, width] = states.sizes()?;
         let steps = saved.len();
         let given = |member: usize, place: usize| grad.slice((member, place)).cast(DType::F32);
-        let joined = |gates: &[Tensor]| Tensor::cat(gates, 1).cast(states.dtype());
         let mut grads: Vec<Tensor> = (0..members).map(|member| given(member, steps)).collect();
         let mut input_gates = Vec::new();
         let mut hidden_gates = Vec::new();
         for (place, saved) in saved.iter().enumerate().rev() {
-            let step = self.step_backward(saved, &grads);
-            input_gates.push(joined(&step.input_gates));
-            hidden_gates.extend(step.hidden_gates.as_deref().map(joined));
+            let step = self.step_backward(saved, &grads)?;
+            input_gates.push(step.input_gates.cast(states.dtype()));
+            hidden_gates.extend(step.hidden_gates.map(|gates| gates.cast(states.dtype())));
             let through_gates = hidden_gates.last().or(input_gates.last()).expect("one has been added").matmul(weight);
             grads = vec![through_gates + given(0, place)];
             match self {

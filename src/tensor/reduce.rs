@@ -1,15 +1,18 @@
 //! Reductions, norms, running sums and products, and sorting. As in PyTorch, an empty list of dimensions means all of them.
 
+use std::ops::RangeInclusive;
+
 use super::arguments::{axes, axis};
 use super::index::scatter;
 use super::launch::{apply, apply_all};
 use super::{Integer, Integers, Tensor, operation};
 use crate::error::ensure;
 use crate::ops::{Dims, Op, ReduceOp};
-use crate::{DType, Device, Result};
+use crate::{DType, Result};
 
-/// Shorter rows than this are squared and then summed, which is quicker than a product for each.
-const SHORTEST_DOT: usize = 64;
+/// The rows that [`Op::RowSquares`] takes. A plain sum is quicker: it takes shorter ones side by side, and shares a longer
+/// one between threads.
+const FUSED_ROWS: RangeInclusive<usize> = 32..=1 << 16;
 
 macro_rules! reductions {
     ($($(#[$doc:meta])* $name:ident, $keepdim:ident, $all:ident => $reduce:expr;)*) => {
@@ -256,16 +259,18 @@ fn vector_norm(x: &Tensor, order: f64, dims: Dims) -> Result<Tensor> {
     Ok(norm.cast(x.dtype()))
 }
 
-/// Keeps the dimensions. Over the last ones it is a batch of dot products, which stores no squares.
+/// Keeps the dimensions. Over the last ones it stores no squares.
 fn sum_of_squares(x: &Tensor, dims: Dims) -> Result<Tensor> {
     let kept = x.rank() - dims.len();
     let width = count(x, dims);
-    if dims.iter().any(|&dim| dim < kept) || width < SHORTEST_DOT || !matches!(x.device(), Device::Cpu(_)) {
+    let sums = if dims.iter().all(|&dim| dim >= kept) && FUSED_ROWS.contains(&width) {
+        apply(Op::RowSquares, &[&x.reshape([x.numel() / width, width])])?
+    } else if width == x.numel() && width > *FUSED_ROWS.end() {
+        apply(Op::SumSquares, &[x])?.narrow(0, 0, 1)
+    } else {
         return reduce(ReduceOp::Sum, &x.pow(2), dims);
-    }
-    let rows = x.reshape([x.numel() / width, 1, width]);
-    let shape = dims.iter().fold(x.spec().shape, |shape, &dim| shape.with(dim, 1));
-    Ok(rows.matmul(&rows.transpose(1, 2)).reshape(&*shape))
+    };
+    Ok(sums.reshape(&*dims.iter().fold(x.spec().shape, |shape, &dim| shape.with(dim, 1))))
 }
 
 /// See [`Op::Recurrence`]. Its gradient is the same recurrence run backward, so it divides by nothing.

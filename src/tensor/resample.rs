@@ -1,12 +1,15 @@
 //! Resizing, and padding with a tensor's own values. Both pick elements by lists of indices that the host works out.
 
+use super::launch::apply;
 use super::{Integer, Tensor, operation};
 use crate::error::{ensure, error};
-use crate::ops::Dims;
+use crate::ops::{Dims, Op};
 use crate::{DType, Result};
 
 /// The `A` of Keys' cubic kernel, as PyTorch has it.
 const CUBIC: f32 = -0.75;
+/// With this many planes, one list for a whole plane is small beside the output, and pads both its dimensions in one pass.
+const MANY_PLANES: usize = 16;
 
 /// How [`Tensor::interpolate`] finds a value between the given ones.
 ///
@@ -73,39 +76,82 @@ impl Tensor {
         operation("pad_with", &[self], || {
             let rank = self.rank();
             ensure!(widths.len() == rank, Shape, "needs widths for each of {rank} dimensions, not {}", widths.len());
+            let mut shape = self.spec().shape;
+            let mut edges = Vec::new();
+            for (dim, widths) in widths.iter().enumerate() {
+                edges.push(Edges::new(shape[dim], widths.map(|width| width.get()), mode)?);
+                shape[dim] = edges[dim].len;
+            }
+            Dims::checked(&shape)?;
+            let picked = |x: &Tensor, dim: usize, len: usize, source: &dyn Fn(usize) -> i64| {
+                listed(len, source).map(|indices| x.index_select(dim, &Tensor::from_vec(indices, [len], x.device())))
+            };
             let mut x = self.clone();
-            for (dim, widths) in widths.iter().enumerate().rev() {
-                let [before, after] = widths.map(|width| width.get());
-                if (before, after) != (0, 0) {
-                    x = padded(&x, dim, [before, after], mode)?;
-                }
+            if let [.., rows, columns] = edges[..]
+                && rows.pads()
+                && columns.pads()
+                && self.shape()[..rank - 2].iter().product::<usize>() >= MANY_PLANES
+            {
+                let source =
+                    |place| rows.source(place / columns.len) * columns.size + columns.source(place % columns.len);
+                x = picked(&x.flatten(-2, -1), rank - 2, rows.len * columns.len, &source)?
+                    .reshape([&self.shape()[..rank - 2], &shape[rank - 2..]].concat());
+                edges.truncate(rank - 2);
+            }
+            for (dim, edges) in edges.iter().enumerate().rev().filter(|(_, edges)| edges.pads()) {
+                x = picked(&x, dim, edges.len, &|place| edges.source(place))?;
             }
             Ok(x)
         })
     }
 }
 
-fn padded(x: &Tensor, dim: usize, [before, after]: [i64; 2], mode: PadMode) -> Result<Tensor> {
-    let size = x.shaped()?.shape()[dim] as i64;
-    let most = match mode {
-        PadMode::Reflect => size - 1,
-        PadMode::Replicate => i64::MAX,
-        PadMode::Circular => size,
-    };
-    let fits = size > 0 && before.max(after) <= most;
-    ensure!(fits, Shape, "widths of {before} and {after} are too wide for {mode:?} padding of a size of {size}");
-    let len = usize::try_from(size.saturating_add(before).saturating_add(after));
-    let len = len.map_err(|_| error!(Shape, "widths of {before} and {after} cut more than a size of {size}"))?;
-    Dims::checked(&x.spec().shape.with(dim, len))?;
-    let source = |place: usize| {
+/// How one dimension is padded.
+#[derive(Clone, Copy)]
+struct Edges {
+    size: i64,
+    widths: [i64; 2],
+    mode: PadMode,
+    /// The size with the padding.
+    len: usize,
+}
+
+impl Edges {
+    fn new(size: usize, widths @ [before, after]: [i64; 2], mode: PadMode) -> Result<Self> {
+        let size = size as i64;
+        let len = usize::try_from(size.saturating_add(before).saturating_add(after));
+        let len = len.map_err(|_| error!(Shape, "widths of {before} and {after} cut more than a size of {size}"))?;
+        let edges = Self { size, widths, mode, len };
+        let most = match mode {
+            PadMode::Reflect => size - 1,
+            PadMode::Replicate => i64::MAX,
+            PadMode::Circular => edges.kept(),
+        };
+        let fits = !edges.pads() || (size > 0 && before.max(after) <= most);
+        ensure!(fits, Shape, "widths of {before} and {after} are too wide for {mode:?} padding of a size of {size}");
+        Ok(edges)
+    }
+
+    fn pads(&self) -> bool {
+        self.widths != [0, 0]
+    }
+
+    /// How many elements the negative widths leave.
+    fn kept(&self) -> i64 {
+        self.widths.iter().fold(self.size, |kept, &width| kept.saturating_add(width.min(0)))
+    }
+
+    /// The index of the element that a place in the output has.
+    fn source(&self, place: usize) -> i64 {
+        let Self { size, widths: [before, _], .. } = *self;
         let place = (place as i64).saturating_sub(before);
-        match mode {
+        match self.mode {
             PadMode::Reflect => size - 1 - (size - 1 - place.saturating_abs()).abs(),
             PadMode::Replicate => place.clamp(0, size - 1),
-            PadMode::Circular => place.rem_euclid(size),
+            // As in PyTorch, what is cut off is not wrapped around.
+            PadMode::Circular => (place + before.min(0)).rem_euclid(self.kept()) - before.min(0),
         }
-    };
-    Ok(x.index_select(dim, &Tensor::from_vec(listed(len, source)?, [len], x.device())))
+    }
 }
 
 fn resized(x: &Tensor, dim: usize, len: usize, mode: Interpolation) -> Result<Tensor> {
@@ -116,7 +162,7 @@ fn resized(x: &Tensor, dim: usize, len: usize, mode: Interpolation) -> Result<Te
         false => (old as f32 / len as f32).mul_add(place as f32 + 0.5, -0.5),
     };
     // A tap gives, for each place in the output, the index of an element and its weight.
-    let (taps, tap): (i64, &dyn Fn(i64, usize) -> (i64, f32)) = match mode {
+    let (taps, tap): (usize, &dyn Fn(i64, usize) -> (i64, f32)) = match mode {
         Interpolation::Nearest => (1, &|_, place| ((place as f32 * (old as f32 / len as f32)) as i64, 1.0)),
         Interpolation::Linear { align_corners } => (2, &move |tap, place| {
             let position = position(place, align_corners).max(0.0);
@@ -128,25 +174,26 @@ fn resized(x: &Tensor, dim: usize, len: usize, mode: Interpolation) -> Result<Te
             (index, cubic_weight((position - position.floor() - (tap - 1) as f32).abs()))
         }),
     };
-    let mut picks = Vec::new();
-    let mut weights = Vec::new();
-    for number in 0..taps {
-        let indices = listed(len, |place| tap(number, place).0.clamp(0, old as i64 - 1))?;
-        picks.push(x.index_select(dim, &Tensor::from_vec(indices, [len], x.device())));
-        if taps > 1 {
-            let shape: Dims = (dim..x.rank()).map(|other| if other == dim { len } else { 1 }).collect();
-            weights.push(Tensor::from_vec(listed(len, |place| tap(number, place).1)?, shape, x.device()));
-        }
-    }
+    let at = |entry: usize| tap((entry % taps) as i64, entry / taps);
+    let entries = len.saturating_mul(taps);
+    let indices =
+        Tensor::from_vec(listed(entries, |entry| at(entry).0.clamp(0, old as i64 - 1))?, [len, taps], x.device());
     if taps == 1 {
-        return Ok(picks.remove(0));
+        return Ok(x.index_select(dim, &indices.reshape([len])));
     }
-    Ok(picks
-        .into_iter()
-        .zip(weights)
-        .map(|(pick, weight)| pick * weight)
-        .reduce(|total, term| total + term)
-        .expect("it has taps"))
+    let weights = Tensor::from_vec(listed(entries, |entry| at(entry).1)?, [len, taps], x.device());
+    let shape = x.spec().shape;
+    Ok(resample(Op::Resample, &x.reshape(shape.around(dim)), &indices, &weights)?.reshape(&*shape.with(dim, len)))
+}
+
+/// Runs [`Op::Resample`] or [`Op::ResampleBackward`], each of which is the other's gradient.
+fn resample(op: Op, x: &Tensor, indices: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    let transpose =
+        if matches!(op, Op::Resample) { Op::ResampleBackward { size: x.sizes::<3>()?[1] } } else { Op::Resample };
+    let y = apply(op, &[x, indices, weights])?;
+    Ok(y.record(&[x], [indices, weights], move |_, grad, [indices, weights]| {
+        resample(transpose.clone(), grad, indices, weights)
+    }))
 }
 
 fn cubic_weight(distance: f32) -> f32 {

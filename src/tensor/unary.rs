@@ -36,6 +36,8 @@ functions! {
     round => Round,
     /// `e` to this power.
     exp => Exp,
+    /// `exp(x) - 1`, accurate near zero.
+    expm1 => Expm1,
     /// The natural logarithm.
     log => Log,
     /// `log(1 + x)`, accurate near zero.
@@ -50,6 +52,8 @@ functions! {
     sin => Sin,
     /// The cosine, of radians.
     cos => Cos,
+    /// The angle in radians that has this tangent.
+    atan => Atan,
     /// The hyperbolic tangent.
     tanh => Tanh,
     /// The error function.
@@ -64,6 +68,10 @@ functions! {
     gelu => Gelu,
     /// The Gaussian error linear unit, in the approximation by `tanh` that GPT-2 uses.
     gelu_tanh => GeluTanh,
+    /// `clamp(x + 3, 0, 6) / 6`.
+    hardsigmoid => Hardsigmoid,
+    /// `x * hardsigmoid(x)`.
+    hardswish => Hardswish,
 }
 
 impl Tensor {
@@ -127,10 +135,16 @@ fn from_output(op: UnaryOp, grad: &Tensor, y: &Tensor) -> Result<Tensor> {
 
 fn from_input(op: UnaryOp, grad: &Tensor, x: &Tensor) -> Result<Tensor> {
     let fused = |op| apply(Op::Binary(op), &[grad, x]);
+    let is_tracked = any_tracked([grad, x]);
+    let wide = || x.cast(DType::F32);
     match op {
-        UnaryOp::Silu | UnaryOp::Gelu | UnaryOp::GeluTanh if any_tracked([grad, x]) => {
-            Ok(grad * gated_slope(op, &x.cast(DType::F32)))
+        UnaryOp::Silu | UnaryOp::Gelu | UnaryOp::GeluTanh if is_tracked => Ok(grad * gated_slope(op, &wide())),
+        UnaryOp::Hardsigmoid if is_tracked => Ok(x.detach().abs().lt(3).where_cond(grad / 6, 0).flat_in(x)),
+        UnaryOp::Hardswish if is_tracked => {
+            Ok(x.le(-3).where_cond(0, x.lt(3).where_cond((wide() / 3 + 0.5) * grad, grad)))
         }
+        UnaryOp::Expm1 => Ok(wide().exp() * grad),
+        UnaryOp::Atan => Ok(grad / (wide().pow(2) + 1)),
         UnaryOp::Abs => Ok(grad * x.sign()),
         UnaryOp::Log => Ok(grad / x),
         UnaryOp::Log1p => Ok(grad / (x + 1)),
@@ -140,6 +154,8 @@ fn from_input(op: UnaryOp, grad: &Tensor, x: &Tensor) -> Result<Tensor> {
         UnaryOp::Silu => fused(BinaryOp::SiluBackward),
         UnaryOp::Gelu => fused(BinaryOp::GeluBackward),
         UnaryOp::GeluTanh => fused(BinaryOp::GeluTanhBackward),
+        UnaryOp::Hardsigmoid => fused(BinaryOp::HardsigmoidBackward),
+        UnaryOp::Hardswish => fused(BinaryOp::HardswishBackward),
         _ => unreachable!("the gradient of {op:?} does not follow from its input"),
     }
 }

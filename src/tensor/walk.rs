@@ -137,11 +137,7 @@ impl Frontier {
         let earlier = self.0.remove(&node.id).map(|(_, total)| total);
         let total = scope::framed(site, &[], Some(node.device), move || match (earlier, part) {
             (None, Some(part)) => Tensor::zeros(node.spec.shape, node.spec.dtype, node.device).assign(part, &grad),
-            (Some(total), Some(part)) => {
-                let total = total.into_dense();
-                let sum = total.dense_part(*part)? + grad;
-                total.assign(part, &sum)
-            }
+            (Some(total), Some(part)) => add_to_part(total, *part, grad),
             (earlier, None) => {
                 let grad = sum_to(grad, &node.spec.shape)?.cast(node.spec.dtype);
                 Ok(match earlier {
@@ -152,6 +148,23 @@ impl Frontier {
         });
         self.0.insert(node.id, (node.clone(), total));
     }
+}
+
+/// It is one node in a tracked pass, since the gradient of an assignment would copy the whole for each part.
+fn add_to_part(mut total: Tensor, part: Layout, mut addend: Tensor) -> Result<Tensor> {
+    let inputs = [total.node.take(), addend.node.take()];
+    let total = total.into_dense();
+    let sum = total.viewed(part) + addend;
+    let total = total.assign(&part, &sum)?;
+    if inputs.iter().all(Option::is_none) {
+        return Ok(total);
+    }
+    let rule = move |visit: Visit| {
+        let grad = visit.grad.clone().into_dense();
+        let own = grad.dense_part(part)?;
+        Ok(vec![Some(grad), Some(own)])
+    };
+    Ok(total.linked(Kind::Free(Arc::new(rule)), inputs.into_iter().collect()))
 }
 
 /// Sums a gradient over the dimensions that its tensor was broadcast along.

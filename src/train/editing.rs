@@ -20,6 +20,8 @@ impl<M: Module + Clone> DataParallel<M> {
     /// machines, every rank calls this and gets rank 0's values. A parameter keeps its optimizer state, and a new one
     /// starts without. It first waits for a deferred step, which the next call of a deferred form still returns.
     ///
+    /// A model with other names or shapes is another model to [`Checkpoints`](super::Checkpoints), and needs a new folder.
+    ///
     /// ```
     /// # use consort::{Device, nn::{Linear, Module}, train::{DataParallel, Sgd}};
     /// # let devices = [Device::Cpu(0), Device::Cpu(1)];
@@ -30,11 +32,15 @@ impl<M: Module + Clone> DataParallel<M> {
     ///
     /// # Errors
     ///
-    /// That of the deferred step or of `edit`, or if a copy fails. No replica has then changed.
+    /// That of the deferred step or of `edit`, or if a copy fails. No replica has then changed. An
+    /// [elastic](Self::elastic) trainer leaves out the devices that were lost before the call, but not during it.
     #[track_caller]
     pub fn edit_model<T>(&mut self, edit: impl FnOnce(&mut M) -> Result<T>) -> Result<T> {
         let site = Site::here("edit_model");
         self.deferred = self.finish_deferred()?.map(Deferred::Finished);
+        if self.elastic {
+            self.drop_lost(false);
+        }
         let cluster = self.cluster.clone();
         let attempt = || {
             self.catch_up()?;

@@ -34,7 +34,8 @@ pub struct Ema<M> {
 }
 
 impl<M: Module + Clone> Ema<M> {
-    /// An average that starts at the model's weights.
+    /// An average that starts at the model's weights, on their device. For elastic training, give it a copy on a device that
+    /// training cannot lose.
     #[track_caller]
     pub fn new(model: &M) -> Self {
         let mut model = model.untied().detached().to_dtype(DType::F32);
@@ -47,18 +48,19 @@ impl<M: Module + Clone> Ema<M> {
         &self.model
     }
 
-    /// Makes each average `decay * average + (1 - decay) * weights`. Buffers, and parameters that are quantized or not
-    /// floats, are copied. It is one instruction on each device, and waits for nothing.
+    /// Makes each average `decay * average + (1 - decay) * weights`. Buffers are copied, and so are the frozen
+    /// parameters of a model that has others. It is one instruction on each device, and waits for nothing.
     ///
     /// # Errors
     ///
-    /// If `decay` is not from 0 to 1, or the model's names or shapes have changed, or the update before is known to have
-    /// failed. An update that fails leaves the averages as they were.
+    /// If `decay` is not from 0 to 1, or the model's names or shapes have changed, or a parameter or the update before
+    /// is known to have failed. An instruction that fails leaves its averages as they were.
     #[track_caller]
     pub fn update(&mut self, model: &M, decay: f64) -> Result<()> {
         ensure!((0.0..=1.0).contains(&decay), Invalid, "the decay must be from 0 to 1, not {decay}");
         std::mem::take(&mut self.receipts).iter().try_for_each(Tensor::check)?;
         self.require_alike(model)?;
+        model.parameters().iter().try_for_each(|(_, param)| param.check())?;
         on_behalf_of(Site::here("update"), || self.queue(model, decay));
         self.receipts.iter().try_for_each(Tensor::check).inspect_err(|_| self.receipts.clear())
     }
@@ -77,15 +79,17 @@ impl<M: Module + Clone> Ema<M> {
         let rule = SgdStep { rate: (decay - 1.0) as f32, momentum: 0.0, weight_decay: -1.0, nesterov: false };
         let mut params = self.model.parameters_mut();
         let mut by_device = BTreeMap::<Device, BTreeMap<ParamId, (Tensor, Tensor)>>::new();
-        for ((_, average), (_, weights)) in params.iter_mut().zip(model.parameters()) {
-            let weights = weights.detach().to(average.device());
+        let sources = model.parameters();
+        let is_snapshot = sources.iter().all(|(_, source)| source.is_frozen());
+        for ((_, average), (_, source)) in params.iter_mut().zip(sources) {
+            let weights = source.detach().to(average.device());
             let is_plain = |x: &Tensor| x.dtype().is_float() && x.scheme().is_none();
-            if is_plain(&weights) && is_plain(average) && !average.is(&weights) {
+            if is_plain(&weights) && is_plain(average) && (is_snapshot || !source.is_frozen()) {
                 // The weights stand in while the average is away, so that it can be updated in place.
                 let old = std::mem::replace(&mut average.value, weights.clone());
                 by_device.entry(old.device()).or_default().entry(average.id()).or_insert((old.forced(), weights));
             } else {
-                average.value = weights;
+                average.value = if is_plain(&weights) { weights.cast(DType::F32) } else { weights };
             }
         }
         let mut updated = HashMap::new();

@@ -78,7 +78,7 @@ impl<M: Module + Clone> DataParallel<M> {
     ) -> Result<Gradients, Failure> {
         let (group, cluster, optimizer) = (&self.group, &self.cluster, &self.replicas[0].optimizer);
         let params = Trainable::all(&self.replicas[0].model)?;
-        optimizer.check(&params)?;
+        optimizer.check(&self.replicas[0].model)?;
         let sizes = batches.iter().map(batch::rows).collect::<Result<Vec<_>>>()?;
         let mut workers = self.forward(batches, &sizes, params.len(), objective)?;
 
@@ -112,7 +112,8 @@ impl<M: Module + Clone> DataParallel<M> {
             let weights = workers.iter().map(|worker| worker.losses.tally(&[], false)).collect();
             let weights = Sum::start(weights, buckets.len(), group, cluster).finish(group, cluster)?;
             let (_, correction) = tally.correction(&weights[0]);
-            hook::apply(hook, &mut summed, &correction, self.generator(Draws::Hook), &mut workers)?;
+            let scaling = hook::Scaling { correction, may_overflow: tally.loss_factor > 1.0 };
+            hook::apply(hook, &mut summed, &scaling, self.generator(Draws::Hook), &mut workers)?;
         }
         tally.names = summed.iter().map(|sum| sum.param.name.clone()).collect();
         let changes = workers.iter().zip(before);
@@ -136,7 +137,7 @@ impl<M: Module + Clone> DataParallel<M> {
             stamps.push(Stamps { device: worker.replica.device(), rows: worker.rows, passes, summed });
         }
         let tallies = Sum::start(tallies, buckets.len(), group, cluster).finish(group, cluster)?;
-        if summed.is_empty() && tally.totals(&tallies[0].to_vec()?)?.weight > 0.0 {
+        if buckets.is_empty() && tally.totals(&tallies[0].to_vec()?)?.weight > 0.0 {
             return Err(error!(Autograd, "{NO_GRADIENTS}").into());
         }
 

@@ -14,11 +14,12 @@ use crate::tensor::users_code;
 use crate::{DType, Generator, Result, Tensor};
 
 impl<M: Module + Clone> DataParallel<M> {
-    /// The forms of step, with `hook` called between the sum of the gradients and the update.
+    /// The forms of step that block, with `hook` called between the sum of the gradients and the update.
     ///
     /// It gets the gradients of the whole batch's loss by their parameters' names, in `f32`, on the first device. What it
     /// leaves there is checked for being finite, clipped and applied, on every replica. A parameter whose gradient it
-    /// removes is left alone. An error from it fails the step, which then changes nothing.
+    /// removes is left alone. An error from it fails the step, which then changes nothing. In `f16`, a step that
+    /// has overflowed is skipped whatever the hook makes of the gradient.
     ///
     /// It is called once in each process, and again if the step has to be queued again. On every rank it must do the same;
     /// draws from a default generator are the same there.
@@ -77,7 +78,33 @@ impl<M: Module + Clone, H: FnMut(&mut BTreeMap<String, Tensor>) -> Result<()>> W
         batch: &B,
         loss: impl FnMut(&M, &Shard<B>) -> L,
     ) -> Result<Option<Step>> {
-        self.trainer.defer_step(std::slice::from_ref(batch), Hooked(PerShard(loss), self.hook), Site::here("step"))
+        self.step_accumulating_deferred(std::slice::from_ref(batch), loss)
+    }
+
+    /// As [`DataParallel::step_accumulating_deferred`].
+    #[track_caller]
+    pub fn step_accumulating_deferred<B: Batch, L: IntoLoss>(
+        self,
+        batches: &[B],
+        loss: impl FnMut(&M, &Shard<B>) -> L,
+    ) -> Result<Option<Step>> {
+        ensure!(!batches.is_empty(), Shape, "a step needs at least one batch");
+        self.trainer.defer_step(batches, Hooked(PerShard(loss), self.hook), Site::here("step"))
+    }
+
+    /// As [`DataParallel::step_joined_deferred`].
+    #[track_caller]
+    pub fn step_joined_deferred<B: Batch, O: IntoBatch, L: IntoTensor>(
+        self,
+        batch: &B,
+        forward: impl FnMut(&M, &Shard<B>) -> O,
+        loss: impl FnMut(&M, &O::Batch) -> L,
+    ) -> Result<Option<Step>> {
+        self.trainer.defer_step(
+            std::slice::from_ref(batch),
+            Hooked(Joined(forward, loss), self.hook),
+            Site::here("step"),
+        )
     }
 
     /// As [`DataParallel::step_joined`].
@@ -102,15 +129,23 @@ impl<M, H> fmt::Debug for WithGradients<'_, M, H> {
     }
 }
 
-/// Shows the hook the first replica's sums times `correction`, and gives every replica what it has changed.
+/// How the sums differ from the gradients of the batch's loss.
+pub(super) struct Scaling {
+    /// What they must be multiplied by.
+    pub correction: Tensor,
+    /// The loss has been scaled, so a sum that is not finite says that the scale is too large.
+    pub may_overflow: bool,
+}
+
+/// Shows the hook the first replica's sums, corrected, and gives every replica what it has changed.
 pub(super) fn apply<M: Module + Clone>(
     hook: &mut Hook,
     sums: &mut Vec<Summed>,
-    correction: &Tensor,
+    scaling: &Scaling,
     generator: Generator,
     workers: &mut [Worker<M>],
 ) -> Result<()> {
-    let correction = correction.reshape([]);
+    let correction = scaling.correction.reshape([]);
     let shown: BTreeMap<String, Tensor> =
         sums.iter().map(|sum| (sum.param.name.clone(), &sum.copies[0] * &correction)).collect();
     let mut left = shown.clone();
@@ -135,6 +170,8 @@ pub(super) fn apply<M: Module + Clone>(
             new.shape()
         );
         let new = new.detach().to(correction.device()).cast(DType::F32) / &correction;
+        // An overflow stays a NaN, though the hook has clipped it away.
+        let new = if scaling.may_overflow { &sum.copies[0] * 0.0 + new } else { new };
         sum.copies = workers.iter().map(|worker| new.to(worker.replica.device())).collect();
     }
     sums.retain(|sum| left.contains_key(&sum.param.name));

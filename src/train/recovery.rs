@@ -125,7 +125,7 @@ impl<M: Module + Clone> DataParallel<M> {
 
     /// If training is elastic, leaves out the devices that are lost. Returns whether the step is worth taking again:
     /// some rank has lost a device or its use of NCCL, and every rank has a device left.
-    fn drop_lost(&mut self, lost_nccl: bool) -> bool {
+    pub(super) fn drop_lost(&mut self, lost_nccl: bool) -> bool {
         let lost: Vec<_> =
             self.replicas.iter().filter_map(|replica| Some((replica.device(), replica.client.loss()?))).collect();
         let able = self.elastic && lost.len() < self.replicas.len();

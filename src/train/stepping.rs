@@ -130,6 +130,8 @@ impl<M: Module + Clone> DataParallel<M> {
                 }
             }
             let passes = passes?;
+            // The schedule has moved on since the passes were queued.
+            self.replicas[0].optimizer.check_settings().inspect_err(|_| self.quieten(&passes.undo.calls))?;
             let previous = self.finish_deferred()?;
             self.queue_update(passes);
             return Ok(previous);

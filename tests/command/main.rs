@@ -6,6 +6,7 @@ mod formats;
 mod hub;
 #[path = "../support/devices.rs"]
 mod listed;
+mod log;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod new;

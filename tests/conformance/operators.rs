@@ -1,4 +1,4 @@
-//! From an operator's name in PyTorch to a call of the public API. `scripts/make_cases.py` has the PyTorch side.
+//! From an operator's name in PyTorch to a call of the public API. `scripts/cases/operators.py` has PyTorch's side.
 
 use consort::{
     AttentionOptions, ConvOptions, CrossEntropyOptions, DType, Device, Interpolation, Operand, PadMode, PoolOptions,

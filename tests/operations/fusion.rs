@@ -186,3 +186,21 @@ fn optimizers_agree() {
         joined(&params)
     });
 }
+
+#[test]
+fn group_norm_agrees() {
+    agree("group_norm", 420, |t| {
+        let [samples, groups, members] = t.choices.sizes(1..=4);
+        let len = t.choices.within(3..=300);
+        let [weight, bias] = [(); 2].map(|()| t.optional(&[groups * members]));
+        t.input(&[samples, groups * members, len]).group_norm(groups, weight.as_ref(), bias.as_ref(), 1e-3)
+    });
+}
+
+#[test]
+fn cumprod_agrees() {
+    agree("cumprod", 421, |t| {
+        let (shape, dim) = (t.choices.sizes::<3>(1..=19), t.choices.within(0..=2));
+        t.input(&shape).tanh().cumprod(dim)
+    });
+}

@@ -7,6 +7,7 @@ use consort::{Device, Tensor};
 
 use crate::equivalence::Language;
 use crate::harness::*;
+use crate::open_trainer::{embed, whole_loss};
 use crate::training::*;
 
 fn on_three_ranks(test: impl FnOnce(Cluster)) {
@@ -80,5 +81,27 @@ fn a_failure_or_a_disagreement_on_one_rank_is_an_error_on_all() {
         if !odd {
             assert_mentions(step(&mut trainer, &batch).unwrap_err(), &["rank 2 has stopped"]);
         }
+    });
+}
+
+#[test]
+fn joined_steps_hooks_and_edits_follow_one_device() {
+    on_three_ranks(|cluster| {
+        let new = |devices: &[Device]| DataParallel::new(classifier(devices[0]), Sgd::new(0.5), devices).unwrap();
+        let mut alone = new(&fresh::<1>());
+        let mut together = new(&fresh::<2>()[cluster.rank() % 2..]).across(&cluster).unwrap();
+        for batch in [11, 1, 3].map(|count| rows(count, Device::Cpu(0))) {
+            let [want, got] = [(&mut alone, 0), (&mut together, cluster.rank())].map(|(trainer, rank)| {
+                trainer.edit_model(|model| model.map_parameters(|_, x| x * 0.9 + rank)).unwrap();
+                let noisy = trainer.with_gradients(|grads| {
+                    grads.values_mut().for_each(|grad| *grad += Tensor::randn(grad.shape(), grad.device()) * 0.01);
+                    Ok(())
+                });
+                noisy.step_joined(&batch, embed, whole_loss).unwrap().loss
+            });
+            assert_close(&[got], &[want]);
+        }
+        assert_close(&agreed(&together), &agreed(&alone));
+        cluster.require_same("the weights", format!("{:?}", agreed(&together))).unwrap();
     });
 }

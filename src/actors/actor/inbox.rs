@@ -57,6 +57,12 @@ impl Inbox {
         self.handle.mailbox.interrupts(priority as usize, self.queue.has_cancelled())
     }
 
+    /// See [`LookAhead::expects_more`].
+    #[inline(always)]
+    pub(super) fn expects_more(&mut self) -> bool {
+        self.look_ahead.expects_more(&self.queue)
+    }
+
     /// Takes the mail. All of it is counted before any runs, so that last uses are known. Messages, frees and controls are
     /// dealt with in the order in which they were sent, so where a batch ends changes nothing about held tasks.
     pub(super) fn collect<E: Engine>(&mut self, executor: &mut Executor<E>) {

@@ -2,7 +2,8 @@
 //! as one kernel. `ops/fuse.rs` decides what can be joined; this decides which operations it is shown, and when.
 //!
 //! As an owner's operations come in, those in a row that may form a chain are marked as one *window*. On the CPU, the
-//! first runs when its turn comes, with as much of its window as has arrived; that changes no bit.
+//! first runs when its turn comes, with as much of its window as has arrived; that changes no bit. If the tensors are
+//! large and there is nothing else to do, the actor first gives the sender a moment to add to the window.
 //!
 //! An engine that compiles kernels must be asked for the same ones in every run. There a window is held until the
 //! program closes it: its owner sends something else, its job ends, another owner needs its results, or a barrier comes. What
@@ -22,8 +23,13 @@ use crate::ops::{Instruction, MAX_CHAIN_STEPS, Program, Role, Slot, Target, fuse
 /// late start would cost more than joining saves.
 const MAX_HELD_FLOPS: u64 = 1 << 36;
 
+/// A step over this many elements takes far longer than waiting for the next one does.
+const WORTH_WAITING: usize = 1 << 18;
+
 pub(super) struct LookAhead {
     pub is_on: bool,
+    /// The window of the task that was admitted last, until the actor has considered waiting for it.
+    newest: Option<Window>,
     device: Device,
     capabilities: Capabilities,
     /// The owners that may have a window that is held.
@@ -38,7 +44,7 @@ pub(super) struct Chain {
 
 impl LookAhead {
     pub(super) fn new(device: Device, capabilities: Capabilities) -> Self {
-        Self { is_on: true, device, capabilities, holding: BTreeSet::new() }
+        Self { is_on: true, newest: None, device, capabilities, holding: BTreeSet::new() }
     }
 
     /// Puts a task in the queue, and in a window if it can be in one.
@@ -48,6 +54,7 @@ impl LookAhead {
         if !self.holding.is_empty() {
             self.close_for(queue, slots, &task, window);
         }
+        self.newest = window;
         let is_held = window.is_some() && self.capabilities.compiles_kernels;
         if is_held {
             self.holding.insert(task.origin.caller.owner);
@@ -58,6 +65,14 @@ impl LookAhead {
         }
         let message = &queue[id].task().message;
         slots.admit(id, message.inputs(), message.outputs());
+    }
+
+    /// Whether the queue holds just one window, which is worth waiting for. It says so once for each new member.
+    #[inline(always)]
+    pub(super) fn expects_more(&mut self, queue: &RunQueue) -> bool {
+        self.newest.take_if(|window| window.elements >= WORTH_WAITING).is_some_and(|window| {
+            !self.capabilities.compiles_kernels && window.len == queue.queued() && window.len < MAX_CHAIN_STEPS
+        })
     }
 
     #[inline(always)]

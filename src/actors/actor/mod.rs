@@ -74,6 +74,10 @@ fn next_task<E: Engine>(actor: &mut Actor<E>, priority: &mut Priority) -> Option
             Some(top) if actor.inbox.is_interrupted(top) => actor.collect_mail(),
             Some(_) => {}
         }
+        while actor.inbox.expects_more() {
+            mailbox.linger();
+            actor.collect_mail();
+        }
         actor.stop_if_exiting();
         if let Some(top) = actor.inbox.top().filter(|_| actor.handle.life.loss().is_none()) {
             *priority = top;

@@ -136,7 +136,7 @@ pub(super) fn select_values<C: Number>(out: &mut [C], inputs: [&[C]; 3]) {
 
 /// About how many cheap operations it takes for a float.
 pub(super) fn unary_cost(op: UnaryOp) -> usize {
-    if op.keeps_integers() { 1 } else { 6 }
+    if op.keeps_integers() || matches!(op, UnaryOp::Hardsigmoid | UnaryOp::Hardswish) { 1 } else { 6 }
 }
 
 pub(super) fn binary_cost(op: BinaryOp) -> usize {
@@ -284,6 +284,7 @@ pub(super) fn unary_floats(op: UnaryOp, out: &mut [f32], inputs: [&[f32]; 1]) {
         Ceil => x.ceil(),
         Round => x.round_ties_even(),
         Exp => math::exp(x),
+        Expm1 => math::expm1(x),
         Log => math::log(x),
         Log1p => math::log1p(x),
         Sqrt => x.sqrt(),
@@ -291,12 +292,15 @@ pub(super) fn unary_floats(op: UnaryOp, out: &mut [f32], inputs: [&[f32]; 1]) {
         Reciprocal => 1.0 / x,
         Sin => math::sine(x, 0),
         Cos => math::sine(x, 1),
+        Atan => math::atan(x),
         Tanh => math::tanh(x),
         Sigmoid => math::sigmoid(x),
         Erf => math::erf(x),
         Silu => x * math::sigmoid(x),
         Gelu => x * math::normal_cdf(x),
         GeluTanh => math::gelu_tanh(x),
+        Hardsigmoid => math::hardsigmoid(x),
+        Hardswish => x * math::hardsigmoid(x),
     } else unreachable!());
     if matches!(op, Sin | Cos) && any(&inputs[0][..out.len()], |x| x.abs() > math::SINE_LIMIT) {
         for (out, x) in out.iter_mut().zip(inputs[0]).filter(|(_, x)| x.abs() > math::SINE_LIMIT) {
@@ -352,12 +356,17 @@ pub(super) fn binary_floats(op: BinaryOp, out: &mut [f32], inputs: [&[f32]; 2]) 
         Sub => a - b,
         Mul => a * b,
         Div => a / b,
+        Huber => math::huber(a, b),
+        LeakyRelu => if a > 0.0 { a } else { a * b },
+        LeakyReluSlope => if a > 0.0 { 1.0 } else { b },
         ReluBackward => if b <= 0.0 { 0.0 } else { a },
         TanhBackward => a * (1.0 - b * b),
         SigmoidBackward => a * b * (1.0 - b),
         SiluBackward => a * math::silu_slope(b),
         GeluBackward => a * math::gelu_slope(b),
         GeluTanhBackward => a * math::gelu_tanh_slope(b),
+        HardsigmoidBackward => if b.abs() < 3.0 { a * (1.0 / 6.0) } else { 0.0 },
+        HardswishBackward => if b <= -3.0 { 0.0 } else if b < 3.0 { a * (b * (1.0 / 3.0) + 0.5) } else { a },
     } else match op {
         Pow => any_power(out, inputs[0], inputs[1].chunks(POWERS)),
         Remainder => remainder(out, inputs),

@@ -2,6 +2,7 @@
 //!
 //! Both walk two layouts together: the indices', and the *origins*, where each element would lie if its index were 0.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
@@ -17,6 +18,9 @@ use crate::ops::{Layout, ValueCheck};
 
 /// A list of indices that is longer than this would have left the cache between a check and its use.
 const LONG_LIST: usize = 1 << 16;
+
+/// Copying runs of neighbouring elements is quicker than picking each if they are this long on average.
+const SHORTEST_RUN: usize = 6;
 
 /// The check before an operation runs. It skips a long list of indices, which [`gather`] and [`scatter_add`] check
 /// themselves, with the same error.
@@ -107,15 +111,35 @@ impl<'a> Picks<'a> {
         self.row_strides() == [0, 1] && self.step == 1
     }
 
+    /// The list of indices, if every row picks within itself by the same one.
+    fn shared_list(&self) -> Option<&[i64]> {
+        let layout = &self.layouts[1];
+        let [others @ .., 1] = &*layout.strides else { return None };
+        let is_shared = self.are_within_rows() && others.iter().all(|&stride| stride == 0);
+        is_shared.then(|| &self.indices[layout.offset..][..layout.shape[others.len()]])
+    }
+
     /// Whether every row picks the same neighbouring elements in reverse, all within range, as `flip` does.
     fn reverse_rows(&self) -> bool {
-        let layout = &self.layouts[1];
-        let [others @ .., 1] = &*layout.strides else { return false };
-        let indices = &self.indices[layout.offset..][..layout.shape[others.len()]];
-        self.are_within_rows()
-            && others.iter().all(|&stride| stride == 0)
-            && (indices.len() as i64 - 1..self.size as i64).contains(&indices[0])
-            && indices.iter().zip((0..=indices[0]).rev()).all(|(&index, expected)| index == expected)
+        self.shared_list().is_some_and(|indices| {
+            (indices.len() as i64 - 1..self.size as i64).contains(&indices[0])
+                && indices.iter().zip((0..=indices[0]).rev()).all(|(&index, expected)| index == expected)
+        })
+    }
+
+    /// The runs of neighbouring elements that every row picks, if they are long and within range, as padding's are.
+    fn runs(&self) -> Option<Vec<Range<usize>>> {
+        let indices = self.shared_list()?;
+        let most = indices.len() / SHORTEST_RUN;
+        let mut runs = Vec::new();
+        for run in indices.chunk_by(|a, b| a.checked_add(1) == Some(*b)) {
+            let start = usize::try_from(run[0]).ok().filter(|start| start.saturating_add(run.len()) <= self.size)?;
+            if runs.len() == most {
+                return None;
+            }
+            runs.push(start..start + run.len());
+        }
+        Some(runs)
     }
 
     /// The position of what an element of a block picks.
@@ -152,12 +176,22 @@ pub(super) fn gather(dim: usize, source: View, indices: View, out: &mut Out) -> 
 
 fn gather_as<T: Pod + Send + Sync>(data: &[T], picks: &Picks, out: &mut [T]) {
     let reverses = picks.reverse_rows();
-    let piece = pool::per_piece(1);
+    let mut piece = pool::per_piece(1);
+    let row_len = picks.shared_list().map_or(0, <[i64]>::len);
+    // Runs are found once for many rows, and copied for whole ones.
+    let runs = (row_len <= out.len() / 4).then(|| picks.runs()).flatten();
+    if runs.is_some() {
+        piece = piece.next_multiple_of(row_len);
+    }
     pool::for_each(2 * out.len(), out.chunks_mut(piece).enumerate(), |(number, out)| {
         for_each_block(picks.layouts.each_ref(), number * piece, out.len(), |block, [rows, columns], done| {
             let out = &mut out[done..done + rows * columns];
             if picks.are_whole_rows() {
                 copy_rows(data, out, [rows, columns], |row| [picks.position(block, row, 0), row * columns]);
+            } else if let Some(runs) = runs.as_ref().filter(|_| columns == row_len) {
+                for (row, out) in out.chunks_mut(columns).enumerate() {
+                    copy_runs(&data[block[0].at(row, 0)..], runs, out);
+                }
             } else if reverses && columns >= 16 {
                 vectorized!(for (row, out) in out.chunks_mut(columns).enumerate() {
                     let values = &data[picks.position(block, row, columns - 1)..][..columns];
@@ -168,6 +202,15 @@ fn gather_as<T: Pod + Send + Sync>(data: &[T], picks: &Picks, out: &mut [T]) {
             }
         });
     });
+}
+
+fn copy_runs<T: Pod>(row: &[T], runs: &[Range<usize>], mut out: &mut [T]) {
+    for run in runs {
+        match out.split_off_mut(..run.len()).expect("the runs make up a row") {
+            [single] => *single = row[run.start],
+            part => part.copy_from_slice(&row[run.clone()]),
+        }
+    }
 }
 
 fn gather_singly<T: Pod>(data: &[T], picks: &Picks, block: [Strides; 2], columns: usize, out: &mut [T]) {

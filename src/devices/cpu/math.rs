@@ -2,9 +2,9 @@
 //!
 //! They are within a few units in the last place, and follow IEEE 754 for NaN and the infinities.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2, LOG2_E};
 
-use crate::devices::series::{COS, ERF, ERFC, GELU_A, GELU_B, LOG, SIN};
+use crate::devices::series::{ATAN, COS, ERF, ERFC, GELU_A, GELU_B, LOG, SIN};
 
 /// ln 2 in two parts. The first has 9 bits, so its product with an exponent is exact.
 pub(super) const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
@@ -69,6 +69,14 @@ pub(super) fn exp(x: f32) -> f32 {
     // Scaling in two steps reaches the subnormals and infinity. An exact zero spares masked scores a slow underflow.
     let second = if x < -104.0 { 0.0 } else { power_of_two(n - (n >> 1)) };
     (1.0 + q) * power_of_two(n >> 1) * second
+}
+
+#[inline(always)]
+pub(super) fn expm1(x: f32) -> f32 {
+    let (n, q) = exp_parts(clamp(x, -20.0, 89.0));
+    // The greatest results have an `n` whose power of two is too large for an `f32`.
+    let (scale, doubling) = if n > 64 { (power_of_two(n - 1), 2.0) } else { (power_of_two(n), 1.0) };
+    ((scale * q + (scale - 1.0)) * doubling).copysign(x)
 }
 
 /// `(n, m)` such that a positive, finite `x` is `2^n * m`, with `m` from the root of a half to the root of two.
@@ -200,6 +208,26 @@ pub(super) fn sine(x: f32, quarter_turns: u32) -> f32 {
     if quadrant & 2 == 0 { value } else { -value }
 }
 
+/// Beyond 1, the angle is a right angle less that of the reciprocal.
+#[inline(always)]
+pub(super) fn atan(x: f32) -> f32 {
+    let size = x.abs();
+    let ratio = if size > 1.0 { 1.0 / size } else { size };
+    let angle = ratio * polynomial(ratio * ratio, ATAN);
+    (if size > 1.0 { FRAC_PI_2 - angle } else { angle }).copysign(x)
+}
+
+#[inline(always)]
+pub(super) fn hardsigmoid(x: f32) -> f32 {
+    clamp((x + 3.0) * (1.0 / 6.0), 0.0, 1.0)
+}
+
+#[inline(always)]
+pub(super) fn huber(error: f32, delta: f32) -> f32 {
+    let bounded = clamp(error, -delta, delta);
+    (error - 0.5 * bounded) * bounded
+}
+
 /// The standard normal distribution function.
 #[inline(always)]
 pub(super) fn normal_cdf(x: f32) -> f32 {
@@ -249,6 +277,8 @@ mod tests {
     #[test]
     fn functions_are_within_a_few_units_in_the_last_place() {
         check(exp, f64::exp, f32::MAX, 2e-45);
+        check(expm1, f64::exp_m1, f32::MAX, 0.0);
+        check(atan, f64::atan, f32::MAX, 0.0);
         check(log, f64::ln, f32::MAX, 0.0);
         check(log1p, f64::ln_1p, f32::MAX, 0.0);
         check(tanh, f64::tanh, f32::MAX, 0.0);

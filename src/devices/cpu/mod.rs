@@ -15,6 +15,7 @@ mod halves;
 mod index;
 mod integers;
 mod lanes;
+mod lstm;
 mod math;
 mod matmul;
 mod matrix;
@@ -25,6 +26,7 @@ mod pool;
 mod pooling;
 mod quant;
 mod reduce;
+mod resample;
 mod rope;
 mod simd;
 mod softmax;
@@ -222,6 +224,11 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
         Op::GroupNorm(norm) => norm::group_norm(*norm, x, outputs),
         Op::GroupNormBackward(norm) => norm::group_norm_backward(*norm, x, outputs),
         Op::Recurrence { dim } => reduce::recurrence(*dim, x, out),
+        Op::RowSquares => reduce::row_squares(x[0], out),
+        Op::Resample => resample::resample(x, out),
+        Op::ResampleBackward { .. } => resample::resample_backward(x, out),
+        Op::LstmStep => lstm::step(x, outputs),
+        Op::LstmStepBackward => lstm::step_backward(x, outputs),
         Op::CrossEntropy { ignore } => softmax::cross_entropy(*ignore, x[0], x[1], out),
         Op::CrossEntropyBackward { ignore } => softmax::cross_entropy_backward(*ignore, x, out),
         Op::Attention(settings) => attention::forward(**settings, x, outputs),

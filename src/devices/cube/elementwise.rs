@@ -212,6 +212,7 @@ pub(super) fn unary_formula(op: UnaryOp, x: Value) -> Value {
         Ceil => x.ceil(),
         Round => x.round(),
         Exp => math::exp(x),
+        Expm1 => math::expm1(x),
         Log => math::log(x),
         Log1p => math::log1p(x),
         Sqrt => x.sqrt(),
@@ -219,12 +220,15 @@ pub(super) fn unary_formula(op: UnaryOp, x: Value) -> Value {
         Reciprocal => 1.0 / x,
         Sin => math::sine(x, 0),
         Cos => math::sine(x, 1),
+        Atan => math::atan(x),
         Tanh => math::tanh(x),
         Sigmoid => math::sigmoid(x),
         Erf => math::erf(x),
         Silu => x * math::sigmoid(x),
         Gelu => x * math::normal_cdf(x),
         GeluTanh => math::gelu_tanh(x),
+        Hardsigmoid => math::hardsigmoid(x),
+        Hardswish => x * math::hardsigmoid(x),
     }
 }
 
@@ -241,6 +245,9 @@ pub(super) fn binary_formula(op: BinaryOp, a: Value, b: Value) -> Value {
         Remainder => math::remainder(a, b),
         Maximum => math::greater(a, b),
         Minimum => math::lesser(a, b),
+        Huber => math::huber(a, b),
+        LeakyRelu => (a * b).unless(math::ordered(a.gt(0), a, a), a),
+        LeakyReluSlope => b.unless(math::ordered(a.gt(0), a, a), 1),
         And => a & b,
         Or => a | b,
         Xor => a ^ b,
@@ -256,5 +263,9 @@ pub(super) fn binary_formula(op: BinaryOp, a: Value, b: Value) -> Value {
         SiluBackward => a * math::silu_slope(b),
         GeluBackward => a * math::gelu_slope(b),
         GeluTanhBackward => a * math::gelu_tanh_slope(b),
+        HardsigmoidBackward => 0.typed(F32).unless(math::ordered(b.abs().lt(3.0), b, b), a * (1.0f32 / 6.0)),
+        HardswishBackward => a
+            .unless(math::ordered(b.lt(3.0), b, b), a * (b * (1.0f32 / 3.0) + 0.5))
+            .unless(math::ordered(b.le(-3.0), b, b), 0),
     }
 }

@@ -90,6 +90,29 @@ pub(super) fn tanh(x: Value) -> Value {
     with_sign_of(far, x).unless(x.abs().lt(0.4), near).unless(is_nan(x), x)
 }
 
+/// Neither factor loses digits near zero.
+pub(super) fn expm1(x: Value) -> Value {
+    tanh(x * 0.5) * (exp(x) + 1.0)
+}
+
+/// Beyond 1, the angle is a right angle less that of the reciprocal.
+pub(super) fn atan(x: Value) -> Value {
+    let size = x.abs().min(1e30);
+    let is_steep = size.gt(1.0);
+    let ratio = size.unless(is_steep, 1.0 / size);
+    let angle = ratio * polynomial(ratio * ratio, series::ATAN);
+    with_sign_of(angle.unless(is_steep, std::f32::consts::FRAC_PI_2 - angle), x).unless(is_nan(x), x)
+}
+
+pub(super) fn hardsigmoid(x: Value) -> Value {
+    lesser(greater((x + 3.0) * (1.0f32 / 6.0), 0.typed(F32)), 1.typed(F32))
+}
+
+pub(super) fn huber(error: Value, delta: Value) -> Value {
+    let bounded = lesser(greater(error, -delta), delta);
+    (error - bounded * 0.5) * bounded
+}
+
 pub(super) fn sigmoid(x: Value) -> Value {
     // In this form the divisor stays between 1 and 2.
     let small = exp(-x.abs());

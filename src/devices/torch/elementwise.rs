@@ -24,6 +24,7 @@ pub(super) fn unary(op: UnaryOp, x: &Tensor) -> Outcome {
         Ceil => x.f_ceil(),
         Round => x.f_round(),
         Exp => x.f_exp(),
+        Expm1 => x.f_expm1(),
         Log => x.f_log(),
         Log1p => x.f_log1p(),
         Sqrt => x.f_sqrt(),
@@ -31,12 +32,15 @@ pub(super) fn unary(op: UnaryOp, x: &Tensor) -> Outcome {
         Reciprocal => x.f_reciprocal(),
         Sin => x.f_sin(),
         Cos => x.f_cos(),
+        Atan => x.f_atan(),
         Tanh => x.f_tanh(),
         Sigmoid => x.f_sigmoid(),
         Erf => x.f_erf(),
         Silu => x.f_silu(),
         Gelu => x.f_gelu("none"),
         GeluTanh => x.f_gelu("tanh"),
+        Hardsigmoid => x.f_hardsigmoid(),
+        Hardswish => x.f_hardswish(),
     }
 }
 
@@ -55,6 +59,12 @@ pub(super) fn binary(op: BinaryOp, a: &Tensor, b: &Tensor) -> Outcome {
         Remainder => a.f_remainder_tensor(b),
         Maximum => a.f_maximum(b),
         Minimum => a.f_minimum(b),
+        LeakyRelu => a.f_where_self(&a.f_gt(0)?, &a.f_mul(b)?),
+        LeakyReluSlope => beside(a, 1)?.f_where_self(&a.f_gt(0)?, b),
+        Huber => {
+            let bounded = a.f_maximum(&b.f_neg()?)?.f_minimum(b)?;
+            a.f_sub(&bounded.f_mul_scalar(0.5)?)?.f_mul(&bounded)
+        }
         And => a.f_bitwise_and_tensor(b),
         Or => a.f_bitwise_or_tensor(b),
         Xor => a.f_bitwise_xor_tensor(b),
@@ -70,6 +80,8 @@ pub(super) fn binary(op: BinaryOp, a: &Tensor, b: &Tensor) -> Outcome {
         SiluBackward => b.f_silu_backward(a),
         GeluBackward => b.f_gelu_backward(a, "none"),
         GeluTanhBackward => b.f_gelu_backward(a, "tanh"),
+        HardsigmoidBackward => b.f_hardsigmoid_backward(a),
+        HardswishBackward => b.f_hardswish_backward(a),
     }
 }
 

@@ -4,6 +4,7 @@
 //! fused kernels do. They are written for plainness, not speed or memory.
 
 pub(super) mod attention;
+pub(super) mod lstm;
 pub(super) mod products;
 pub(super) mod rows;
 mod term;

@@ -121,3 +121,7 @@ pub(in crate::ops) fn cross_entropy_backward<'a>(ignore: i64, inputs: &[Term<'a>
     let one_hot = classes.binary(BinaryOp::Eq, labels).cast(DType::F32);
     ((softmax(logits, 1, false) - one_hot) * inputs[0].reshape(&labels.shape())).replace(ignored, 0.0)
 }
+
+pub(in crate::ops) fn row_squares(x: Term) -> Term {
+    (x * x).sum(&[1])
+}

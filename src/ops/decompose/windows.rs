@@ -87,3 +87,22 @@ pub(in crate::ops) fn avg_pool_backward<'a>(regions: &Regions, grad: Term<'a>, s
         })
     })
 }
+
+/// Each tap's indices and weights, for a result of this `[outer, len, inner]`.
+fn taps<'a>(indices: Term<'a>, weights: Term<'a>, shape: [usize; 3]) -> impl Iterator<Item = [Term<'a>; 2]> {
+    (0..indices.shape()[1]).map(move |tap| [indices, weights].map(|list| list.narrow(1, tap, 1).expand(&shape)))
+}
+
+pub(in crate::ops) fn resample<'a>(inputs: &[Term<'a>]) -> Term<'a> {
+    let [x, indices, weights] = *inputs else { unreachable!("it has three inputs") };
+    let taps = taps(indices, weights, x.shape().with(1, indices.shape()[0]).array());
+    let picks: Vec<[Term; 2]> = taps.map(|[indices, weights]| [x.gather(1, indices), weights]).collect();
+    picks.into_iter().map(|[pick, weights]| pick * weights).reduce(|total, term| total + term).expect("it has taps")
+}
+
+pub(in crate::ops) fn resample_backward<'a>(inputs: &[Term<'a>], shape: Dims) -> Term<'a> {
+    let [grad, indices, weights] = *inputs else { unreachable!("it has three inputs") };
+    taps(indices, weights, grad.shape().array()).fold(grad.full(&shape, 0.0), |total, [indices, weights]| {
+        total.apply(Op::ScatterAdd { dim: 1 }, &[indices, grad * weights])
+    })
+}

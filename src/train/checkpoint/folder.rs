@@ -1,28 +1,28 @@
 //! The files of a folder of checkpoints.
 //!
 //! A checkpoint is written in a subfolder, flushed to disk and renamed over the last, so whatever befalls the process or
-//! the disk, one of the two is there whole. Those that are kept get their names first, as hard links where the file system
-//! has them, so they take no more time or space.
+//! the disk, one of the two is there whole. Those that are kept are copied from it first. They are not hard links, which a
+//! user who copied an earlier checkpoint over the latest would overwrite too.
 
 use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
 use super::format::Captured;
+use crate::library::checkpoint::FILE;
 use crate::library::{FileLibrary, safetensors};
 use crate::{Device, Error, Result};
 
-pub(super) const FILE: &str = "checkpoint.safetensors";
 const DRAFTS: &str = "checkpoint.partial";
 const KEPT: &str = "kept";
 pub(super) const BEST: &str = "kept/best.safetensors";
 const SCORE_KEY: &str = "consort.checkpoint.score";
 
-/// Whether a checkpoint is to outlast the next.
+/// What decides whether a checkpoint is copied to the kept ones, and under which names.
 pub(super) struct Keeping {
     /// How many of the latest are kept by their numbers.
     pub last: usize,
-    /// Its number, if it has steps to count. Otherwise it gets the next.
+    /// The number in its name. Without steps to count, it gets the next one.
     pub steps: Option<u64>,
     pub score: Option<f64>,
 }
@@ -48,7 +48,10 @@ pub(super) fn write(folder: &Path, captured: Captured, keeping: &Keeping) -> Res
 
 fn keep(folder: &Path, draft: &Path, keeping: &Keeping) -> io::Result<()> {
     let kept = folder.join(KEPT);
-    let is_best = keeping.score.is_some_and(|score| best_score(folder).is_none_or(|best| score < best));
+    let is_best = match keeping.score {
+        Some(score) => best_score(folder).map_err(io::Error::other)?.is_none_or(|best| score < best),
+        None => false,
+    };
     if !is_best && keeping.last == 0 {
         return Ok(());
     }
@@ -68,13 +71,17 @@ fn keep(folder: &Path, draft: &Path, keeping: &Keeping) -> io::Result<()> {
     sync(&kept)
 }
 
-/// The score of the best checkpoint, if there is one that can be read.
-pub(super) fn best_score(folder: &Path) -> Option<f64> {
-    let best = FileLibrary::open(folder.join(BEST), Device::default()).ok()?;
-    best.metadata::<String>(SCORE_KEY).ok()??.parse().ok()
+/// The score of the best checkpoint, if there is one.
+pub(super) fn best_score(folder: &Path) -> Result<Option<f64>> {
+    let path = folder.join(BEST);
+    if !fs::exists(&path).map_err(|cause| Error::file(&path, cause))? {
+        return Ok(None);
+    }
+    let score = FileLibrary::open(&path, Device::default())?.metadata::<String>(SCORE_KEY)?;
+    score.and_then(|score| score.parse().ok()).map(Some).ok_or_else(|| Error::file(&path, "it has no score"))
 }
 
-/// Those of the kept checkpoints, in order.
+/// The numbers of the kept checkpoints, in order.
 fn numbers(kept: &Path) -> io::Result<Vec<u64>> {
     let number = |name: &str| {
         let digits = name.strip_prefix("step-")?.strip_suffix(".safetensors")?;
@@ -88,14 +95,12 @@ fn numbers(kept: &Path) -> io::Result<Vec<u64>> {
     Ok(numbers)
 }
 
-/// Gives a draft a second name, under which it appears whole or not at all.
+/// Copies a draft to a path, where it appears whole or not at all.
 fn duplicate(draft: &Path, path: &Path) -> io::Result<()> {
-    let twin = draft.with_extension("twin");
-    if fs::hard_link(draft, &twin).is_err() {
-        fs::copy(draft, &twin)?;
-        File::options().write(true).open(&twin)?.sync_all()?;
-    }
-    fs::rename(twin, path)
+    let copy = draft.with_extension("copy");
+    fs::copy(draft, &copy)?;
+    File::options().write(true).open(&copy)?.sync_all()?;
+    fs::rename(copy, path)
 }
 
 /// A rename lasts once its folder is on disk.

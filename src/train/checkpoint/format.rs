@@ -41,7 +41,7 @@ enum PartState {
 }
 
 impl State {
-    fn to_json(mut self) -> serde_json::Result<String> {
+    fn into_json(mut self) -> serde_json::Result<String> {
         match self.parts.remove("") {
             Some(PartState::Trainer(trainer)) => serde_json::to_string(&Single { trainer, progress: self.progress }),
             _ => serde_json::to_string(&self),
@@ -111,7 +111,7 @@ impl Captured {
                 tensors.extend(members.into_iter().map(|(name, tensor)| (format!("{prefix}{name}"), tensor)));
             }
         }
-        let state = state.to_json().map_err(|cause| error!(Invalid, "{cause}"))?;
+        let state = state.into_json().map_err(|cause| error!(Invalid, "{cause}"))?;
         Ok(Self(Snapshot::of(&tensors, Site::here("checkpoint"))?, state))
     }
 
@@ -122,13 +122,36 @@ impl Captured {
     }
 }
 
-/// Refuses an optimizer whose state a checkpoint of these parts would lose.
+/// Refuses parts that a checkpoint would not hold whole: an optimizer that trains something else, or a module that has
+/// failed. Unlike a trainer, a module does not move off a device that is lost.
 pub(super) fn require_whole(parts: &[(&str, Part)]) -> Result<()> {
+    let params = module_params(parts);
+    for (name, param) in &params {
+        param.check().map_err(|cause| Error::new(cause.kind(), format!("{name} cannot be saved: {cause}")))?;
+    }
     for (name, optimizer) in parts.iter().filter_map(|(name, part)| Some((name, part.optimizer()?))) {
-        let is_whole = optimizer.trains_only(&module_params(parts));
-        ensure!(is_whole, Invalid, "the optimizer {name:?} trains parameters that no module of the bundle has");
+        optimizer.require_among(name, &params)?;
     }
     Ok(())
+}
+
+/// The names of the modules' tensors that were saved as one parameter, each with the first of them. Restoring them from one
+/// tensor keeps a tie between two modules.
+fn ties(parts: &[(&str, Part)], contents: &Contents) -> Vec<[String; 2]> {
+    let bytes = |name: &String| contents.tensors.get(name).map(|(_, data)| data.bytes());
+    let mut firsts = HashMap::new();
+    let mut ties = Vec::new();
+    for (part, module) in parts {
+        let Part::Module(module) = module else { continue };
+        for (name, param) in module.parameters().into_iter().filter(|(_, param)| !param.is_frozen()) {
+            let name = Section::Model.prefix(part) + &name;
+            let first = firsts.entry(param.id()).or_insert_with(|| name.clone());
+            if *first != name && bytes(&name).is_some_and(|own| Some(own) == bytes(first)) {
+                ties.push([name, first.clone()]);
+            }
+        }
+    }
+    ties
 }
 
 /// A checkpoint that is whole, and of a format that this release reads.
@@ -162,7 +185,9 @@ impl Verified {
         require_same_names(&shared, &states)?;
         let clients = plain_devices(&shared)?;
         let first_param = shared.iter().find_map(|(_, part)| Some(part.model()?.parameters().first()?.1.device()));
-        let tensors = contents.into_tensors(first_param.unwrap_or_default())?;
+        let ties = ties(&shared, &contents);
+        let mut tensors = contents.into_tensors(first_param.unwrap_or_default())?;
+        ties.into_iter().for_each(|[name, first]| _ = tensors.insert(name, tensors[&first].clone()));
         let of_part = |name: &str, cause: Error| match name {
             "" => cause,
             _ => Error::new(cause.kind(), format!("in {name:?}, {cause}")),

@@ -17,7 +17,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::bundle::Bundle;
-use self::folder::{FILE, Keeping};
+use self::folder::Keeping;
 use self::format::{Captured, Verified};
 use self::guard::{Identity, qualified};
 use self::parts::{Part, Tensors};
@@ -25,6 +25,7 @@ use self::progress::Progress;
 use super::cluster::Failure;
 use super::{Cluster, DataParallel};
 use crate::error::{Site, ensure, error};
+use crate::library::checkpoint::FILE;
 use crate::library::safetensors;
 use crate::nn::Module;
 use crate::tensor::on_behalf_of;
@@ -63,8 +64,10 @@ pub struct Checkpoints {
     folder: PathBuf,
     trainable_only: bool,
     keep_last: usize,
-    /// That of the next save.
+    /// The next save's score.
     score: Option<f64>,
+    /// The ranks that have resumed together.
+    cluster: Cluster,
     resumed: bool,
     /// That of the model whose checkpoint the folder holds.
     holder: Option<Identity>,
@@ -83,6 +86,7 @@ impl Checkpoints {
             trainable_only: false,
             keep_last: 0,
             score: None,
+            cluster: Cluster::default(),
             resumed: false,
             holder: None,
             masks: BTreeSet::new(),
@@ -108,19 +112,26 @@ impl Checkpoints {
 
     /// Gives the next save a score, such as a validation loss. If that is lower than any before it, in earlier runs too,
     /// the checkpoint is also kept as the [best](Self::best). Negate a score that should be high. NaN is never the best.
+    /// A save that is refused uses the score up too.
     pub fn scored(&mut self, score: f64) -> &mut Self {
         self.score = Some(score).filter(|score| !score.is_nan());
         self
     }
 
-    /// The file of the checkpoint with the lowest [score](Self::scored), and that score. [`Module::load`] takes the file.
+    /// The file of the checkpoint with the lowest [score](Self::scored), and that score. [`Module::load`] takes the file, or
+    /// [`Module::load_part`] if it is a bundle's. It waits for the last save, and every rank gets the same answer.
     ///
     /// # Errors
     ///
-    /// That of the last save, which it waits for.
+    /// If that save has failed, or the file cannot be read.
     pub fn best(&mut self) -> Result<Option<(PathBuf, f64)>> {
-        self.wait()?;
-        Ok(folder::best_score(&self.folder).map(|score| (self.folder.join(folder::BEST), score)))
+        let own = self
+            .wait()
+            .and_then(|()| if self.cluster.rank() == 0 { folder::best_score(&self.folder) } else { Ok(None) });
+        // JSON has no infinities, so the score travels as its bits.
+        let share = |score: Option<f64>| self.cluster.exchange("the best score", score.map(f64::to_bits));
+        let scores = self.cluster.settle(own.map_err(Failure::from).and_then(share))?;
+        Ok(scores[0].map(|bits| (self.folder.join(folder::BEST), f64::from_bits(bits))))
     }
 
     /// If the folder holds a checkpoint, restores the trainer and returns the progress that was saved with it.
@@ -166,6 +177,7 @@ impl Checkpoints {
         let progress =
             cluster.settle(attempt()).inspect_err(|_| self.lock = self.lock.take().filter(|_| self.resumed))?;
         self.resumed = true;
+        self.cluster = cluster;
         let parts = bundle.parts();
         self.holder = progress.is_some().then(|| Identity::of(&parts));
         let mut untrained = self.saved_weights(&parts);
@@ -242,7 +254,7 @@ impl Checkpoints {
         earlier
     }
 
-    /// Those of all the parts.
+    /// The weights that a checkpoint of these parts holds.
     fn saved_weights(&self, parts: &[(&str, Part)]) -> Tensors {
         let mut all = Tensors::new();
         for (name, part) in parts {
@@ -282,7 +294,7 @@ impl Drop for Checkpoints {
     }
 }
 
-/// That of the first trainer, or else this process alone.
+/// The cluster of the first trainer, or else this process alone.
 fn cluster_of(parts: &[(&str, Part)]) -> Cluster {
     parts.iter().find_map(|(_, part)| part.trainer()).map(|trainer| trainer.cluster().clone()).unwrap_or_default()
 }

@@ -22,7 +22,7 @@ pub struct StreamPosition {
     pub epoch: u64,
     /// The examples of the next pass that have been handed out.
     pub offset: u64,
-    /// Where the run of batches began that were sorted together with the next.
+    /// The start of the next batch's pool, which is the run of batches that are sorted by length together.
     pool: Cursor,
     /// The seed and the size of the buffer.
     shuffle: Option<(u64, usize)>,
@@ -165,7 +165,9 @@ impl<T, B> Recipe<T, B> {
             let key = Generator::stream(seed, at.epoch).next_seed();
             let mut buffer = ShuffleBuffer::new((self.open)(at.epoch)?, capacity, key, at.pool)?;
             let next_pass = StreamPosition { epoch: at.epoch + 1, offset: 0, pool: Cursor::default(), ..at };
-            let mut is_empty = at.offset == 0;
+            let is_at_start = at.offset == 0;
+            // A batch waits for the next, since the position after a pass's last batch is the start of the next pass.
+            let mut held = None;
             while !buffer.is_empty() {
                 let start = buffer.cursor;
                 let order_key = at.shuffle.map(|_| Generator::mix(!key, start.taken));
@@ -178,14 +180,16 @@ impl<T, B> Recipe<T, B> {
                     at.offset += rows.len() as u64;
                     at.pool = if examples.len() > 0 { start } else { buffer.cursor };
                     let batch = guarded(|| (self.collate)(rows.into_iter().collect::<Result<_>>()?, &generator));
-                    let is_last = examples.len() == 0 && buffer.is_empty();
-                    if sender.send(Ok((batch, if is_last { next_pass } else { at }))).is_err() {
+                    if held.replace((batch, at)).is_some_and(|earlier| sender.send(Ok(earlier)).is_err()) {
                         return Ok(());
                     }
-                    is_empty = false;
                 }
             }
-            ensure!(!is_empty, Invalid, "pass {} of the stream has too few examples for a batch", at.epoch);
+            let has_batches = held.is_some() || !is_at_start;
+            ensure!(has_batches, Invalid, "pass {} of the stream has too few examples for a batch", at.epoch);
+            if held.is_some_and(|(last, _)| sender.send(Ok((last, next_pass))).is_err()) {
+                return Ok(());
+            }
             at = next_pass;
         }
         Ok(())
@@ -207,7 +211,7 @@ impl<T, B> Recipe<T, B> {
 
 impl<T: 'static, B: Send + 'static> Iterator for StreamLoader<T, B> {
     /// A batch that has a bad example is an error in its place, and the next one follows. If the stream cannot be opened or
-    /// resumed, the position stays, and the next call tries again.
+    /// resumed, or panics, that error is the last item. A [`seek`](StreamLoader::seek) starts it again.
     type Item = Result<B>;
 
     fn next(&mut self) -> Option<Result<B>> {
@@ -216,7 +220,7 @@ impl<T: 'static, B: Send + 'static> Iterator for StreamLoader<T, B> {
             Ok(batches) => self.batches.insert(batches).get_mut().recv().ok()?,
             Err(error) => Err(error),
         };
-        Some(message.inspect_err(|_| self.batches = None).and_then(|(batch, after)| {
+        Some(message.and_then(|(batch, after)| {
             self.position = after;
             batch
         }))

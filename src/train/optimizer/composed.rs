@@ -14,6 +14,8 @@ use crate::{DType, Result, Tensor};
 /// parameter's update fails or panics, none is changed. For that, the old and the new values are held side by side until
 /// the step ends. `examples/optimizers.rs` has Lion and Muon.
 ///
+/// Ranks compare their settings by its `Debug` text, which must therefore be the same in every process.
+///
 /// ```
 /// use consort::train::{Algorithm, Optimizer, Update};
 /// use consort::{Result, Tensor};
@@ -44,7 +46,8 @@ use crate::{DType, Result, Tensor};
 /// let optimizer = Optimizer::new(Adagrad(0.01)).clip_norm(1.0);
 /// ```
 pub trait Algorithm: fmt::Debug + Send + Sync + 'static {
-    /// A checkpoint's state goes only to an algorithm of the same name. Settings that change the state's form belong in it.
+    /// A checkpoint's state goes only to an algorithm of the same name. So settings that change the form of the state
+    /// must change the name.
     fn name(&self) -> &str;
 
     /// The rate before any schedule or group. It is asked for once.

@@ -9,7 +9,6 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 pub use self::composed::{Algorithm, Update};
 pub(super) use self::saved::Progress;
 use super::algorithms::Method;
-use super::params::Trainable;
 use super::receipt::Receipt;
 use super::schedule::OwnSchedule;
 use super::verdict::{self, ADVICE};
@@ -205,14 +204,12 @@ impl Optimizer {
         self.groups.iter().try_for_each(|group| adjusted(group).check())
     }
 
-    pub(super) fn check(&self, params: &[Trainable]) -> Result<()> {
+    /// A group whose members are all frozen is no mistake, since they may be unfrozen later.
+    pub(super) fn check(&self, model: &impl Module) -> Result<()> {
+        let params = if self.groups.is_empty() { Vec::new() } else { model.parameters() };
         for (number, group) in (1..).zip(&self.groups) {
-            let used = params.iter().any(|param| (group.members)(&param.name));
-            ensure!(
-                used || params.is_empty(),
-                Invalid,
-                "parameter group {number} has none of the trainable parameters"
-            );
+            let used = params.iter().any(|(name, _)| (group.members)(name));
+            ensure!(used || params.is_empty(), Invalid, "parameter group {number} has none of the model's parameters");
         }
         self.check_settings()
     }

@@ -9,6 +9,7 @@ use crate::error::{ensure, error};
 use crate::nn::Param;
 use crate::ops::Dims;
 use crate::train::algorithms::{Method, Plan};
+use crate::warning::warn_once;
 use crate::{DType, Result, Tensor};
 
 impl Optimizer {
@@ -43,10 +44,20 @@ impl Optimizer {
         Ok(())
     }
 
-    /// Whether these include every parameter that had a gradient in its last step.
-    pub(in crate::train) fn trains_only(&self, params: &[(String, &Param)]) -> bool {
+    /// Checks that a checkpoint of these parameters would hold its state. Older state of others may be that of a layer which
+    /// has been replaced, so it only warns of that.
+    pub(in crate::train) fn require_among(&self, name: &str, params: &[(String, &Param)]) -> Result<()> {
         let ids: HashSet<_> = params.iter().map(|(_, param)| param.id()).collect();
-        self.latest.iter().all(|id| ids.contains(id))
+        let is_whole = self.latest.iter().all(|id| ids.contains(id));
+        ensure!(is_whole, Invalid, "the optimizer {name:?} trains parameters that no module of the bundle has");
+        if self.state.iter().any(|(id, state)| state.steps > 0 && !ids.contains(id)) {
+            warn_once(format!("state of {name}"), || {
+                format!(
+                    "the optimizer {name:?} has trained parameters that no module of the bundle has; their state is not saved"
+                )
+            });
+        }
+        Ok(())
     }
 
     /// These settings with the state that was exported. A learning rate that had been changed stays so, unless this

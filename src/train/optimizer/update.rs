@@ -25,7 +25,7 @@ use crate::{DType, Device, Gradients, Result, Tensor};
 impl Optimizer {
     pub(super) fn start(&mut self, model: &mut impl Module, grads: &Gradients, site: Site) -> Result<()> {
         let params = Trainable::all(model)?;
-        self.check(&params)?;
+        self.check(model)?;
         let mut by_device = BTreeMap::<Device, ByParam>::new();
         let mut sources = HashMap::new();
         for param in &params {

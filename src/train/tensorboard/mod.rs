@@ -56,7 +56,9 @@ impl SummaryWriter {
     /// Has TensorBoard hide what earlier files have for this step and later ones. Call it on resuming, with the first step
     /// to come, since a run that was killed has logged steps after its last checkpoint.
     pub fn purge_from(&mut self, step: u64) -> Result<()> {
-        self.write(step, Event { session_log: Some(SessionLog { status: SessionLog::START }), ..Event::default() })
+        let start = || Event { session_log: Some(SessionLog { status: SessionLog::START }), ..Event::default() };
+        // TensorBoard's server takes the first of these in a folder for the start of the run, and hides nothing for it.
+        self.write(step, start()).and_then(|()| self.write(step, start()))
     }
 
     /// Adds a point to the curve with this tag, of 1 to 1,024 bytes. A `/` in a tag puts curves in a group.

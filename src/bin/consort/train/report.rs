@@ -42,7 +42,7 @@ pub(super) struct Report {
     pub updates: u64,
     /// That of the step that is to be reported next.
     pub epoch: u64,
-    /// It goes with that step.
+    /// The validation to report with the next step.
     validation: Option<Validation>,
     /// Ctrl-C also ends whatever reads our output, and that must not cost the save.
     pub written: Outcome,

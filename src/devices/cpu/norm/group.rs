@@ -2,12 +2,12 @@
 
 use bytemuck::cast_slice_mut;
 
-use super::map_row;
+use super::{STRETCH, map_row};
 use crate::Result;
-use crate::devices::cpu::lanes::sum;
-use crate::devices::cpu::pieces::{Inputs, Reader, Spare};
+use crate::devices::cpu::lanes::{edit, sum};
+use crate::devices::cpu::pieces::{BLOCK, Inputs, Reader, Spare};
 use crate::devices::cpu::pool;
-use crate::devices::cpu::simd::vectorized;
+use crate::devices::cpu::simd::{prefetch, vectorized};
 use crate::devices::cpu::view::{Out, Scratch, View};
 use crate::ops::GroupNormOp;
 
@@ -21,35 +21,54 @@ pub(in crate::devices::cpu) fn group_norm(norm: GroupNormOp, inputs: &[View], ou
     let biases = &*inputs[2].dense::<f32>()?;
     let dtype = out.dtype;
     let row_bytes = width * dtype.size();
-    let piece_rows = pool::per_piece(3 * width);
+    let block_rows = (BLOCK / width).max(1);
+    let piece_rows = pool::per_piece(3 * width).next_multiple_of(block_rows);
     let [means, scales] = [means, scales].map(|out| cast_slice_mut::<_, f32>(out.bytes).chunks_mut(piece_rows));
     let pieces = out.bytes.chunks_mut(piece_rows * row_bytes).zip(means.zip(scales)).enumerate();
     pool::try_for_each(3 * samples * channels * len, pieces, |(piece, (bytes, (means, scales)))| {
         let [mut spare, mut results] = [Spare::new(), Spare::new()];
-        for (place, bytes) in bytes.chunks_mut(row_bytes).enumerate() {
-            let row = piece * piece_rows + place;
-            let x = x.get(row * width, width, &mut spare)?;
-            let own = row % norm.groups * members..;
-            let affine = [&weights[own.clone()], &biases[own]];
-            [means[place], scales[place]] =
-                results.write(bytes, dtype, |out| vectorized!(normalize(norm.eps, x, affine, len, out)))?;
+        let statistics = means.chunks_mut(block_rows).zip(scales.chunks_mut(block_rows));
+        let blocks = bytes.chunks_mut(block_rows * row_bytes).zip(statistics);
+        for (first, (bytes, (means, scales))) in (piece * piece_rows..).step_by(block_rows).zip(blocks) {
+            let x = x.get(first * width, means.len() * width, &mut spare)?;
+            results.write(bytes, dtype, |out| {
+                vectorized! {
+                    measure(norm.eps, x, means, scales);
+                    for (row, (x, out)) in x.chunks_exact(width).zip(out.chunks_exact_mut(width)).enumerate() {
+                        let own = (first + row) % norm.groups * members..;
+                        normalize(x, [means[row], scales[row]], [&weights[own.clone()], &biases[own]], len, out);
+                    }
+                }
+            })?;
         }
         Ok(())
     })
 }
 
-/// Sets one group, whose channels have `len` values each. Returns its mean and its scale.
+/// Sets the mean and the scale of a few groups. Each step is taken for all of them before the next, so that the processor
+/// can overlap short ones.
 #[inline(always)]
-fn normalize(eps: f32, x: &[f32], [weights, biases]: [&[f32]; 2], len: usize, out: &mut [f32]) -> [f32; 2] {
-    let count = x.len() as f32;
-    let mean = sum([x], |[x]| x) / count;
-    let scale = 1.0 / (sum([x], |[x]| (x - mean) * (x - mean)) / count + eps).sqrt();
+fn measure(eps: f32, x: &[f32], means: &mut [f32], scales: &mut [f32]) {
+    let width = x.len() / means.len();
+    for (x, mean) in x.chunks_exact(width).zip(&mut *means) {
+        *mean = sum([x], |[x]| x) / width as f32;
+    }
+    for ((x, &mean), squares) in x.chunks_exact(width).zip(&*means).zip(&mut *scales) {
+        *squares = sum([x], |[x]| (x - mean) * (x - mean));
+    }
+    edit(scales, [], |squares, []| 1.0 / (squares / width as f32 + eps).sqrt());
+}
+
+/// Sets one group, whose channels have `len` values each.
+#[inline(always)]
+fn normalize(x: &[f32], [mean, scale]: [f32; 2], [weights, biases]: [&[f32]; 2], len: usize, out: &mut [f32]) {
     for (channel, (x, out)) in x.chunks(len).zip(out.chunks_mut(len)).enumerate() {
         let factor = scale * weights[channel];
         let bias = biases[channel];
+        // The next block's inputs and outputs are fetched meanwhile.
+        [x, &*out].iter().for_each(|values| prefetch(values.as_ptr(), BLOCK..BLOCK + len.min(STRETCH)));
         map_row(out, [x], 0, |[x]| (x - mean) * factor + bias);
     }
-    [mean, scale]
 }
 
 pub(in crate::devices::cpu) fn group_norm_backward(

@@ -19,9 +19,10 @@ use smallvec::SmallVec;
 pub(super) use self::cumsum::cumsum;
 use self::pass::{Pass, total_dtype};
 pub(super) use self::recurrence::recurrence;
-use super::pool;
+use super::pieces::{Reader, map_rows};
 use super::simd::vectorized;
 use super::view::{Out, Scratch, View};
+use super::{lanes, pool};
 use crate::ops::{Dims, Layout, Op, ReduceOp};
 use crate::{DType, Result};
 
@@ -35,6 +36,15 @@ pub(super) fn reduce(op: ReduceOp, dims: u8, x: View, out: &mut Out) -> Result<(
         _ if count == 1 => convert(x, out),
         _ => tree(op, dims, count, x, out),
     }
+}
+
+pub(super) fn row_squares(x: View, out: &mut Out) -> Result<()> {
+    let width = x.shape()[1];
+    map_rows([&Reader::new(x)?], out, [width, 1], 1, |_, [rows], sums| {
+        vectorized!(for (row, sum) in rows.chunks(width).zip(sums) {
+            *sum = lanes::sum([row], |[x]| x * x);
+        });
+    })
 }
 
 /// The dimensions from the outermost in memory to the innermost. Those that repeat a value come first.

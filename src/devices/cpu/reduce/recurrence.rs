@@ -3,13 +3,16 @@
 use bytemuck::Pod;
 
 use crate::Result;
+use crate::devices::cpu::lanes::parts;
 use crate::devices::cpu::number::Number;
 use crate::devices::cpu::pool;
 use crate::devices::cpu::simd::vectorized;
-use crate::devices::cpu::view::{Out, View};
+use crate::devices::cpu::view::{Out, Scratch, View};
 
-/// Each step along a row waits for the one before it, so this many rows go side by side.
+/// Each step along a row waits for the one before it, so this many rows take turns, and the processor overlaps them.
 const ROWS: usize = 4;
+/// The steps in a row's turn.
+const TURN: usize = 16;
 
 pub(in crate::devices::cpu) fn recurrence(dim: usize, inputs: &[View], out: &mut Out) -> Result<()> {
     let narrow = |total: f64| total as f32;
@@ -48,20 +51,27 @@ fn scan<C: Number, T: Pod, const N: usize>(
     let mut out = out.staged::<C>()?;
     let band = len * if inner == 1 { ROWS } else { inner };
     let piece = pool::per_piece(4 * band) * band;
-    pool::for_each(4 * out.len(), out.chunks_mut(piece).enumerate(), |(number, out)| {
-        let mut totals = vec![T::zeroed(); inner];
+    pool::try_for_each(4 * out.len(), out.chunks_mut(piece).enumerate(), |(number, out)| {
+        let mut totals = Scratch::<T>::new(inner)?;
         for (first, out) in (number * piece..).step_by(band).zip(out.chunks_mut(band)) {
             let inputs: [&[C]; N] = std::array::from_fn(|input| &dense[input][first..][..out.len()]);
             let at = |index: usize| -> [C; N] { std::array::from_fn(|input| inputs[input][index]) };
             if inner == 1 {
-                // A band that is short of rows repeats its last.
-                let rows: [usize; ROWS] = std::array::from_fn(|row| (row * len).min(out.len() - len));
-                let mut totals = rows.map(|row| start(at(row)));
-                rows.iter().zip(totals).for_each(|(&row, total)| out[row] = store(total));
-                for place in 1..len {
-                    for (row, total) in rows.iter().zip(&mut totals) {
-                        *total = step(*total, at(row + place));
-                        out[row + place] = store(*total);
+                let mut totals = [T::zeroed(); ROWS];
+                for (row, total) in (0..out.len()).step_by(len).zip(&mut totals) {
+                    *total = start(at(row));
+                    out[row] = store(*total);
+                }
+                for place in (1..len).step_by(TURN) {
+                    let steps = TURN.min(len - place);
+                    for (first, total) in (place..out.len()).step_by(len).zip(&mut totals) {
+                        let inputs = parts(inputs, first, steps);
+                        let mut running = *total;
+                        for (index, out) in out[first..][..steps].iter_mut().enumerate() {
+                            running = step(running, std::array::from_fn(|input| inputs[input][index]));
+                            *out = store(running);
+                        }
+                        *total = running;
                     }
                 }
                 continue;
@@ -75,6 +85,6 @@ fn scan<C: Number, T: Pod, const N: usize>(
                 }
             });
         }
-    });
-    Ok(())
+        Ok(())
+    })
 }
