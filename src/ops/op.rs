@@ -149,8 +149,8 @@ pub(crate) enum Op {
     },
     /// `f32` rows `[m, n]`. Gives the sum of each row's squares, as `[m, 1]`.
     RowSquares,
-    /// `f32` of `[outer, size, inner]`, and indices and weights of `[len, taps]`. The indices are below `size`. Gives
-    /// `[outer, len, inner]`, in which each place is the weighted sum of the elements that its indices pick.
+    /// `f32` of `[outer, size, inner]`, and indices and weights of `[len, taps]`. The indices are below `size`, and
+    /// each tap's are in order. Gives `[outer, len, inner]`: at each place, the weighted sum of what its indices pick.
     Resample,
     /// The output's gradient, the indices and the weights. Gives the gradient of an input of this `size`.
     ResampleBackward {

@@ -163,8 +163,13 @@ pub(super) fn resized(x: &Spec, size: usize) -> Result<Spec> {
 
 pub(super) fn lstm_step(inputs: &[Spec]) -> Result<Specs> {
     floats(inputs)?;
-    let state = in_f32(&inputs[2].shape)?;
-    Ok(smallvec![state, state, in_f32(&inputs[0].shape)?])
+    let [batch, width] = sizes(&inputs[2])?;
+    let gates = in_f32(&[batch, 4 * width])?;
+    for part in &inputs[..2] {
+        ensure!(part.shape == gates.shape, Shape, "the gates must be {:?}, not {:?}", gates.shape, part.shape);
+    }
+    let state = in_f32(&[batch, width])?;
+    Ok(smallvec![state, state, gates])
 }
 
 pub(super) fn lstm_step_backward(inputs: &[Spec]) -> Result<Specs> {

@@ -4,12 +4,14 @@ use super::launch::apply;
 use super::{Integer, Tensor, operation};
 use crate::error::{ensure, error};
 use crate::ops::{Dims, Op};
-use crate::{DType, Result};
+use crate::{DType, Device, Result};
 
 /// The `A` of Keys' cubic kernel, as PyTorch has it.
 const CUBIC: f32 = -0.75;
-/// With this many planes, one list for a whole plane is small beside the output, and pads both its dimensions in one pass.
+/// On the CPU, one list for a whole plane pads both its dimensions in one pass. That repays making the list if there are
+/// this many planes, of no more than this many elements.
 const MANY_PLANES: usize = 16;
+const SMALL_PLANE: usize = 1 << 16;
 
 /// How [`Tensor::interpolate`] finds a value between the given ones.
 ///
@@ -35,7 +37,7 @@ pub enum PadMode {
     Reflect,
     /// The element at the edge.
     Replicate,
-    /// The other end. A width must be no more than its dimension's size.
+    /// The other end. A width must be no more than its dimension's size, less what a negative width cuts off.
     Circular,
 }
 
@@ -88,6 +90,8 @@ impl Tensor {
             };
             let mut x = self.clone();
             if let [.., rows, columns] = edges[..]
+                && matches!(self.device(), Device::Cpu(_))
+                && rows.len.saturating_mul(columns.len) <= SMALL_PLANE
                 && rows.pads()
                 && columns.pads()
                 && self.shape()[..rank - 2].iter().product::<usize>() >= MANY_PLANES
@@ -128,7 +132,8 @@ impl Edges {
             PadMode::Circular => edges.kept(),
         };
         let fits = !edges.pads() || (size > 0 && before.max(after) <= most);
-        ensure!(fits, Shape, "widths of {before} and {after} are too wide for {mode:?} padding of a size of {size}");
+        let room = if mode == PadMode::Circular { most } else { size };
+        ensure!(fits, Shape, "widths of {before} and {after} are too wide for {mode:?} padding of {room} elements");
         Ok(edges)
     }
 

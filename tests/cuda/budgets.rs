@@ -6,7 +6,7 @@ pub(crate) mod gpt2;
 #[path = "../../benches/support/resnet.rs"]
 mod resnet;
 
-use consort::nn::{Linear, Module};
+use consort::nn::{Linear, Lstm, Module, RnnOptions};
 use consort::train::{AdamW, Batch, DataParallel, IntoLoss, Loss, Optimizer, Shard};
 use consort::{DType, Device, Generator, Tensor};
 
@@ -144,5 +144,24 @@ fn an_optimizer_clips_and_updates_many_tensors_in_a_few_launches_and_one_read() 
         step();
         let [counts, _] = step();
         assert!(counts.launches <= 40 && (counts.waits, counts.reads) == (1, 1), "{counts:?}");
+    });
+}
+
+#[test]
+fn an_lstm_takes_a_few_launches_for_each_step_of_its_sequence() {
+    on_each(&["--gpus 2"], |_| {
+        let [gpu] = gpus();
+        let layer = Lstm::new(16, 16, RnnOptions::default(), gpu);
+        let launches = |steps: usize| {
+            let x = Tensor::ones([4, steps, 16], DType::F32, gpu);
+            let [counts, _] = counted(|| {
+                let _grads = layer.forward(&x, None, None).0.sum_all().backward().unwrap();
+                consort::sync_all().unwrap();
+            });
+            counts.launches
+        };
+        launches(10);
+        let each = (launches(20) - launches(10)).div_ceil(10);
+        assert!(each <= 10, "{each} launches for each step");
     });
 }

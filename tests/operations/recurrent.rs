@@ -1,6 +1,6 @@
 //! LSTM and GRU.
 
-use consort::nn::{Gru, Lstm, Module, RnnOptions};
+use consort::nn::{Gru, Lstm, Module, Param, RnnOptions};
 use consort::{DType, ErrorKind, Tensor};
 
 use crate::values::{assert_close, close, failure, floats, tested, wave};
@@ -121,4 +121,14 @@ fn mistakes_are_named() {
         assert_eq!(failure(&state).operation(), Some("gru"));
     }
     assert_eq!(failure(&gru.forward(&x.cast(DType::I64), None, None).0).kind(), ErrorKind::DType);
+}
+
+#[test]
+fn an_input_weight_with_the_wrong_number_of_gates_is_refused() {
+    for rows in [16, 64] {
+        let mut layer = Lstm::new(3, 8, RnnOptions::default().bias(false), tested());
+        *layer.parameters_mut().remove(0).1 = Param::new(wave(&[rows, 3], 0, tested()));
+        let error = layer.forward(&wave(&[2, 5, 3], 1, tested()), None, None).0.check().unwrap_err();
+        assert!(error.kind() == ErrorKind::Shape && error.to_string().contains("gates"), "{error}");
+    }
 }

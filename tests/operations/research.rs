@@ -176,3 +176,17 @@ fn a_norm_is_the_same_for_rows_of_every_length() {
         }
     }
 }
+
+#[test]
+fn a_large_image_is_interpolated_as_its_columns_are() {
+    let x = wave(&[1, 2, 150, 400], 0, tested()).requires_grad();
+    for (rows, mode) in
+        [(333, Interpolation::Linear { align_corners: false }), (70, Interpolation::Cubic { align_corners: true })]
+    {
+        let whole = x.interpolate([rows, 400], mode);
+        let by_columns = x.squeeze(0).transpose(1, 2).interpolate([rows], mode).transpose(1, 2).unsqueeze(0);
+        let gradient = |y: &Tensor| y.pow(2).sum_all().backward().unwrap().get(&x).unwrap().clone();
+        assert_close(&whole, &floats(&by_columns));
+        assert_close(&gradient(&whole), &floats(&gradient(&by_columns)));
+    }
+}

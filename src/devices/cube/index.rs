@@ -60,6 +60,23 @@ pub(super) fn gather(gpu: &Gpu, dim: usize, source: &View, indices: &View, out: 
     })
 }
 
+pub(super) fn resample(gpu: &Gpu, inputs: &[View], out: &View) -> Result<()> {
+    let taps = inputs[1].shape()[1];
+    let mut kernel = gpu.kernel("resample").depending_on(taps);
+    let sizes = kernel.sizes::<3>(out.shape().array());
+    let size = kernel.size(inputs[0].shape()[1]);
+    let [x, indices, weights] = [0, 1, 2].map(|number| kernel.input(&inputs[number]));
+    let results = kernel.output(out);
+    kernel.for_each(out.elements(), move |element| {
+        let [slab, place, column] = split(element, sizes);
+        let term = |tap: usize| {
+            let entry = place * taps + tap;
+            x.get((slab * size + indices.get(entry).cast(U32)) * sizes[2] + column) * weights.get(entry)
+        };
+        results.set(element, (1..taps).fold(term(0), |total, tap| total + term(tap)));
+    })
+}
+
 /// Sorts the indices, so that one thread can add up all that goes to a place, in order and with no atomics.
 pub(super) fn scatter_add(gpu: &Gpu, dim: usize, indices: &View, source: &View, out: &View) -> Result<()> {
     let count = source.shape()[dim];

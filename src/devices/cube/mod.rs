@@ -19,6 +19,7 @@ mod index;
 mod kernel;
 mod lang;
 mod libraries;
+mod lstm;
 mod many;
 mod math;
 mod matmul;
@@ -120,6 +121,7 @@ impl Engine for CubeEngine {
             Op::Conv(_) | Op::ConvBackwardInput(..) | Op::ConvBackwardWeight(_) => true,
             Op::Chain(_) | Op::Linear | Op::PackedMatmul(_) => true,
             Op::CastAll(_) | Op::Dropout(_) | Op::SumSquares => true,
+            Op::Resample | Op::LstmStep | Op::LstmStepBackward => true,
             _ => false,
         }
     }
@@ -279,6 +281,9 @@ fn run(gpu: &Gpu, op: &Op, x: &[View], outputs: &[View]) -> Result<()> {
             Some(libraries) if libraries.attend_backward(gpu, settings, x, outputs)? => Ok(()),
             _ => attention::backward(gpu, settings, x, outputs),
         },
+        Op::Resample => index::resample(gpu, x, out),
+        Op::LstmStep => lstm::step(gpu, x, outputs),
+        Op::LstmStepBackward => lstm::step_backward(gpu, x, outputs),
         Op::Rope(layout) => rope::rope(gpu, *layout, x, out),
         Op::Conv(conv) => conv::run(gpu, conv, Pass::Forward, [&x[0], &x[1], out], x.get(2)),
         Op::ConvBackwardInput(conv, _) => conv::run(gpu, conv, Pass::BackwardInput, [out, &x[1], &x[0]], None),
