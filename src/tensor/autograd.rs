@@ -11,9 +11,11 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
+use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::launch::list;
 use super::leaf::Leaf;
 use super::{Tensor, scope};
 use crate::error::{Site, error};
@@ -48,7 +50,12 @@ pub(super) fn any_tracked<const N: usize>(tensors: [&Tensor; N]) -> bool {
 }
 
 /// `None` for one that is not tracked.
-type Inputs = SmallVec<[Option<Arc<Node>>; 3]>;
+type Inputs = SmallVec<[Option<Arc<Node>>; 2]>;
+
+#[inline(always)]
+fn nodes_of(inputs: &[&Tensor]) -> Inputs {
+    list(inputs, |_, input| input.node.clone())
+}
 
 pub(super) enum Kind {
     Leaf(Leaf),
@@ -73,7 +80,8 @@ pub(super) struct Node {
 
 /// A number above that of every node so far.
 pub(super) fn next_id() -> u64 {
-    static IDS: AtomicU64 = AtomicU64::new(0);
+    // It has a cache line to itself, or the actors would keep taking the line to read its neighbours.
+    static IDS: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
     IDS.fetch_add(1, Ordering::Relaxed)
 }
 
@@ -202,7 +210,7 @@ impl Tensor {
             rule(visit.grad, &saved.each_ref().map(restore), visit.wanted)
         });
         let kind = if N == 0 { Kind::Free(rule) } else { Kind::Saving(Mutex::new(Some(rule))) };
-        self.linked(kind, inputs.iter().map(|input| input.node.clone()).collect())
+        self.linked(kind, nodes_of(inputs))
     }
 
     /// As [`record_jointly`](Self::record_jointly), for a rule that holds tensors itself.
@@ -218,7 +226,7 @@ impl Tensor {
         if !self.needs_rule(inputs) {
             return self.clone();
         }
-        self.linked(kind(), inputs.iter().map(|input| input.node.clone()).collect())
+        self.linked(kind(), nodes_of(inputs))
     }
 
     fn needs_rule(&self, inputs: &[&Tensor]) -> bool {

@@ -91,7 +91,7 @@ fn queue(device: Device, op: Op, inputs: &[&Tensor], donated: &[bool], outputs: 
 /// Maps items, with their numbers, to a list. One that just fills the list's own space, as most do, is written there
 /// directly, which takes a small operation a third less time than pushing.
 #[inline(always)]
-fn list<T, U, const N: usize>(items: &[T], mut convert: impl FnMut(usize, &T) -> U) -> SmallVec<[U; N]> {
+pub(super) fn list<T, U, const N: usize>(items: &[T], mut convert: impl FnMut(usize, &T) -> U) -> SmallVec<[U; N]> {
     if items.len() == N {
         return SmallVec::from_buf(std::array::from_fn(
             #[inline(always)]

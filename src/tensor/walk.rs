@@ -5,6 +5,8 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use smallvec::SmallVec;
+
 use super::autograd::{Kind, Node, Visit};
 use super::{Role, Tensor, scope};
 use crate::Result;
@@ -90,7 +92,8 @@ impl Walk {
     fn visit(&mut self, node: &Arc<Node>, grad: Tensor) -> Result<()> {
         let route = self.route.as_ref();
         let is_wanted = |input: &Node| route.is_none_or(|route| route.nodes.contains(&input.id));
-        let wanted: Vec<bool> = node.inputs.iter().map(|input| input.as_deref().is_some_and(is_wanted)).collect();
+        let wanted: SmallVec<[bool; 8]> =
+            node.inputs.iter().map(|input| input.as_deref().is_some_and(is_wanted)).collect();
         let is_end = node.id < self.floor || !wanted.contains(&true);
         let is_target = route.is_some_and(|route| route.targets.contains(&node.id));
         if is_end || is_target || node.retains_grad.load(Ordering::Relaxed) {

@@ -201,10 +201,7 @@ impl Patches {
             crop,
             values,
             #[inline(always)]
-            |run, first, step| match step {
-                1 => edit(&mut plane[first..][..run.len()], [run], |total, [x]| total + x),
-                _ => run.iter().enumerate().for_each(|(i, x)| plane[first + i * step] += x),
-            },
+            |run, first, step| add_spaced(run, step, &mut plane[first..]),
         );
     }
 }
@@ -225,5 +222,17 @@ fn read_spaced<C: Number>(pixels: &[C], step: usize, out: &mut [C]) {
             }
         }
         _ => out.iter_mut().enumerate().for_each(|(i, out)| *out = pixels[i * step]),
+    }
+}
+
+/// Adds `values` to every `step`th pixel.
+#[inline(always)]
+fn add_spaced(values: &[f32], step: usize, pixels: &mut [f32]) {
+    match step {
+        1 => edit(&mut pixels[..values.len()], [values], |total, [x]| total + x),
+        2 if pixels.len() >= 2 * values.len() => {
+            pixels.as_chunks_mut::<2>().0.iter_mut().zip(values).for_each(|([total, _], x)| *total += x);
+        }
+        _ => values.iter().enumerate().for_each(|(i, x)| pixels[i * step] += x),
     }
 }
