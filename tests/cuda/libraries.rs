@@ -95,6 +95,23 @@ fn f32_is_rounded_to_tf32_only_on_request() {
     });
 }
 
+#[test]
+fn a_large_half_product_with_odd_sides_is_padded_and_exact() {
+    on_each(&["--gpus 1"], |_| {
+        let [rows, depth, columns] = [1025, 1027, 2049];
+        let product = |device| {
+            let [x, weight, bias] =
+                [&[rows, depth][..], &[columns, depth], &[columns]].map(|shape| integers(shape, DType::F16, device));
+            floats(&x.linear(&weight, Some(&bias)).cast(DType::F32))
+        };
+        assert!(product(Device::Cuda(0)) == product(CPU));
+        // The rows need no padding, since no operand's elements lie side by side along them.
+        let flops = 2 * rows * depth.next_multiple_of(8) * columns.next_multiple_of(8);
+        let last_call = calls().into_iter().rfind(|call| call.name == "library").unwrap();
+        assert_mentions(last_call.detail, &[&format!("flops={flops}")]);
+    });
+}
+
 /// The entry for `cuda:0` of `consort devices --json`, and the warnings.
 fn described(options: &str, variables: &[(&str, &str)]) -> (Value, String) {
     let output =

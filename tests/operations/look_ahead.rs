@@ -67,8 +67,10 @@ fn a_program_gives_the_same_values_with_and_without() {
             at_once(device, || program(choices.fork(), device)).iter().flat_map(floats).collect::<Vec<_>>()
         });
         let same_bits = || joined.iter().map(|x| x.to_bits()).eq(apart.iter().map(|x| x.to_bits()));
+        let furthest =
+            || joined.iter().zip(&apart).max_by(|(a, b), (c, d)| (*a - *b).abs().total_cmp(&(*c - *d).abs()));
         // A GPU's compiler may fuse a product with a sum, which can tip the rounding of a half.
-        assert!(if on_cpu { same_bits() } else { close(&joined, &apart, 2e-2) });
+        assert!(if on_cpu { same_bits() } else { close(&joined, &apart, 2e-2) }, "{:?}", furthest());
         assert_eq!(live_bytes(device), 0);
     });
 }

@@ -163,6 +163,31 @@ fn half_precision_products_agree() {
     }
 }
 
+/// CUDA multiplies these in padded copies.
+#[test]
+fn large_half_precision_products_with_odd_sides_agree() {
+    agree("odd-products", 2e-2, |make| {
+        make.with_gradients([&[1025, 1027], &[2049, 1027], &[2049]], |inputs| {
+            let [x, weight, bias] = inputs.each_ref().map(|x| x.cast(DType::BF16));
+            x.linear(&weight, Some(&bias))
+        })
+    });
+}
+
+#[test]
+fn batch_norms_of_every_proportion_agree() {
+    agree("batch-norms", 2e-4, |make| {
+        let normalize = |shape: [usize; 3]| {
+            make.with_gradients([&shape, &shape[1..2], &shape[1..2]], |[x, weight, bias]| {
+                // The mean is large, and differs from one part of a channel to the next.
+                let trend = Tensor::linspace(100.0, 104.0, shape[0], make.0).reshape([shape[0], 1, 1]);
+                (x + trend).batch_norm(Some(weight), Some(bias), 1e-5).0
+            })
+        };
+        [[130, 5, 49], [3, 2, 8196], [5000, 3, 1], [33, 33, 1], [9, 1030, 36], [5, 7, 12]].map(normalize).concat()
+    });
+}
+
 #[test]
 fn convolutions_and_large_pools_agree() {
     agree("convolutions", 1e-4, |make| {
@@ -217,6 +242,76 @@ fn attention_in_several_blocks_agrees() {
     });
 }
 
+/// On CUDA these go to cuDNN's flash kernels, which take only half types and round lengths.
+#[test]
+fn half_precision_attention_agrees() {
+    for (dtype, tolerance) in [(DType::F16, 1e-2), (DType::BF16, 8e-2)] {
+        agree(&format!("{dtype}-attention"), tolerance, |make| {
+            let attend = |key_heads, [queries, keys]: [usize; 2], width, options: AttentionOptions| {
+                let (query, key) = ([2, queries, 4, width], [2, keys, key_heads, width]);
+                make.with_gradients([&query, &key, &key], |inputs| {
+                    let [query, key, value] = inputs.each_ref().map(|x| x.cast(dtype).transpose(1, 2));
+                    query.attention(&key, &value, options.clone())
+                })
+            };
+            let causal = AttentionOptions::default().causal(true);
+            // The first sample is padded on the left, so under a causal mask its first queries see no key.
+            let sees: Vec<bool> = (0..256).map(|key| (20..228).contains(&key)).collect();
+            let padding = Tensor::from_vec(sees, [2, 1, 1, 128], make.0);
+            [
+                attend(4, [128, 128], 64, AttentionOptions::default()),
+                attend(2, [192, 192], 128, causal.clone()),
+                attend(1, [64, 256], 40, causal.clone()),
+                attend(4, [64, 128], 32, AttentionOptions::default().mask(&padding)),
+                attend(2, [128, 128], 64, causal.mask(&padding)),
+            ]
+            .concat()
+        });
+    }
+}
+
+/// The output is linear in the values, so its product with a cotangent is theirs with their gradient. That holds
+/// whoever draws the mask, as cuDNN does when `deterministic` is off.
+#[test]
+fn attention_drops_the_same_weights_in_both_passes() {
+    for device in engines() {
+        let make = Inputs(device, Generator::new(1));
+        let [query, key, value] = [(); 3].map(|()| make.noise(&[8, 8, 128, 64]).cast(DType::BF16).requires_grad());
+        let attend = |dropout| query.attention(&key, &value, AttentionOptions::default().causal(true).dropout(dropout));
+        let dot = |a: &Tensor, b: &Tensor| floats(&(a.cast(DType::F32) * b.cast(DType::F32)).sum_all())[0];
+        let (whole, dropped) = (attend(0.0), attend(0.5));
+        let grads = dropped.backward_with(&dropped.detach()).unwrap();
+
+        let energy = dot(&dropped, &dropped);
+        let through_gradient = dot(&value, grads.get(&value).unwrap());
+        assert!((through_gradient / energy - 1.0).abs() < 0.01, "{device}: {through_gradient} is not {energy}");
+        // Dropout keeps the mean, and adds noise that is about as strong as the signal.
+        let signal = dot(&whole, &whole);
+        assert!((dot(&dropped, &whole) / signal - 1.0).abs() < 0.15, "{device}");
+        assert!((1.6..2.4).contains(&(energy / signal)), "{device}: {energy} against {signal}");
+    }
+}
+
+#[test]
+fn half_precision_convolutions_agree() {
+    for (dtype, tolerance) in [(DType::F16, 3e-3), (DType::BF16, 3e-2)] {
+        agree(&format!("{dtype}-convolutions"), tolerance, |make| {
+            let convolve = |image: [usize; 4], weight: [usize; 4], options: ConvOptions| {
+                make.with_gradients([&image, &weight], |[x, w]| x.cast(dtype).conv2d(&w.cast(dtype), None, options))
+            };
+            let plain = ConvOptions::default();
+            [
+                convolve([4, 3, 32, 32], [16, 3, 7, 7], plain.stride(2).padding(3)),
+                convolve([4, 32, 14, 14], [32, 32, 3, 3], plain.padding(1)),
+                convolve([4, 64, 7, 7], [24, 64, 1, 1], plain),
+                convolve([4, 16, 14, 14], [32, 16, 1, 1], plain.stride(2)),
+                convolve([3, 16, 9, 11], [16, 1, 3, 3], plain.padding(2).dilation(2).groups(16)),
+            ]
+            .concat()
+        });
+    }
+}
+
 #[test]
 fn a_cast_to_integers_truncates_and_makes_nan_zero() {
     // libtorch leaves these undefined.
@@ -249,41 +344,41 @@ fn all_kinds_of_float(step: usize) -> Vec<f32> {
 }
 
 /// A result may be off by `relative` times its size, plus `floor`: the CPU's from `exact`, and the others' from it.
-fn agree_at_each(
+/// Returns the first few that are further off, for each device.
+fn disagreements(
     name: &str,
     [relative, floor]: [f32; 2],
     [a, b]: [&[f32]; 2],
     f: impl Fn(&Tensor, &Tensor) -> Tensor,
     exact: impl Fn(f64, f64) -> f64,
-) {
+) -> Vec<String> {
     let run = |device| floats(&f(&vector(a, device), &vector(b, device)).cast(DType::F32));
-    let compare = |device: Device, got: &[f32], want: &[f32]| {
-        for (i, (&got, &want)) in got.iter().zip(want).enumerate() {
+    let compare = |device: Device, got: &[f32], want: &[f32]| -> Vec<String> {
+        let is_wrong = |&i: &usize| {
+            let (got, want) = (got[i], want[i]);
             let close = (got - want).abs() <= relative * want.abs() + floor && want.is_finite();
-            assert!(
-                got == want || close || got.is_nan() && want.is_nan(),
-                "{device}: {name}({:e}, {:e}) is {got:e}, not {want:e}",
-                a[i],
-                b[i]
-            );
-        }
+            !(got == want || close || got.is_nan() && want.is_nan())
+        };
+        let describe =
+            |i: usize| format!("{device}: {name}({:e}, {:e}) is {:e}, not {:e}", a[i], b[i], got[i], want[i]);
+        (0..want.len()).filter(is_wrong).take(8).map(describe).collect()
     };
     let on_cpu = run(CPU);
-    compare(CPU, &on_cpu, &a.iter().zip(b).map(|(&a, &b)| exact(a.into(), b.into()) as f32).collect::<Vec<_>>());
+    let wanted: Vec<f32> = a.iter().zip(b).map(|(&a, &b)| exact(a.into(), b.into()) as f32).collect();
     // libtorch's own functions are the reference for ours, and have their own ways at the extremes.
-    for device in other_engines().into_iter().filter(|device| !get_client(*device).unwrap().name().contains("libtorch"))
-    {
-        compare(device, &run(device), &on_cpu);
-    }
+    let others = other_engines().into_iter().filter(|device| !get_client(*device).unwrap().name().contains("libtorch"));
+    let of_others = others.flat_map(|device| compare(device, &run(device), &on_cpu));
+    compare(CPU, &on_cpu, &wanted).into_iter().chain(of_others).collect()
 }
 
 #[test]
 fn functions_agree_on_floats_of_every_size() {
     let (x, tiny) = (all_kinds_of_float(40_009), 2.0 * f32::MIN_POSITIVE);
+    let mut wrong = Vec::new();
     macro_rules! unary {
         ($($name:ident $bounds:expr, $exact:expr;)*) => {$(
             let exact: fn(f64) -> f64 = $exact;
-            agree_at_each(stringify!($name), $bounds, [&x, &x], |x, _| x.$name(), |x, _| exact(x));
+            wrong.extend(disagreements(stringify!($name), $bounds, [&x, &x], |x, _| x.$name(), |x, _| exact(x)));
         )*};
     }
     // Devices compute exp(x) as a power of two, which loses about one unit in the last place for each unit of x.
@@ -307,15 +402,20 @@ fn functions_agree_on_floats_of_every_size() {
         relu [0.0; 2], |x| if x < 0.0 { 0.0 } else { x };
     }
     let rounded = |x: f64, _| half::bf16::from_f32(x as f32).to_f64();
-    agree_at_each("bf16", [0.0; 2], [&x, &x], |x, _| x.cast(DType::BF16), rounded);
+    wrong.extend(disagreements("bf16", [0.0; 2], [&x, &x], |x, _| x.cast(DType::BF16), rounded));
+    // The cast there and the cast back form one kernel, whose compiler may drop both.
+    let rounded = |x: f64, _| half::f16::from_f32(x as f32).to_f64();
+    wrong.extend(disagreements("f16", [0.0; 2], [&x, &x], |x, _| x.cast(DType::F16), rounded));
 
     let few = all_kinds_of_float(20_000_003);
     let (a, b): (Vec<f32>, Vec<f32>) = few.iter().flat_map(|&a| few.iter().map(move |&b| (a, b))).unzip();
     let remainder = |a: f64, b: f64| if a % b != 0.0 && (a % b < 0.0) != (b < 0.0) { a % b + b } else { a % b };
     let maximum = |a: f64, b: f64| if a.is_nan() || b.is_nan() { f64::NAN } else { a.max(b) };
-    agree_at_each("pow", [3e-5, tiny], [&a, &b], |a, b| a.pow(b), f64::powf);
-    agree_at_each("remainder", [0.0, tiny], [&a, &b], |a, b| a.remainder(b), remainder);
-    agree_at_each("maximum", [0.0; 2], [&a, &b], |a, b| a.maximum(b), maximum);
-    agree_at_each("ne", [0.0; 2], [&a, &b], |a, b| a.ne(b), |a, b| u8::from(a != b).into());
-    agree_at_each("le", [0.0; 2], [&a, &b], |a, b| a.le(b), |a, b| u8::from(a <= b).into());
+    wrong.extend(disagreements("div", [5e-7, tiny], [&a, &b], |a, b| a / b, |a, b| a / b));
+    wrong.extend(disagreements("pow", [3e-5, tiny], [&a, &b], |a, b| a.pow(b), f64::powf));
+    wrong.extend(disagreements("remainder", [0.0, tiny], [&a, &b], |a, b| a.remainder(b), remainder));
+    wrong.extend(disagreements("maximum", [0.0; 2], [&a, &b], |a, b| a.maximum(b), maximum));
+    wrong.extend(disagreements("ne", [0.0; 2], [&a, &b], |a, b| a.ne(b), |a, b| u8::from(a != b).into()));
+    wrong.extend(disagreements("le", [0.0; 2], [&a, &b], |a, b| a.le(b), |a, b| u8::from(a <= b).into()));
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }

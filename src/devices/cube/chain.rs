@@ -121,11 +121,12 @@ impl Epilogue {
         let form = (steps.clone(), input_slots.clone(), *first_result, *head_dtype, output_slots.clone());
         kernel.depend_on(&form);
         let numbers: Vec<Value> = self.numbers.iter().map(|&number| kernel.float(number)).collect();
+        let keeps_casts = kernel.gpu.abilities.keeps_casts;
         move |inputs, head| {
             let (steps, input_slots, first_result, head_dtype, output_slots) = &form;
             let mut slots: Vec<Option<Value>> = vec![None; *first_result];
             input_slots.iter().zip(inputs).for_each(|(&slot, &value)| slots[slot] = Some(value));
-            slots.extend(head_dtype.map(|dtype| head.map(|head| rounded(dtype, head))));
+            slots.extend(head_dtype.map(|dtype| head.map(|head| rounded(dtype, head, keeps_casts))));
             for (&(function, dtype), &number) in steps.iter().zip(&numbers) {
                 let value = |slot: usize| slots[slot].expect("a step reads only what has been loaded or computed");
                 let result = match function {
@@ -137,7 +138,7 @@ impl Epilogue {
                     }
                     Function::Select([condition, a, b]) => value(a).unless(value(condition).eq(0), value(b)),
                 };
-                slots.push(Some(rounded(dtype, result)));
+                slots.push(Some(rounded(dtype, result, keeps_casts)));
             }
             output_slots.iter().filter_map(|&slot| slots[slot]).collect()
         }

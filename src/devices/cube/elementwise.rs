@@ -239,6 +239,7 @@ pub(super) fn binary_formula(op: BinaryOp, a: Value, b: Value) -> Value {
         Add => a + b,
         Sub => a - b,
         Mul => a * b,
+        Div if a.ty() == F32 => math::divide(a, b),
         Div => a / b,
         Pow if a.ty() == F32 => math::pow(a, b),
         Pow => math::integer_pow(a, b),

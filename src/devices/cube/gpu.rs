@@ -25,6 +25,8 @@ pub(super) struct Abilities {
     pub i64: bool,
     /// 8-bit and 16-bit integers.
     pub narrow_types: bool,
+    /// Its compiler never removes a cast to `f16` and back, as NVIDIA's for Vulkan does.
+    pub keeps_casts: bool,
     pub timestamps: bool,
     /// The bytes in the largest buffer.
     pub buffer_limit: usize,

@@ -17,6 +17,7 @@ use cubecl::prelude::{
     Visibility,
 };
 
+use super::divisor::Divisor;
 use super::driver::Launch;
 use super::gpu::{Gpu, padded, within_limit};
 use super::lang::{self, F32, I64, U32, U64, Value, when};
@@ -69,7 +70,7 @@ impl Gpu {
     }
 }
 
-fn argument(number: usize, ty: Type) -> Value {
+pub(super) fn argument(number: usize, ty: Type) -> Value {
     Value(Variable::new(VariableKind::GlobalScalar(number as u32), ty))
 }
 
@@ -134,16 +135,24 @@ impl Kernel<'_> {
         sizes.map(|size| self.size(size))
     }
 
+    pub(super) fn divisor(&mut self, size: usize) -> Divisor {
+        let first = self.words.len();
+        self.largest = self.largest.max(size);
+        self.words.extend(Divisor::words(size));
+        Divisor { first, has_long_products: self.gpu.abilities.i64 }
+    }
+
     pub(super) fn axis(&mut self, layout: &Layout) -> Axis {
         let (layout, first) = (layout.coalesce(), self.words.len());
         let rank = layout.shape.len().max(1);
         self.largest = self.largest.max(layout.elements());
-        self.words.push(layout.offset as u32);
-        for dim in 0..rank {
-            self.words.extend([layout.shape.get(dim), layout.strides.get(dim)].map(|word| *word.unwrap_or(&0) as u32));
+        self.words.extend([layout.offset as u32, *layout.strides.first().unwrap_or(&0) as u32]);
+        for dim in 1..rank {
+            self.words.push(layout.strides[dim] as u32);
+            self.words.extend(Divisor::words(layout.shape[dim]));
         }
         rank.hash(&mut self.structure);
-        Axis { first, rank }
+        Axis { first, rank, has_long_products: self.gpu.abilities.i64 }
     }
 
     /// Binds a view's buffer. One that is both read and written is bound once.
@@ -290,22 +299,25 @@ impl Long {
 /// A layout in a kernel.
 #[derive(Clone, Copy)]
 pub(super) struct Axis {
-    /// The argument that holds the offset. Each dimension's size and stride follow.
+    /// The argument that holds the offset. The first dimension's stride follows, and then each other's stride and size,
+    /// which is a [`Divisor`].
     first: usize,
     rank: usize,
+    has_long_products: bool,
 }
 
 impl Axis {
     /// Where the element with this row-major index lies.
     pub(super) fn position(self, mut index: Value) -> Value {
-        let word = |number: usize| argument(self.first + number, U32);
-        let mut position = word(0);
-        for dim in (1..self.rank).rev() {
-            let outer = index / word(2 * dim + 1);
-            position = position + (index - outer * word(2 * dim + 1)) * word(2 * dim + 2);
+        let Self { first, rank, has_long_products } = self;
+        let mut position = argument(first, U32);
+        for dim in (1..rank).rev() {
+            let stride = first + 2 + (dim - 1) * (1 + Divisor::WORDS);
+            let [outer, inner] = Divisor { first: stride + 1, has_long_products }.divide(index);
+            position = position + inner * argument(stride, U32);
             index = outer;
         }
-        position + index * word(2)
+        position + index * argument(first + 1, U32)
     }
 }
 

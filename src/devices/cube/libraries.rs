@@ -43,6 +43,9 @@ pub(super) trait Libraries {
     /// Whether products of this float dtype go to a library.
     fn multiplies(&self, gpu: &Gpu, dtype: DType) -> Result<bool>;
 
+    /// Has `run` compute a product: as it is, or in copies that lie as the library's fastest kernels need.
+    fn with_alignment(&self, gpu: &Gpu, product: &Product, run: &dyn Fn(&Product) -> Result<()>) -> Result<()>;
+
     fn multiply(&self, product: &Product) -> Result<bool>;
 
     /// The operands are the image, the weight and the output, of which `pass` writes one.
@@ -79,6 +82,10 @@ impl Product {
         [Matrices::new(&self.left, &[0], &[1], &[2]), Matrices::new(&self.right, &[0], &[2], &[1])]
     }
 
+    pub(super) fn flops(&self) -> usize {
+        self.out.elements().saturating_mul(2 * self.left.shape()[2])
+    }
+
     /// The part that gives some of the output's batches, rows or columns.
     fn narrow(&self, dim: usize, start: usize, len: usize) -> Self {
         let part = |x: &View, has_it: bool| if has_it { x.narrow(dim, start, len) } else { x.clone() };
@@ -97,7 +104,7 @@ impl Product {
     /// Cuts the work by its shape alone, because a library's bits depend on the shape of each call.
     fn run(&self, gpu: &Gpu, libraries: &dyn Libraries) -> Result<()> {
         let shape @ [batch, rows, columns] = self.out.shape().array();
-        let flops = self.out.elements().saturating_mul(2 * self.left.shape()[2]);
+        let flops = self.flops();
         let pieces =
             flops.div_ceil(CALL_FLOPS[usize::from(self.left.dtype != DType::F32)]).max(batch.div_ceil(MAX_BATCH));
         let (dim, step) = if batch > 1 { (0, 1) } else { (if rows >= columns { 1 } else { 2 }, CUT) };
@@ -128,7 +135,7 @@ pub(super) fn multiply(gpu: &Gpu, [left, right]: &[Matrices; 2], sink: &Sink) ->
         return Ok(false);
     }
     let product = prepare(gpu, [left, right], sink)?;
-    product.run(gpu, libraries)?;
+    libraries.with_alignment(gpu, &product, &|product| product.run(gpu, libraries))?;
     if !product.out.shares_buffer(&sink.out) {
         copy(gpu, &product.out, &sink.out)?;
     }

@@ -6,7 +6,7 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, TAU};
 
-use super::lang::{F32, I32, Operand, U32, Value, fold, iterate};
+use super::lang::{F32, I32, Operand, U32, U64, Value, fold, iterate};
 use crate::devices::series::{self, GELU_A, GELU_B};
 
 const SIGN: u32 = 1 << 31;
@@ -56,6 +56,40 @@ pub(super) fn mul_high(a: Value, b: impl Operand) -> Value {
     let ((a_low, a_high), (b_low, b_high)) = (halves(a), halves(b));
     let (middle, carry) = halves(a_high * b_low + ((a_low * b_low) >> half));
     a_high * b_high + carry + ((a_low * b_high + middle) >> half)
+}
+
+/// As [`mul_high`], for 32 bits. It is one instruction where the device has 64-bit integers.
+pub(super) fn mul_high_words(a: Value, b: impl Operand, has_long_products: bool) -> Value {
+    if has_long_products { ((a.cast(U64) * b.typed(U32).cast(U64)) >> 32).cast(U32) } else { mul_high(a, b) }
+}
+
+/// Devices multiply by the reciprocal, which for a huge divisor is subnormal and may be taken as zero.
+pub(super) fn divide(a: Value, b: Value) -> Value {
+    const HUGE: f32 = (1u128 << 126) as f32;
+    let is_huge = magnitude(b).gt(HUGE.to_bits());
+    a.unless(is_huge, a * 0.25) / b.unless(is_huge, b * 0.25)
+}
+
+/// `x` times a power of two that is below 1, or about zero if that is not a normal number. A compiler would move a factor
+/// out of a product of such values, where it may underflow.
+pub(super) fn shrunk(x: Value, factor: f32) -> Value {
+    let step = 1f32.to_bits() - factor.to_bits();
+    let size = (magnitude(x).max(step) - step).bits_as(F32);
+    with_sign_of(size, x).unless(magnitude(x).ge(INFINITY), x)
+}
+
+/// The nearest `f16`, as an `f32`.
+pub(super) fn nearest_f16(x: Value) -> Value {
+    const LARGEST: f32 = half::f16::MAX.to_f32_const();
+    const LEAST_NORMAL: f32 = half::f16::MIN_POSITIVE.to_f32_const();
+    const LEAST: f32 = half::f16::MIN_POSITIVE_SUBNORMAL.to_f32_const();
+    let bits = magnitude(x);
+    let normal = (bits + 0xfff + (bits >> 13 & 1)) & !0x1fffu32;
+    let size = normal
+        .bits_as(F32)
+        .unless(normal.gt(LARGEST.to_bits()), f32::INFINITY)
+        .unless(bits.lt(LEAST_NORMAL.to_bits()), (x.abs() * (1.0 / LEAST)).round() * LEAST);
+    with_sign_of(size, x).unless(is_nan(x), x)
 }
 
 pub(super) fn exp(x: Value) -> Value {

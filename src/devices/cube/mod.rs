@@ -6,11 +6,13 @@
 
 mod attention;
 mod attention_weights;
+mod batch_norm;
 mod chain;
 mod conv;
 #[cfg(feature = "cuda")]
 pub(super) mod cuda;
 mod custom;
+mod divisor;
 mod driver;
 mod elementwise;
 mod generate;
@@ -269,8 +271,8 @@ fn run(gpu: &Gpu, op: &Op, x: &[View], outputs: &[View]) -> Result<()> {
         Op::SoftmaxBackward { log } => softmax::softmax_backward(gpu, *log, x, out),
         Op::Norm(norm) => norm::norm(gpu, *norm, x, outputs),
         Op::NormBackward(norm) => norm::norm_backward(gpu, *norm, x, outputs),
-        Op::BatchNorm { eps } => norm::batch_norm(gpu, *eps, x, outputs),
-        Op::BatchNormBackward { eps } => norm::batch_norm_backward(gpu, *eps, x, outputs),
+        Op::BatchNorm { eps } => batch_norm::forward(gpu, *eps, x, outputs),
+        Op::BatchNormBackward { eps } => batch_norm::backward(gpu, *eps, x, outputs),
         Op::CrossEntropy { ignore } => softmax::cross_entropy(gpu, *ignore, &x[0], &x[1], out),
         Op::CrossEntropyBackward { ignore } => softmax::cross_entropy_backward(gpu, *ignore, x, out),
         Op::Attention(settings) => match gpu.driver.libraries() {

@@ -1,15 +1,13 @@
-//! Layer, RMS and batch normalization. Variances take a second pass, so a large mean costs no accuracy.
+//! Layer and RMS normalization. Variances take a second pass, so a large mean costs no accuracy.
 
-use super::elementwise::{copy_all, map};
-use super::generate::fill;
 use super::gpu::Gpu;
-use super::kernel::{Code, Kernel};
+use super::kernel::Kernel;
 use super::lang::{F32, Operand, Value};
 use super::reduce::{Reduction, Sink};
 use super::rows::Rows;
 use super::view::View;
+use crate::Result;
 use crate::ops::NormOp;
-use crate::{DType, Result};
 
 fn square(x: Value) -> Value {
     x * x
@@ -60,66 +58,4 @@ pub(super) fn norm_backward(gpu: &Gpu, norm: NormOp, inputs: &[View], outputs: &
         let (mean, scale) = of_row(row);
         grad.get([row, column]) * (x.get([row, column]) - mean) * scale
     })
-}
-
-/// Sums a term over each channel of the first input, which is `[n, c, l]`. The others are too, or are `[c]`.
-fn channel_sums<const N: usize>(
-    mut kernel: Kernel,
-    inputs: [&View; N],
-    sink: &Sink,
-    term: impl Fn([Value; N]) -> Value + Code,
-) -> Result<()> {
-    let shape = inputs[0].shape();
-    let inputs = inputs
-        .map(|x| kernel.input(&if x.shape().len() == 1 { x.spread(1, shape) } else { x.clone() }.permute(&[1, 0, 2])));
-    let len = kernel.size(shape[0] * shape[2]);
-    Reduction::sum(shape[0] * shape[2], shape[2] == 1)
-        .run(kernel, sink, move |channel, i| term(inputs.map(|x| x.get(channel * len + i))))
-}
-
-pub(super) fn batch_norm(gpu: &Gpu, eps: f32, inputs: &[View], outputs: &[View]) -> Result<()> {
-    let ([x, weight, bias], [out, mean, variance]) = (inputs, outputs) else {
-        unreachable!("batch norm has three of each")
-    };
-    let count = x.shape()[0] * x.shape()[2];
-    if count == 0 {
-        return [mean, variance].into_iter().try_for_each(|statistic| fill(gpu, f32::NAN, statistic));
-    }
-    channel_sums(gpu.kernel("batch_mean"), [x], &Sink::new(mean).divided_by(count), |[x]| x)?;
-    let spread = Sink::new(variance).divided_by(count);
-    channel_sums(gpu.kernel("batch_variance"), [x, mean], &spread, |[x, mean]| square(x - mean))?;
-
-    let mut kernel = gpu.kernel("batch_norm");
-    let (eps, [a, b, c, d]) = (kernel.float(eps), [mean, variance, weight, bias].map(|each| each.spread(1, x.shape())));
-    map(kernel, [x, &a, &b, &c, &d], [out], move |_, [x, mean, variance, weight, bias]| {
-        [(x - mean) * (weight / (variance + eps).sqrt()) + bias]
-    })
-}
-
-pub(super) fn batch_norm_backward(gpu: &Gpu, eps: f32, inputs: &[View], outputs: &[View]) -> Result<()> {
-    let [grad, x, weight, mean, variance] = inputs else { unreachable!("its gradient has five inputs") };
-    // The two sums share a buffer, which keeps the last kernel within the bindings that every device allows.
-    let [samples, channels, len] = x.shape().array();
-    let sums = gpu.scratch(DType::F32, &[2 * channels])?;
-    let [along, level] = [0, channels].map(|start| sums.narrow(0, start, channels));
-    channel_sums(gpu.kernel("batch_bias_grad"), [grad], &Sink::new(&level), |[grad]| grad)?;
-    let mut kernel = gpu.kernel("batch_weight_grad");
-    let floor = kernel.float(eps);
-    channel_sums(kernel, [grad, x, mean, variance], &Sink::new(&along), move |[grad, x, mean, variance]| {
-        grad * (x - mean) / (variance + floor).sqrt()
-    })?;
-    copy_all(gpu, [&along, &level].into_iter().zip(&outputs[1..]))?;
-
-    let mut kernel = gpu.kernel("batch_norm_grad");
-    let [eps, count] = [eps, (samples * len) as f32].map(|number| kernel.float(number));
-    let [a, b, c, d, e] = [weight, mean, variance, &along, &level].map(|each| each.spread(1, x.shape()));
-    map(
-        kernel,
-        [grad, x, &a, &b, &c, &d, &e],
-        [&outputs[0]],
-        move |_, [grad, x, weight, mean, variance, along, level]| {
-            let scale = 1.0 / (variance + eps).sqrt();
-            [(grad - (level + (x - mean) * scale * along) / count) * (scale * weight)]
-        },
-    )
 }

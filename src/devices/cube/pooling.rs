@@ -1,8 +1,9 @@
 //! Max and average pooling. A thread makes one pixel of the result, so a gradient gathers from the regions over it.
 
+use super::divisor::Divisor;
 use super::gpu::{Gpu, MAX_ELEMENTS};
 use super::kernel::{Array, Code, Kernel, MAX_TURNS};
-use super::lang::{F32, I32, Operand, State, Value, fold, split};
+use super::lang::{F32, I32, Operand, State, Value, fold};
 use super::math;
 use super::view::View;
 use crate::Result;
@@ -24,8 +25,8 @@ pub(super) fn fits(regions: &Regions, image: Dims, grid: Dims) -> bool {
 /// [`Regions`] in a kernel.
 #[derive(Clone, Copy)]
 struct Pooling {
-    /// The kernel, stride and padding of sliding regions.
-    window: Option<[[Value; 2]; 3]>,
+    /// The kernel, stride and padding of sliding regions, and the stride again, to divide by.
+    window: Option<([[Value; 2]; 3], [Divisor; 2])>,
     image: [Value; 2],
     grid: [Value; 2],
 }
@@ -37,22 +38,24 @@ impl Pooling {
     /// The pixels of a region, and how many they count as.
     fn pixels(self, place: [Value; 2]) -> (Area, Value) {
         let area = [0, 1].map(|a| match self.window {
-            Some([kernel, stride, padding]) => {
+            Some(([kernel, stride, padding], _)) => {
                 let start = place[a] * stride[a];
                 (start.max(padding[a]) - padding[a], (start + kernel[a] - padding[a]).min(self.image[a]))
             }
             None => proportional(place[a], self.grid[a], self.image[a]),
         });
-        let [height, width] = self.window.map_or_else(|| area.map(|(start, end)| end - start), |[kernel, ..]| kernel);
+        let [height, width] =
+            self.window.map_or_else(|| area.map(|(start, end)| end - start), |([kernel, ..], _)| kernel);
         (area, (height * width).cast(F32))
     }
 
     /// The regions that hold a pixel.
     fn places(self, pixel: [Value; 2]) -> Area {
         [0, 1].map(|a| match self.window {
-            Some([kernel, stride, padding]) => {
-                let beyond = pixel[a] + padding[a] + stride[a];
-                ((beyond.max(kernel[a]) - kernel[a]) / stride[a], (beyond / stride[a]).min(self.grid[a]))
+            Some(([kernel, _, padding], stride)) => {
+                let padded = pixel[a] + padding[a];
+                let first = (stride[a].quotient(padded - kernel[a]) + 1).unless(padded.lt(kernel[a]), 0);
+                (first, (stride[a].quotient(padded) + 1).min(self.grid[a]))
             }
             None => proportional(pixel[a], self.image[a], self.grid[a]),
         })
@@ -95,12 +98,17 @@ fn for_each_pixel(
     let mut kernel = kernel.depending_on(std::mem::discriminant(regions));
     let [from, to] = [input, out].map(|view| kernel.sizes([view.shape()[2], view.shape()[3]]));
     let window = match regions {
-        Regions::Sliding(window) => Some([window.kernel, window.stride, window.padding].map(|pair| kernel.sizes(pair))),
+        Regions::Sliding(window) => {
+            let sizes = [window.kernel, window.stride, window.padding].map(|pair| kernel.sizes(pair));
+            Some((sizes, window.stride.map(|stride| kernel.divisor(stride))))
+        }
         Regions::Adaptive(_) => None,
     };
     let (image, grid) = if forward { (from, to) } else { (to, from) };
+    let [samples, channels, height, width] = out.shape().array();
+    let coordinates = kernel.coordinates([samples * channels, height, width]);
     kernel.for_each(out.elements(), move |index| {
-        let [plane, y, x] = split(index, [to[0], to[0], to[1]]);
+        let [plane, y, x] = coordinates(index);
         code(
             Pooling { window, image, grid },
             index,

@@ -27,10 +27,7 @@ impl Blocks {
     }
 
     fn mul_high(self, a: Value, b: impl Operand) -> Value {
-        match self.has_long_products {
-            true => ((a.cast(U64) * b.typed(U32).cast(U64)) >> 32).cast(U32),
-            false => math::mul_high(a, b),
-        }
+        math::mul_high_words(a, b, self.has_long_products)
     }
 
     /// The block with this number.

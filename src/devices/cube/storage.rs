@@ -39,7 +39,10 @@ fn element_type(dtype: DType) -> Type {
 }
 
 /// What storing a value as a float dtype, and loading it again, would give.
-pub(super) fn rounded(dtype: DType, value: Value) -> Value {
+pub(super) fn rounded(dtype: DType, value: Value, keeps_casts: bool) -> Value {
+    if dtype == DType::F16 && !keeps_casts {
+        return math::nearest_f16(value.cast(F32));
+    }
     let format = Format::new(dtype, false, false, false);
     format.decode(format.encode(value))
 }

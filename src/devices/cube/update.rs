@@ -5,10 +5,10 @@ use super::generate::fill;
 use super::gpu::Gpu;
 use super::kernel::{Code, GROUP, Kernel};
 use super::lang::{F32, Operand, U32, Value, fold, when};
-use super::many;
 use super::reduce::reduce;
 use super::storage::LANES;
 use super::view::View;
+use super::{many, math};
 use crate::error::error;
 use crate::ops::{AdamWStep, ReduceOp, SHRINK, SgdStep, UpdateRule};
 use crate::{DType, Result};
@@ -117,7 +117,8 @@ pub(super) fn sum_squares(gpu: &Gpu, inputs: &[View], out: &View) -> Result<()> 
                     let first = start + turn * step;
                     x.load(first).into_iter().zip(0usize..).fold(totals, |[plain, shrunk], (x, lane)| {
                         let x = x.unless((first + lane).ge(len), 0.0);
-                        [plain + x * x, shrunk + (x * SHRINK) * (x * SHRINK)]
+                        let small = math::shrunk(x, SHRINK);
+                        [plain + x * x, shrunk + small * small]
                     })
                 });
                 [plain, shrunk, place + group]

@@ -11,7 +11,7 @@ use super::super::gpu::Gpu;
 use super::super::libraries::{Libraries, Product};
 use super::super::view::View;
 use super::flash::{self, Flash};
-use super::{calls, checks};
+use super::{calls, checks, padding};
 use crate::devices::cuda::{self, CublasLt, Cudnn};
 use crate::devices::{FALLBACK, GpuSettings, LibraryReport};
 use crate::ops::{AttentionOp, Conv};
@@ -143,6 +143,10 @@ impl Libraries for NvidiaLibraries {
     fn multiplies(&self, gpu: &Gpu, dtype: DType) -> Result<bool> {
         let check = |library: &CublasLt| checks::products(gpu, library, self.settings, dtype);
         Ok(self.checked(self.cublaslt(), Family::Products.of(dtype), check)?.is_some())
+    }
+
+    fn with_alignment(&self, gpu: &Gpu, product: &Product, run: &dyn Fn(&Product) -> Result<()>) -> Result<()> {
+        padding::with_alignment(gpu, product, run)
     }
 
     fn multiply(&self, product: &Product) -> Result<bool> {

@@ -1,11 +1,13 @@
 //! The engine's driver on CUDA: cubecl prints each kernel's source, and [`devices::cuda`](cuda) does the rest.
 //!
-//! `libraries` decides what goes to cuBLASLt and cuDNN, once it has passed its `checks`. `calls` and `flash` make the calls.
+//! `libraries` decides what goes to cuBLASLt and cuDNN, once it has passed its `checks`. `calls` and `flash` make the calls,
+//! and `padding` aligns large products.
 
 mod calls;
 mod checks;
 mod flash;
 mod libraries;
+mod padding;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -46,6 +48,7 @@ fn connect(index: u32) -> Result<Gpu> {
         f16: true,
         i64: true,
         narrow_types: true,
+        keeps_casts: true,
         timestamps: false,
         buffer_limit,
         max_buffers: usize::MAX,

@@ -26,6 +26,7 @@ pub(in crate::devices) fn engine(inspect: fn(&str, &str)) -> impl Engine {
         f16: true,
         i64: true,
         narrow_types: false,
+        keeps_casts: false,
         timestamps: false,
         buffer_limit: 1 << 30,
         max_buffers: max_buffers(Backend::Metal, METAL_BINDINGS),

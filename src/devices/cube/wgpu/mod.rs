@@ -192,6 +192,7 @@ fn connect(index: u32) -> Result<(&'static ComputeClient<WgpuRuntime>, Abilities
         f16: device.features().contains(Features::SHADER_F16),
         i64: device.features().contains(Features::SHADER_INT64),
         narrow_types: false,
+        keeps_casts: false,
         timestamps: device.features().contains(Features::TIMESTAMP_QUERY),
         buffer_limit: client.properties().memory.max_page_size as usize,
         max_buffers: max_buffers(BACKEND, device.limits().max_storage_buffers_per_shader_stage),
