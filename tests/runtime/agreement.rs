@@ -242,6 +242,18 @@ fn attention_in_several_blocks_agrees() {
     });
 }
 
+/// Even the largest GPU cuts this many causal scores into blocks, and a mask of floats keeps them from cuDNN.
+#[test]
+fn half_precision_attention_in_several_blocks_agrees() {
+    agree("attention-blocks", 8e-2, |make| {
+        let mask = make.noise(&[2100]);
+        make.with_gradients([&[1, 4, 2100, 8]; 3], |inputs| {
+            let [query, key, value] = inputs.each_ref().map(|x| x.cast(DType::BF16));
+            query.attention(&key, &value, AttentionOptions::default().causal(true).mask(&mask))
+        })
+    });
+}
+
 /// On CUDA these go to cuDNN's flash kernels, which take only half types and round lengths.
 #[test]
 fn half_precision_attention_agrees() {

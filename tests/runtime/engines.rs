@@ -1,10 +1,11 @@
 //! What every engine must do, on each device under test.
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use consort::nn::{Linear, Module};
 use consort::train::{AdamW, Optimizer};
-use consort::{AttentionOptions, DType, Device, ErrorKind, Generator, Tensor, get_client};
+use consort::{AttentionOptions, DType, Device, DeviceInfo, ErrorKind, Generator, Tensor, get_client};
 
 use crate::harness::*;
 
@@ -196,12 +197,18 @@ fn a_process_ends_cleanly_with_work_queued_on_any_engine() {
 fn an_idle_engine_wakes_none_of_its_threads() {
     alone(&[], || {
         engines().into_iter().for_each(|device| assert_eq!(floats(&(vector(&[1.0], device) + 1)), [2.0]));
+        // A vendor's Vulkan driver starts threads with timers of their own, which inherit the name of the one that opened it.
+        let is_vendors =
+            |info: &DeviceInfo| matches!(info.device, Device::Vulkan(_)) && info.is_usable() && !info.software;
+        let has_namesakes = cfg!(feature = "wgpu") && consort::devices().iter().any(is_vendors);
         let switches = || {
             let tasks = std::fs::read_dir("/proc/self/task").unwrap();
             let statuses = tasks.filter_map(|task| std::fs::read_to_string(task.unwrap().path().join("status")).ok());
-            // cubecl's threads are named DSD. A vendor's driver may have timers of its own.
-            let ours =
-                statuses.filter(|status| ["actor<", "watcher<", "DSD-"].iter().any(|name| status.contains(name)));
+            // cubecl's threads are named DSD. The oldest threads are listed first.
+            let mut names = BTreeSet::new();
+            let ours = statuses
+                .filter(|status| ["actor<", "watcher<", "DSD-"].iter().any(|name| status.contains(name)))
+                .filter(|status| names.insert(status.lines().next().map(String::from)) || !has_namesakes);
             let lines = ours.collect::<String>().lines().map(String::from).collect::<Vec<_>>();
             lines.into_iter().filter(|line| line.contains("ctxt") || line.starts_with("State")).collect::<String>()
         };

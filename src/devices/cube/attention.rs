@@ -16,6 +16,10 @@ use crate::{DType, Result};
 
 /// Blocks hold a multiple of this many queries where they can, to fill the tiles of a product.
 const QUERY_STEP: usize = 64;
+/// Under a causal mask, this many blocks leave out three eighths of the scores.
+const CAUSAL_BLOCKS: usize = 4;
+/// They are not made smaller than this many scores for that, since each takes about ten more launches.
+const MIN_SCORES: usize = 1 << 24;
 /// Rows of scores are a multiple of this many elements apart, which aligns them for vectors and for tensor cores.
 const PITCH_STEP: usize = 8;
 
@@ -34,7 +38,11 @@ impl Block {
     /// The last queries come first. They see every key.
     fn all(gpu: &Gpu, settings: &AttentionOp, query: &View, key: &View) -> Vec<Self> {
         let ([batch, heads, total, _], [_, key_heads, keys, _]) = (query.shape().array(), key.shape().array());
-        let most = (gpu.scratch_limit() / (batch * heads * keys.next_multiple_of(PITCH_STEP)).max(1)).max(1);
+        let queries_in = |scores: usize| (scores / (batch * heads * keys.next_multiple_of(PITCH_STEP)).max(1)).max(1);
+        let mut most = queries_in(gpu.scratch_limit());
+        if settings.causal {
+            most = most.min(queries_in(MIN_SCORES).max(total.div_ceil(CAUSAL_BLOCKS).next_multiple_of(QUERY_STEP)));
+        }
         let size = if most > QUERY_STEP && most < total { most / QUERY_STEP * QUERY_STEP } else { most };
         let block = |start| {
             let queries = size.min(total - start);
