@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 use consort::faults::Fault;
-use consort::nn::Param;
+use consort::nn::{Lstm, Module as _, Param, RnnOptions};
 use consort::train::{AdamW, DataParallel, Optimizer, Sgd};
 use consort::wgpu::naga::back::msl;
 use consort::wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
@@ -110,6 +110,16 @@ fn multiply_by_plain_schemes(device: Device) -> Outcome<()> {
     Ok(())
 }
 
+fn recur(device: Device) -> Outcome<()> {
+    for dtype in FLOATS {
+        let layer = Lstm::new(4, 4, RnnOptions::default(), device).to_dtype(dtype);
+        let x = Tensor::ones([2, 3, 4], dtype, device).requires_grad();
+        let grads = layer.forward(&x, None, None).0.sum_all().backward()?;
+        grads.get(&x).ok_or("the input has no gradient")?.wait()?;
+    }
+    Ok(())
+}
+
 /// With so many parameters that launches take all the buffers that they may.
 fn train(device: Device) -> Outcome<()> {
     let batch = Tensor::ones([4, 8], DType::F32, device);
@@ -157,6 +167,7 @@ fn every_kernel_translates_to_metal() -> Outcome<()> {
     workloads::for_each(fused, |_, results| Ok(results.iter().try_for_each(Tensor::wait)?))?;
     convert_and_sort(fused)?;
     multiply_by_plain_schemes(fused)?;
+    recur(fused)?;
     train(fused)?;
 
     let translated = TRANSLATED.lock().unwrap();

@@ -112,6 +112,18 @@ fn a_large_half_product_with_odd_sides_is_padded_and_exact() {
     });
 }
 
+#[test]
+fn a_factor_that_a_batch_shares_is_padded_once() {
+    on_each(&["--gpus 1"], |_| {
+        let [weight, x] = [&[1025, 1025][..], &[8, 1025, 256]].map(|shape| integers(shape, DType::F16, CPU));
+        let product = |device| floats(&weight.to(device).matmul(&x.to(device)).cast(DType::F32));
+        assert!(product(Device::Cuda(0)) == product(CPU));
+        // The factors, their copies and the result take 17 MB. A copy of the weight for each matrix would add 15.
+        let (_, peak) = held(0, "allocate", "free");
+        assert!((15 << 20..24 << 20).contains(&peak), "{peak}");
+    });
+}
+
 /// The entry for `cuda:0` of `consort devices --json`, and the warnings.
 fn described(options: &str, variables: &[(&str, &str)]) -> (Value, String) {
     let output =

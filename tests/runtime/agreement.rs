@@ -189,6 +189,16 @@ fn batch_norms_of_every_proportion_agree() {
 }
 
 #[test]
+fn a_large_mean_costs_batch_norms_variance_no_accuracy() {
+    let x = Inputs(CPU, Generator::new(1)).noise(&[40, 500]) + 1e4;
+    let want = (&x - 1e4).batch_norm(None, None, 1e-5).2;
+    // libtorch promises no such thing.
+    for device in engines().into_iter().filter(|device| !get_client(*device).unwrap().name().contains("libtorch")) {
+        assert_alike(&x.to(device).batch_norm(None, None, 1e-5).2, &want, 2e-5, &device.to_string());
+    }
+}
+
+#[test]
 fn convolutions_and_large_pools_agree() {
     agree("convolutions", 1e-4, |make| {
         let plain = ConvOptions::default().padding(1);

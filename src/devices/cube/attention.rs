@@ -18,7 +18,7 @@ use crate::{DType, Result};
 const QUERY_STEP: usize = 64;
 /// Under a causal mask, this many blocks leave out three eighths of the scores.
 const CAUSAL_BLOCKS: usize = 4;
-/// They are not made smaller than this many scores for that, since each takes about ten more launches.
+/// The fewest scores in a block that is cut only to leave out hidden ones. Each block takes about ten launches.
 const MIN_SCORES: usize = 1 << 24;
 /// Rows of scores are a multiple of this many elements apart, which aligns them for vectors and for tensor cores.
 const PITCH_STEP: usize = 8;

@@ -1,21 +1,23 @@
 //! Batch normalization of `[samples, channels, len]`, in three launches each way.
 //!
 //! The first takes two sums over each part of a channel, from one read of memory. The second combines a channel's parts
-//! and writes its row of a table of coefficients, which the third applies. A part's squares are taken about its own
-//! mean, so a large mean costs no accuracy.
+//! and writes its row of a table of coefficients, which the third applies. The forward pass subtracts a channel's
+//! first element from all of it, and takes a part's squares about the part's own mean, so a large mean costs no accuracy.
 
 use super::elementwise::{Spacing, map};
 use super::generate::fill;
 use super::gpu::Gpu;
 use super::kernel::{Array, Code, Kernel};
-use super::lang::{F32, Operand, Value};
+use super::lang::{F32, Operand, U32, Value};
+use super::math;
 use super::row_threads::{Team, team_size};
 use super::storage::LANES;
 use super::view::View;
 use crate::{DType, Result};
 
-/// How many loads of each input a thread keeps in its registers: of single elements, and of vectors.
-const TURNS: [usize; 2] = [16, 8];
+/// How many single elements of each input a thread keeps in its registers, or else how many vectors.
+const SCALAR_TURNS: usize = 16;
+const VECTOR_TURNS: usize = 8;
 /// With this many channels side by side in memory, each thread takes a part of its own.
 const MANY_CHANNELS: usize = 32;
 
@@ -81,7 +83,7 @@ impl Parts {
         let inputs = inputs.map(|x| x.permute(&[1, 0, 2]));
         let is_wide = len.is_multiple_of(LANES) && inputs.iter().all(|x| Spacing::of(&x.layout) == Spacing::Vector);
         let run = if is_wide { LANES } else { 1 };
-        let turns = TURNS[usize::from(is_wide)];
+        let turns = if is_wide { VECTOR_TURNS } else { SCALAR_TURNS };
         let members = if len == 1 && channels >= MANY_CHANNELS { 1 } else { team_size(channels, count) };
         let span = members * turns * run;
         let parts = count.div_ceil(span);
@@ -146,6 +148,15 @@ fn apply<const N: usize>(
     })
 }
 
+/// Code that gives a channel's first element, or 0 if that is not finite.
+fn pivots(kernel: &mut Kernel, x: &View) -> impl Fn(Value) -> Value + use<> {
+    let x = kernel.grid(x);
+    move |channel| {
+        let first = x.get([0.typed(U32), channel, 0.typed(U32)]);
+        0.typed(F32).unless(math::is_finite(first), first)
+    }
+}
+
 pub(super) fn forward(gpu: &Gpu, eps: f32, inputs: &[View], outputs: &[View]) -> Result<()> {
     let ([x, weight, bias], [out, mean, variance]) = (inputs, outputs) else {
         unreachable!("batch norm has three of each")
@@ -153,22 +164,27 @@ pub(super) fn forward(gpu: &Gpu, eps: f32, inputs: &[View], outputs: &[View]) ->
     if x.elements() == 0 {
         return [mean, variance].into_iter().try_for_each(|statistic| fill(gpu, f32::NAN, statistic));
     }
-    let parts = Parts::of(gpu.kernel("batch_moments"), [x], |part| {
-        let total = part.sum(|[x]| x);
+    let mut kernel = gpu.kernel("batch_moments");
+    let pivot = pivots(&mut kernel, x);
+    let parts = Parts::of(kernel, [x], move |part| {
+        let pivot = pivot(part.channel);
+        let total = part.sum(|[x]| x - pivot);
         let mean = total / part.size;
-        [total, part.sum(|[x]| (x - mean) * (x - mean))]
+        [total, part.sum(|[x]| (x - pivot - mean) * (x - pivot - mean))]
     })?;
 
     let mut kernel = gpu.kernel("batch_statistics");
     let [weights, biases] = [weight, bias].map(|view| kernel.input(view));
     let [means, variances] = [mean, variance].map(|view| kernel.output(view));
     let eps = kernel.float(eps);
+    let pivot = pivots(&mut kernel, x);
     let table = parts.combine(kernel, move |channel| {
-        let mean = channel.sum(|_, [total, _]| total) / channel.count();
+        let offset = channel.sum(|_, [total, _]| total) / channel.count();
         let squares = channel.sum(|size, [total, squares]| {
-            let distance = total / size - mean;
+            let distance = total / size - offset;
             squares + size * distance * distance
         });
+        let mean = pivot(channel.number) + offset;
         let variance = squares / channel.count();
         channel.team.once(|| {
             means.set(channel.number, mean);

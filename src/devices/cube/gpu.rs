@@ -25,7 +25,7 @@ pub(super) struct Abilities {
     pub i64: bool,
     /// 8-bit and 16-bit integers.
     pub narrow_types: bool,
-    /// Its compiler never removes a cast to `f16` and back, as NVIDIA's for Vulkan does.
+    /// Its compiler is sure to keep a cast to `f16` and back. Shader compilers may remove the pair.
     pub keeps_casts: bool,
     pub timestamps: bool,
     /// The bytes in the largest buffer.

@@ -299,8 +299,8 @@ impl Long {
 /// A layout in a kernel.
 #[derive(Clone, Copy)]
 pub(super) struct Axis {
-    /// The argument that holds the offset. The first dimension's stride follows, and then each other's stride and size,
-    /// which is a [`Divisor`].
+    /// The argument that holds the offset. The first dimension's stride follows, and then each later dimension's
+    /// stride and its size, as a [`Divisor`].
     first: usize,
     rank: usize,
     has_long_products: bool,

@@ -18,6 +18,10 @@ pub(super) fn magnitude(x: Value) -> Value {
     x.bits_as(U32) & !SIGN
 }
 
+pub(super) fn is_finite(x: Value) -> Value {
+    magnitude(x).lt(INFINITY)
+}
+
 pub(super) fn is_nan(x: Value) -> Value {
     magnitude(x).gt(INFINITY)
 }
@@ -63,15 +67,16 @@ pub(super) fn mul_high_words(a: Value, b: impl Operand, has_long_products: bool)
     if has_long_products { ((a.cast(U64) * b.typed(U32).cast(U64)) >> 32).cast(U32) } else { mul_high(a, b) }
 }
 
-/// Devices multiply by the reciprocal, which for a huge divisor is subnormal and may be taken as zero.
+/// Devices multiply by the reciprocal, which for a huge divisor is subnormal and may be taken as zero. So both operands
+/// are then scaled by a quarter first.
 pub(super) fn divide(a: Value, b: Value) -> Value {
     const HUGE: f32 = (1u128 << 126) as f32;
     let is_huge = magnitude(b).gt(HUGE.to_bits());
     a.unless(is_huge, a * 0.25) / b.unless(is_huge, b * 0.25)
 }
 
-/// `x` times a power of two that is below 1, or about zero if that is not a normal number. A compiler would move a factor
-/// out of a product of such values, where it may underflow.
+/// `x` times a power of two that is below 1, or about zero if that is not a normal number. This works on the bits,
+/// because a compiler may turn `(x * f) * (x * f)` into `x * x * (f * f)`, find that `f * f` is 0, and so lose a NaN.
 pub(super) fn shrunk(x: Value, factor: f32) -> Value {
     let step = 1f32.to_bits() - factor.to_bits();
     let size = (magnitude(x).max(step) - step).bits_as(F32);
@@ -235,8 +240,10 @@ pub(super) fn pow(base: Value, exponent: Value) -> Value {
     let [product, _] = (0..5).fold([1.0.typed(F32), base.abs()], |[product, square], bit| {
         [(product * square).unless((count >> bit & 1).eq(0), product), square * square]
     });
+    // A subnormal product may be taken as zero, though its reciprocal is finite.
+    let is_usable = whole & exponent.abs().lt(32.0) & !(exponent.lt(0.0) & magnitude(product).le(MANTISSA));
     let product = product.unless(exponent.lt(0.0), 1.0 / product);
-    let size = exp(exponent * log(base.abs())).unless(whole & exponent.abs().lt(32.0), product);
+    let size = exp(exponent * log(base.abs())).unless(is_usable, product);
     let size = size.unless(magnitude(base).eq(1f32.to_bits()), 1.0);
     let undefined = base.lt(0.0) & magnitude(base).lt(INFINITY) & !whole | is_nan(base) | is_nan(exponent);
     let one = magnitude(exponent).eq(0) | base.bits_as(U32).eq(1f32.to_bits());
@@ -259,17 +266,16 @@ pub(super) fn absolute(x: Value) -> Value {
 
 /// The exact remainder, with the sign of the divisor.
 pub(super) fn remainder(a: Value, b: Value) -> Value {
-    let truncated = if a.ty() == F32 {
-        float_remainder(a, b)
-    } else {
-        // Drivers disagree on the remainder of negative numbers. Lanes past a tensor's end may hold a zero.
-        let size = (absolute(a).unsigned() % absolute(b).unsigned().max(1)).cast(a.ty());
-        size.unless(a.lt(0), -size)
-    };
+    if a.ty() == F32 {
+        return float_remainder(a, b);
+    }
+    // Drivers disagree on the remainder of negative numbers. Lanes past a tensor's end may hold a zero.
+    let size = (absolute(a).unsigned() % absolute(b).unsigned().max(1)).cast(a.ty());
+    let truncated = size.unless(a.lt(0), -size);
     truncated.unless(truncated.lt(0) & b.gt(0) | truncated.gt(0) & b.lt(0), truncated + b)
 }
 
-/// As C's `fmodf`: long division of the mantissas, eight bits at a time.
+/// By long division of the mantissas, eight bits at a time.
 fn float_remainder(a: Value, b: Value) -> Value {
     let parts = |x: Value| {
         let exponent = (magnitude(x) >> 23).max(1);
@@ -280,6 +286,12 @@ fn float_remainder(a: Value, b: Value) -> Value {
     let [rest] = fold((0, gap, 8), [dividend % divisor], |done, [rest]| [(rest << (gap - done).min(8)) % divisor]);
     // The mantissa counts units of 2^(exponent - 150); lowering its own exponent first keeps the factor normal.
     let fraction = (rest.cast(F32).bits_as(U32) - (23 << 23)).bits_as(F32).unless(rest.eq(0), 0.0);
-    let size = (fraction * (exponent << 23).bits_as(F32)).unless(magnitude(a).lt(magnitude(b)), a);
-    with_sign_of(size, a).unless(magnitude(a).ge(INFINITY) | is_nan(b) | magnitude(b).eq(0), f32::NAN)
+    let is_below = magnitude(a).lt(magnitude(b));
+    let truncated = with_sign_of((fraction * (exponent << 23).bits_as(F32)).unless(is_below, a), a);
+    // The integers say whether anything is left, since the float may be subnormal and taken as zero.
+    let is_left = rest.unless(is_below, magnitude(a)).gt(0);
+    let signs_differ = (a.bits_as(U32) ^ b.bits_as(U32)).ge(SIGN);
+    truncated
+        .unless(is_left & signs_differ, truncated + b)
+        .unless(magnitude(a).ge(INFINITY) | is_nan(b) | magnitude(b).eq(0), f32::NAN)
 }

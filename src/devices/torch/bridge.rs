@@ -1,7 +1,7 @@
 //! Moves libtorch's tensors with the streams, pinned memory and NCCL of [`devices::cuda`](crate::devices::cuda).
 //!
 //! Both share the GPU's primary context and its default stream. A tensor that leaves is lent as a `Span`, and memory
-//! that arrives is adopted as a tensor, so neither is copied on the GPU. libtorch's side has never run on a GPU.
+//! that arrives is adopted as a tensor, so neither is copied on the GPU. Between two GPUs, that has never run on hardware.
 
 use std::sync::{Arc, Once};
 

@@ -1,4 +1,4 @@
-//! Launches the kernels of philox.cu, on addresses in a GPU's memory. They have run only on the emulator.
+//! Launches the kernels of philox.cu, on addresses in a GPU's memory.
 
 use std::ffi::c_void;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Attention on views, as calls of cuDNN's flash kernels. **It has never run on a GPU.**
+//! Attention on views, as calls of cuDNN's flash kernels.
 
 use super::super::attention::by_head;
 use super::super::elementwise::{map, packed};
@@ -180,7 +180,7 @@ mod tests {
     use super::*;
     use crate::ops::{Dims, Spec};
 
-    /// The emulator has no cuDNN, so nothing else runs the kernels before and after it.
+    /// The emulator has no cuDNN, so without a GPU nothing else runs the kernels before and after it.
     #[test]
     #[ignore = "needs the emulator: scripts/test-all libraries"]
     fn a_mask_becomes_additive_and_queries_that_see_no_key_get_zeros() -> Result<()> {

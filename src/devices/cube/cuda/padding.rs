@@ -15,7 +15,7 @@ use crate::{DType, Result};
 const ALIGNMENT: usize = 8;
 /// With a shorter side, the copies would cost about what they save.
 const MIN_SIDE: usize = 256;
-/// With less arithmetic, their launches would.
+/// With less arithmetic, launching the copies would cost about what they save.
 const MIN_FLOPS: usize = 1 << 32;
 
 /// Has `run` compute the product, in aligned copies if that pays.
@@ -84,6 +84,9 @@ fn is_aligned(view: &View) -> bool {
 fn staged(gpu: &Gpu, view: &View, shape: Dims, is_read: bool) -> Result<View> {
     if view.shape() == shape && is_aligned(view) {
         return Ok(view.clone());
+    }
+    if shape[0] > 1 && view.layout.strides[0] == 0 {
+        return Ok(staged(gpu, &view.narrow(0, 0, 1), shape.with(0, 1), is_read)?.expand(shape));
     }
     let order = memory_order(view);
     let padded = gpu.scratch(view.dtype, &order.map(|dim| shape[dim]))?;

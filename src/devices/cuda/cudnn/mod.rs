@@ -3,8 +3,8 @@
 //! `convolution` and `attention` turn a request into a `graph`, or decline it. `plan` has cuDNN compile a graph,
 //! through `api`. [`Cudnn`] keeps the plans, and runs them on a GPU's compute stream.
 //!
-//! **This module has never run on a GPU.** Its tests have the real library validate and compile graphs for GPUs that
-//! are only described to it. They cannot create a handle or run a plan.
+//! Its own tests have the real library validate and compile graphs for GPUs that are only described to it. They
+//! cannot create a handle or run a plan: the suite `runtime` does that, on a machine with a GPU.
 
 mod api;
 mod attention;

@@ -103,7 +103,7 @@ impl<'a> Problem<'a> {
     }
 }
 
-/// Batches of matrices of one dtype, multiplied to `f32`. The kernel for half types has never run here on a GPU.
+/// Batches of matrices of one dtype, multiplied to `f32`.
 fn product(a: &Tensor, b: &Tensor) -> Outcome {
     match a.kind() {
         Kind::Half | Kind::BFloat16 if a.device().is_cuda() => a.f_bmm_dtype(b, Kind::Float),
