@@ -118,9 +118,9 @@ fn a_factor_that_a_batch_shares_is_padded_once() {
         let [weight, x] = [&[1025, 1025][..], &[8, 1025, 256]].map(|shape| integers(shape, DType::F16, CPU));
         let product = |device| floats(&weight.to(device).matmul(&x.to(device)).cast(DType::F32));
         assert!(product(Device::Cuda(0)) == product(CPU));
-        // The factors, their copies and the result take 17 MB. A copy of the weight for each matrix would add 15.
+        // The factors, their copies, the result and its cast take 25 MB. A copy of the weight for each matrix would add 15.
         let (_, peak) = held(0, "allocate", "free");
-        assert!((15 << 20..24 << 20).contains(&peak), "{peak}");
+        assert!((20 << 20..32 << 20).contains(&peak), "{peak}");
     });
 }
 
