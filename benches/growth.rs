@@ -2,17 +2,13 @@
 //!
 //!     cargo bench --bench growth
 
-#[allow(dead_code, reason = "only the command checks image sizes")]
-#[path = "../src/bin/consort/models.rs"]
-mod models;
-
 use std::task::{Context, Waker};
 use std::time::Instant;
 
 use consort::faults::Fault;
+use consort::models::small::Classifier;
 use consort::train::{AdamW, Optimizer};
 use consort::{DType, Device, Job, Priority, Result, Tensor, get_client};
-use models::{Classifier, Cnn, Mlp};
 
 /// Does some work of a size on a device, and gives the seconds for one run of it.
 type Work = fn(usize, Device) -> Result<f64>;
@@ -32,9 +28,9 @@ fn median(runs: impl Iterator<Item = Result<f64>>) -> Result<f64> {
     Ok(times[times.len() / 2])
 }
 
-fn step<M: Classifier>(batch: usize, device: Device) -> Result<f64> {
+fn step(make: fn([usize; 2], usize, Device) -> Classifier, batch: usize, device: Device) -> Result<f64> {
     let (images, labels) = (Tensor::rand([batch, 1, 28, 28], device), Tensor::randint(0..10, [batch], device));
-    let (mut model, mut optimizer) = (M::new([28, 28], 10, device), Optimizer::new(AdamW::new(1e-3)));
+    let (mut model, mut optimizer) = (make([28, 28], 10, device), Optimizer::new(AdamW::new(1e-3)));
     median_seconds(|| {
         let grads = model.logits(&images).cross_entropy(&labels).backward()?;
         optimizer.step(&mut model, &grads)
@@ -87,8 +83,8 @@ fn cancellations(count: usize, device: Device) -> Result<f64> {
 
 fn main() -> Result<()> {
     let works: [(&str, Work, usize); 6] = [
-        ("mlp, by batch", step::<Mlp>, 128),
-        ("cnn, by batch", step::<Cnn>, 128),
+        ("mlp, by batch", |batch, device| step(Classifier::mlp, batch, device), 128),
+        ("cnn, by batch", |batch, device| step(Classifier::cnn, batch, device), 128),
         ("chain, by elements", chain, 1 << 22),
         ("additions, by number", |count, device| additions(count, 1, device), 100_000),
         ("cancelled jobs, by number", cancellations, 1_600),

@@ -4,16 +4,12 @@
 //!
 //! For each of `CONSORT_BENCH_DEVICES` it prints a line of JSON. With `TRACE`, it also writes a million operations there.
 
-#[allow(dead_code, reason = "only the convolutional model is timed")]
-#[path = "../src/bin/consort/models.rs"]
-mod models;
-
 use std::time::Instant;
 
+use consort::models::small::Classifier;
 use consort::profile::Profiler;
 use consort::train::{AdamW, Optimizer};
 use consort::{DType, Device, Result, Tensor, get_client};
-use models::{Classifier, Cnn};
 use tracing_subscriber::prelude::*;
 
 fn timed(work: impl FnOnce() -> Result<()>) -> Result<f64> {
@@ -66,7 +62,7 @@ fn main() -> Result<()> {
     tracing_subscriber::registry().with(profiler.layer()).init();
     for device in std::env::var("CONSORT_BENCH_DEVICES").unwrap_or("cpu".into()).split(',') {
         let device: Device = device.parse()?;
-        let (mut model, mut optimizer) = (Cnn::new([28, 28], 10, device), Optimizer::new(AdamW::new(1e-3)));
+        let (mut model, mut optimizer) = (Classifier::cnn([28, 28], 10, device), Optimizer::new(AdamW::new(1e-3)));
         let (images, labels) = (Tensor::rand([128, 1, 28, 28], device), Tensor::randint(0..10, [128], device));
         let mut step = || {
             let grads = model.logits(&images).cross_entropy(&labels).backward()?;

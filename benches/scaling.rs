@@ -6,16 +6,12 @@
 //! `bf16` on 8 rows of 1,024 tokens, and sums 498 MB of `f32` gradients: by a ring, as NCCL does, or by direct copies.
 //! Efficiency is one device's time for a step over that of N devices, with N times the rows.
 
-#[allow(dead_code, reason = "the model is only trained")]
-#[path = "../examples/finetune/gpt2.rs"]
-mod gpt2;
-
 use std::time::{Duration, Instant};
 
 use consort::faults::Fault;
+use consort::models::{Config, LanguageModel, Model, Tokens};
 use consort::train::{AdamW, DataParallel};
 use consort::{DType, Device, Result, Tensor};
-use gpt2::{Config, Gpt2};
 
 const ROWS: usize = 8;
 const TOKENS: usize = 1024;
@@ -43,10 +39,11 @@ fn step_seconds(devices: &[Device], Machine { teraflops, link, nccl }: Machine) 
         let _simulated = simulation.clone().inject(device);
         consort::get_client(device)?;
     }
-    let model = Gpt2::new(&Config::default().without_dropout(), devices[0]);
+    let config = Config::new(serde_json::json!({"model_type": "gpt2"}))?.without_dropout();
+    let model = LanguageModel::new(&config, devices[0])?;
     let mut trainer = DataParallel::new(model, AdamW::new(1e-4), devices)?.compute_dtype(DType::BF16)?;
     // The batch comes from the host, as a loader's would.
-    let tokens = Tensor::zeros([ROWS * devices.len(), TOKENS], DType::I64, Device::default());
+    let tokens = Tokens::from(Tensor::zeros([ROWS * devices.len(), TOKENS], DType::I64, Device::default()));
     let mut times = Vec::new();
     for _ in 0..STEPS {
         let start = Instant::now();

@@ -7,32 +7,14 @@
 //!
 //! `CONSORT_BENCH_SMALL=1` shrinks the large models and repeats little, to try a setup out. Those times mean nothing.
 
-#[allow(dead_code, reason = "only the command checks image sizes")]
-#[path = "../src/bin/consort/models.rs"]
-mod models;
-
-#[allow(dead_code, reason = "only the example reads and writes files")]
-#[path = "../examples/finetune/gpt2.rs"]
-mod gpt2;
-
-#[allow(dead_code, reason = "only the example reads `config.json`")]
-#[path = "../examples/generate/config.rs"]
-mod config;
-#[path = "../examples/generate/llama.rs"]
-mod llama;
-
-#[path = "support/resnet.rs"]
-mod resnet;
-#[path = "support/resnet18.rs"]
-mod resnet18;
-
 use std::time::Instant;
 
-use consort::library::FileLibrary;
+use consort::models::small::Classifier;
+use consort::models::{Config, ImageClassifier, LanguageModel, Model, Tokens};
 use consort::nn::Module;
 use consort::train::{AdamW, DataParallel, Optimizer};
 use consort::{DType, Device, Error, ErrorKind, Result, Tensor};
-use models::{Classifier, Cnn, Mlp};
+use serde_json::json;
 
 type Workload = fn(Device) -> Result<f64>;
 
@@ -42,13 +24,13 @@ const WORKLOADS: [(&str, Workload); 16] = [
     ("roundtrip", roundtrip),
     ("chain", chain),
     ("matmul", matmul),
-    ("mlp", |device| step::<Mlp>(device, 100)),
-    ("cnn", |device| step::<Cnn>(device, if is_small() { 1 } else { 20 })),
-    ("mlp-dp2", |_| parallel_step::<Mlp>(100)),
-    ("cnn-dp2", |_| parallel_step::<Cnn>(20)),
+    ("mlp", |device| step(Classifier::mlp, device, 100)),
+    ("cnn", |device| step(Classifier::cnn, device, if is_small() { 1 } else { 20 })),
+    ("mlp-dp2", |_| parallel_step(Classifier::mlp, 100)),
+    ("cnn-dp2", |_| parallel_step(Classifier::cnn, 20)),
     ("gpt2", gpt2_step),
-    ("gpt2-bf16", |device| gpt2_in_bf16(device, gpt2_config().without_dropout(), [4, 64])),
-    ("gpt2-1024", |device| gpt2_in_bf16(device, gpt2_config(), if is_small() { [2, 128] } else { [8, 1024] })),
+    ("gpt2-bf16", |device| gpt2_in_bf16(device, gpt2_config()?.without_dropout(), [4, 64])),
+    ("gpt2-1024", |device| gpt2_in_bf16(device, gpt2_config()?, if is_small() { [2, 128] } else { [8, 1024] })),
     ("resnet18", resnet18),
     ("resnet50", resnet50),
     ("prefill", |device| token(device, 128, 128)),
@@ -134,8 +116,8 @@ fn batch(device: Device) -> (Tensor, Tensor) {
     (Tensor::rand([128, 1, 28, 28], device), Tensor::randint(0..10, [128], device))
 }
 
-fn step<M: Classifier>(device: Device, steps: usize) -> Result<f64> {
-    let (mut model, (images, labels)) = (M::new([28, 28], 10, device), batch(device));
+fn step(make: fn([usize; 2], usize, Device) -> Classifier, device: Device, steps: usize) -> Result<f64> {
+    let (mut model, (images, labels)) = (make([28, 28], 10, device), batch(device));
     let mut optimizer = Optimizer::new(AdamW::new(1e-3));
     let mut step = || {
         let grads = model.logits(&images).cross_entropy(&labels).backward()?;
@@ -144,25 +126,30 @@ fn step<M: Classifier>(device: Device, steps: usize) -> Result<f64> {
     Ok(median_seconds(9, || (0..steps).try_for_each(|_| step()))? / steps as f64)
 }
 
-fn parallel_step<M: Classifier>(steps: usize) -> Result<f64> {
+fn parallel_step(make: fn([usize; 2], usize, Device) -> Classifier, steps: usize) -> Result<f64> {
     let devices = [Device::Cpu(0), Device::Cpu(1)];
     let (mut trainer, batch) =
-        (DataParallel::new(M::new([28, 28], 10, devices[0]), AdamW::new(1e-3), &devices)?, batch(devices[0]));
+        (DataParallel::new(make([28, 28], 10, devices[0]), AdamW::new(1e-3), &devices)?, batch(devices[0]));
     let mut step = || trainer.step(&batch, |model, shard| model.logits(&shard.batch.0).cross_entropy(&shard.batch.1));
     Ok(median_seconds(9, || (0..steps).try_for_each(|_| step().map(drop)))? / steps as f64)
 }
 
-fn gpt2_config() -> gpt2::Config {
-    let small = serde_json::json!({"vocab_size": 501, "n_embd": 64, "n_head": 2, "n_layer": 2});
-    if is_small() { serde_json::from_value(small).expect("those are its fields") } else { gpt2::Config::default() }
+fn gpt2_config() -> Result<Config> {
+    let small = json!({"model_type": "gpt2", "vocab_size": 501, "n_embd": 64, "n_head": 2, "n_layer": 2});
+    Config::new(if is_small() { small } else { json!({"model_type": "gpt2"}) })
+}
+
+fn random_tokens(config: &Config, shape: [usize; 2], device: Device) -> Result<Tokens> {
+    Ok(Tensor::randint(0..config.get("vocab_size")?, shape, device).into())
 }
 
 fn gpt2_step(device: Device) -> Result<f64> {
-    let config = gpt2_config().without_dropout();
-    let tokens = Tensor::randint(0..config.vocab_size as i64, [4, 64], device);
-    let (mut model, mut optimizer) = (gpt2::Gpt2::new(&config, device), Optimizer::new(AdamW::new(1e-4)));
+    let config = gpt2_config()?.without_dropout();
+    let tokens = random_tokens(&config, [4, 64], device)?;
+    let mut model = LanguageModel::new(&config, device)?;
+    let mut optimizer = Optimizer::new(AdamW::new(1e-4));
     median_seconds(large_repeats(device), || {
-        let grads = model.loss(&tokens).backward()?;
+        let grads = model.loss(&tokens)?.backward()?;
         optimizer.step(&mut model, &grads)
     })
 }
@@ -172,37 +159,48 @@ fn in_bf16<M: Module + Clone>(model: M, device: Device) -> Result<DataParallel<M
     DataParallel::new(model, AdamW::new(1e-4), &[device])?.compute_dtype(DType::BF16)
 }
 
-fn gpt2_in_bf16(device: Device, config: gpt2::Config, shape: [usize; 2]) -> Result<f64> {
-    let tokens = Tensor::randint(0..config.vocab_size as i64, shape, device);
-    let mut trainer = in_bf16(gpt2::Gpt2::new(&config, device), device)?;
+fn gpt2_in_bf16(device: Device, config: Config, shape: [usize; 2]) -> Result<f64> {
+    let tokens = random_tokens(&config, shape, device)?;
+    let mut trainer = in_bf16(LanguageModel::new(&config, device)?, device)?;
     median_seconds(large_repeats(device), || trainer.step(&tokens, |model, shard| model.loss(&shard.batch)))
 }
 
+/// A ResNet for ImageNet's classes.
+fn resnet(layer_type: &str, depths: [usize; 4], width: usize, device: Device) -> Result<ImageClassifier> {
+    let first = if layer_type == "basic" { width } else { 4 * width };
+    let config = Config::new(json!({
+        "model_type": "resnet", "layer_type": layer_type, "depths": depths, "num_labels": 1000,
+        "embedding_size": width, "hidden_sizes": [first, 2 * first, 4 * first, 8 * first],
+    }))?;
+    ImageClassifier::new(&config, device)
+}
+
 fn resnet18(device: Device) -> Result<f64> {
-    let mut model = resnet18::ResNet18::new(device).detached();
+    let mut model = resnet("basic", [2; 4], 64, device)?.detached();
     model.eval();
     let side = if is_small() { 32 } else { 224 };
     let image = Tensor::randn([1, 3, side, side], device);
-    median_seconds(21, || model.logits(&image).to_vec::<f32>())
+    median_seconds(21, || model.logits(&image)?.to_vec::<f32>())
 }
 
 fn resnet50(device: Device) -> Result<f64> {
     let (blocks, width, samples, side) = if is_small() { ([1; 4], 8, 4, 64) } else { ([3, 4, 6, 3], 64, 128, 224) };
     let batch = (Tensor::randn([samples, 3, side, side], device), Tensor::randint(0..1000, [samples], device));
-    let mut trainer = in_bf16(resnet::ResNet::new(blocks, width, 1000, device), device)?;
-    median_seconds(large_repeats(device), || trainer.step(&batch, |model, shard| model.loss(&shard.batch, DType::BF16)))
+    let mut trainer = in_bf16(resnet("bottleneck", blocks, width, device)?, device)?;
+    median_seconds(large_repeats(device), || {
+        trainer.step(&batch, |model, shard| model.loss(&shard.batch.0, &shard.batch.1))
+    })
 }
 
 /// The time for one of `count` tokens, which are read `batch` at a time, with the logits after each batch.
 fn token(device: Device, count: u32, batch: usize) -> Result<f64> {
     let unset = || Error::new(ErrorKind::Invalid, "prefill and decode need a model's file in CONSORT_BENCH_GGUF");
-    let file = FileLibrary::open(std::env::var_os("CONSORT_BENCH_GGUF").ok_or_else(unset)?, device)?;
-    let (config, tokens) = (config::Config::from_gguf(&file)?, Vec::from_iter(100..100 + count));
-    let model = llama::Llama::load(&file, &config)?.to_dtype(DType::F32);
+    let model =
+        LanguageModel::from_pretrained(std::env::var_os("CONSORT_BENCH_GGUF").ok_or_else(unset)?, device)?.detached();
+    let tokens = Vec::from_iter(100..100 + count);
     let seconds = median_seconds(5, || {
-        let mut caches = model.caches(256);
-        let mut logits = |tokens| model.logits(&model.read(tokens, &mut caches, &config).slice(-1), &config);
-        tokens.chunks(batch).try_for_each(|tokens| logits(tokens).to_vec::<f32>().map(drop))
+        let mut cache = model.cache(256);
+        tokens.chunks(batch).try_for_each(|tokens| model.next_logits(tokens, &mut cache)?.to_vec::<f32>().map(drop))
     })?;
     Ok(seconds / f64::from(count))
 }

@@ -20,6 +20,7 @@
 //! A [`Job`] gives work a priority and a timeout, and a [`Scheduler`] spreads an application's jobs over devices.
 //! [`nn`] has modules and layers, [`train`] has optimizers and [`DataParallel`](train::DataParallel),
 //! [`library`] reads and writes files, [`custom`] adds operations of your own, and [`profile`] shows where the time went.
+//! With the cargo feature of that name, `models` has pretrained models and fine-tunes them.
 //!
 //! Public names keep working from one release to the next. The exception is what takes or gives the types of wgpu and
 //! tch, whose versions follow the engines'.
@@ -29,6 +30,8 @@ pub mod custom;
 mod devices;
 mod error;
 pub mod library;
+#[cfg(feature = "models")]
+pub mod models;
 mod module_path;
 pub mod nn;
 mod ops;

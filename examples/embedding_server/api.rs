@@ -5,11 +5,9 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use consort::ErrorKind;
+use consort::models::{Encoding, Tokenizer};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokenizers::Tokenizer;
-
-use crate::bert::Config;
 
 pub(crate) const MAX_BODY_BYTES: usize = 2 << 20;
 const MAX_INPUTS: usize = 2048;
@@ -68,23 +66,28 @@ struct Body {
     dimensions: Option<usize>,
 }
 
+/// What requests are checked against.
+pub(crate) struct Inputs {
+    pub tokenizer: Tokenizer,
+    pub vocabulary: usize,
+    pub dimensions: usize,
+}
+
 /// A request that has been checked and cut into tokens.
 pub(crate) struct Request {
-    pub texts: Vec<Vec<u32>>,
-    /// For each text, whether it was longer than the model's window.
-    truncated: Vec<bool>,
+    pub texts: Vec<Encoding>,
     format: Format,
 }
 
 impl Request {
-    pub(crate) fn parse(body: &[u8], tokenizer: &Tokenizer, config: &Config) -> Result<Self, Refusal> {
+    pub(crate) fn parse(body: &[u8], inputs: &Inputs) -> Result<Self, Refusal> {
         let (text, _, malformed) = encoding_rs::UTF_8.decode(body);
         if malformed {
             return Err(bad("the body is not UTF-8"));
         }
         let Body { input, encoding_format, dimensions } = serde_json::from_str(&text).map_err(bad)?;
-        if dimensions.is_some_and(|dimensions| dimensions != config.hidden_size) {
-            return Err(bad(format!("this model's vectors have {} dimensions", config.hidden_size)));
+        if dimensions.is_some_and(|dimensions| dimensions != inputs.dimensions) {
+            return Err(bad(format!("this model's vectors have {} dimensions", inputs.dimensions)));
         }
         let count = match &input {
             Input::Texts(texts) => texts.len(),
@@ -95,22 +98,20 @@ impl Request {
             return Err(bad(format!("input must have 1 to {MAX_INPUTS} texts, not {count}")));
         }
         let encode = |text: String| match text.len() {
-            0 => Ok(Vec::new()),
-            1..=MAX_TEXT_BYTES => {
-                let text = if config.lowercases { text.to_lowercase() } else { text };
-                Ok(tokenizer.encode_fast(text, true).map_err(bad)?.get_ids().to_vec())
-            }
+            0 => Ok(Encoding::default()),
+            1..=MAX_TEXT_BYTES => inputs.tokenizer.encode(&text).map_err(bad),
             bytes => Err(bad(format!("a text of {bytes} bytes is past the limit of {MAX_TEXT_BYTES}"))),
         };
         let mut texts = match input {
             Input::Text(text) => vec![encode(text)?],
             Input::Texts(texts) => texts.into_iter().map(encode).collect::<Result<_, _>>()?,
-            Input::Tokens(tokens) => vec![tokens],
-            Input::TokenLists(lists) => lists,
+            Input::Tokens(tokens) => vec![tokens.into()],
+            Input::TokenLists(lists) => lists.into_iter().map(Encoding::from).collect(),
         };
-        let fit = |(index, tokens)| fit(tokens, config).map_err(|cause| bad(format!("input {index} {cause}")));
-        let truncated = texts.iter_mut().enumerate().map(fit).collect::<Result<_, _>>()?;
-        Ok(Self { texts, truncated, format: encoding_format.unwrap_or(Format::Float) })
+        for (index, text) in texts.iter_mut().enumerate() {
+            fit(text, inputs).map_err(|cause| bad(format!("input {index} {cause}")))?;
+        }
+        Ok(Self { texts, format: encoding_format.unwrap_or(Format::Float) })
     }
 
     /// `vectors` has one for each text, end to end.
@@ -138,29 +139,32 @@ impl Request {
             usage: Value,
         }
 
-        let item = |(index, (vector, &truncated))| {
+        let item = |(index, (vector, text)): (usize, (_, &Encoding))| {
             let bytes = |vector: &[f32]| vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
             let embedding = match self.format {
                 Format::Float => Vector::Float(vector),
                 Format::Base64 => Vector::Base64(BASE64_STANDARD.encode(bytes(vector))),
             };
-            Item { object: "embedding", index, embedding, truncated }
+            Item { object: "embedding", index, embedding, truncated: text.cut > 0 }
         };
-        let data =
-            vectors.chunks(vectors.len() / self.texts.len()).zip(&self.truncated).enumerate().map(item).collect();
-        let tokens: usize = self.texts.iter().map(Vec::len).sum();
+        let data = vectors.chunks(vectors.len() / self.texts.len()).zip(&self.texts).enumerate().map(item).collect();
+        let tokens: usize = self.texts.iter().map(|text| text.ids.len()).sum();
         Json(List { object: "list", data, model, usage: json!({"prompt_tokens": tokens, "total_tokens": tokens}) })
             .into_response()
     }
 }
 
-/// Cuts a text to the model's window, keeping the token that ends it, as sentence-transformers does. Returns whether
-/// it had to.
-fn fit(tokens: &mut Vec<u32>, config: &Config) -> Result<bool, String> {
-    match (tokens.len(), tokens.iter().find(|&&id| id as usize >= config.vocab_size)) {
-        (0, _) => Err("is empty".into()),
-        (count, _) if count > MAX_TOKENS => Err(format!("has {count} tokens, past the limit of {MAX_TOKENS}")),
-        (_, Some(id)) => Err(format!("has the token {id}, but the model has only {}", config.vocab_size)),
-        (count, None) => Ok(count > config.window && tokens.drain(config.window - 1..count - 1).count() > 0),
+/// Token ids are cut to the model's window as the tokenizer cuts a text: the token that ends them is kept.
+fn fit(text: &mut Encoding, inputs: &Inputs) -> Result<(), String> {
+    let count = text.ids.len();
+    match (count + text.cut, text.ids.iter().find(|&&id| id as usize >= inputs.vocabulary)) {
+        (0, _) => return Err("is empty".into()),
+        (whole, _) if whole > MAX_TOKENS => return Err(format!("has {whole} tokens, past the limit of {MAX_TOKENS}")),
+        (_, Some(id)) => return Err(format!("has the token {id}, but the model has only {}", inputs.vocabulary)),
+        _ => {}
     }
+    if let Some(window) = inputs.tokenizer.max_length().filter(|&window| count > window) {
+        text.cut = text.ids.drain(window - 1..count - 1).count();
+    }
+    Ok(())
 }

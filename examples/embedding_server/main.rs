@@ -4,9 +4,6 @@
 //!     curl localhost:8080/v1/embeddings -H 'X-Priority: high' -d '{"input": ["a cat", "a dog"]}'
 
 mod api;
-mod bert;
-#[path = "../support/files.rs"]
-mod files;
 mod metrics;
 mod service;
 
@@ -16,13 +13,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use api::Inputs;
 use axum::serve::ListenerExt;
-use bert::{Bert, Config};
 use clap::Parser;
 use clap::builder::RangedU64ValueParser as Whole;
-use consort::library::ModelFiles;
+use consort::models::{Pretrained, TextEmbedder};
+use consort::nn::Module;
 use consort::profile::{Profiler, Recording};
-use consort::{Device, SchedulerOptions, WhenFull};
+use consort::{Device, Job, SchedulerOptions, WhenFull};
 use service::{PIECES_AT_ONCE, Service};
 use tokio::net::TcpListener;
 use tracing_subscriber::filter::LevelFilter;
@@ -33,7 +31,7 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 /// Serves sentence embeddings.
 #[derive(Parser)]
 struct Options {
-    /// A BERT model of sentence-transformers: its name on the Hugging Face hub, or a folder.
+    /// A model of sentence-transformers: its name on the Hugging Face hub, or a folder.
     #[arg(long, default_value = "sentence-transformers/all-MiniLM-L6-v2")]
     model: String,
     /// The address to listen on. The server has no authentication.
@@ -88,17 +86,17 @@ async fn serve(options: Options) -> Outcome {
     );
     tracing_subscriber::registry().with(log).with(profiler.layer()).init();
     let recording = options.trace.as_ref().map(|path| profiler.record_to(path)).transpose()?;
-    let source = ModelFiles::find(&options.model)?;
-    let weights = source.weights(Device::default())?;
-    let (config, tokenizer) = (Config::read(&source)?, files::read_tokenizer(&source)?);
+    let pretrained = Pretrained::find(&options.model)?;
+    let tokenizer = pretrained.sentence_tokenizer(None)?;
+    let vocabulary = pretrained.config().get("vocab_size")?;
+    // Fetching the weights can take longer than a replica may take to start.
+    pretrained.files().weights(Device::default())?;
     let pool =
         SchedulerOptions::new(&options.devices).capacity(options.capacity * PIECES_AT_ONCE).when_full(WhenFull::Refuse);
-    let pool = pool.start_async({
-        let config = config.clone();
-        move |device| Bert::load(&weights, &config, device)
-    });
-    let pool = pool.await?;
-    let routes = Service::new(&options, config, tokenizer, pool.clone())?.routes();
+    let load = move |device| Ok(pretrained.load::<TextEmbedder>(device)?.normalized().detached());
+    let pool = pool.start_async(load).await?;
+    let dimensions = pool.run(&Job::new(), async |model| Ok(model.dimensions())).await?;
+    let routes = Service::new(&options, Inputs { tokenizer, vocabulary, dimensions }, pool.clone())?.routes();
 
     #[cfg(feature = "fault-injection")]
     if let (Some(seconds), device) = (options.lose_device_after, options.devices[0]) {

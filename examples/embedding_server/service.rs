@@ -9,15 +9,14 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use consort::models::{Encoding, TextEmbedder, Tokens};
 use consort::{Batcher, Batching, Job, Priority, Scheduler};
 use futures_lite::StreamExt;
 use serde_json::json;
-use tokenizers::Tokenizer;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::{JoinSet, spawn_blocking};
 
-use crate::api::{MAX_BODY_BYTES, Refusal, Request};
-use crate::bert::{Bert, Config};
+use crate::api::{Inputs, MAX_BODY_BYTES, Refusal, Request};
 use crate::metrics::Metrics;
 use crate::{Options, Outcome};
 
@@ -26,33 +25,32 @@ const PIECE_TOKENS: usize = 256;
 /// How many pieces of one request are in the scheduler at once, so that a large one leaves room for others.
 pub(crate) const PIECES_AT_ONCE: usize = 4;
 
-type Piece = Vec<Vec<u32>>;
+type Piece = Vec<Encoding>;
 
 pub(crate) struct Service {
     model: String,
-    config: Config,
-    tokenizer: Tokenizer,
+    inputs: Inputs,
     timeout: Duration,
-    pool: Scheduler<Bert>,
-    batcher: Batcher<Bert, Piece, Vec<f32>>,
+    pool: Scheduler<TextEmbedder>,
+    batcher: Batcher<TextEmbedder, Piece, Vec<f32>>,
     /// Bounds the requests of each priority from before their bodies are read.
     places: [Arc<Semaphore>; 3],
     metrics: Metrics,
 }
 
 impl Service {
-    pub(crate) fn new(options: &Options, config: Config, tokenizer: Tokenizer, pool: Scheduler<Bert>) -> Outcome<Self> {
+    pub(crate) fn new(options: &Options, inputs: Inputs, pool: Scheduler<TextEmbedder>) -> Outcome<Self> {
         let batching = Batching::new(options.batch_size, Duration::from_millis(options.batch_delay_ms));
         let batcher = pool.batcher(batching, |model, pieces: &[Piece]| {
             let _span = tracing::info_span!("embed", pieces = pieces.len()).entered();
-            let texts: Vec<&[u32]> = pieces.iter().flatten().map(Vec::as_slice).collect();
-            let vectors = model.embed(&texts)?.to_vec::<f32>()?;
+            let texts = pieces.concat();
+            let vectors = model.embed(&Tokens::new(&texts, model.device())?)?.to_vec::<f32>()?;
             let mut rows = vectors.chunks(vectors.len() / texts.len());
             Ok(pieces.iter().map(|piece| rows.by_ref().take(piece.len()).flatten().copied().collect()).collect())
         })?;
         let (model, timeout) = (options.model.clone(), Duration::from_secs(options.timeout));
         let places = std::array::from_fn(|_| Arc::new(Semaphore::new(options.capacity)));
-        Ok(Self { model, config, tokenizer, timeout, pool, batcher, places, metrics: Metrics::default() })
+        Ok(Self { model, inputs, timeout, pool, batcher, places, metrics: Metrics::default() })
     }
 
     pub(crate) fn routes(self) -> Router {
@@ -82,8 +80,7 @@ impl Service {
         let (body, service) = (read(body, admission.is_ok()).await, self.clone());
         let ((priority, place), body) = (admission?, body?);
         // Text is slow to handle, so it stays off the threads that answer health checks.
-        let (request, _place) =
-            spawn_blocking(move || (Request::parse(&body, &service.tokenizer, &service.config), place)).await?;
+        let (request, _place) = spawn_blocking(move || (Request::parse(&body, &service.inputs), place)).await?;
         let (request, job, mut vectors) = (request?, Job::new().priority(priority), Vec::new());
         for pieces in pieces(&request.texts).chunks(PIECES_AT_ONCE) {
             let submit = |(number, piece): (usize, &Piece)| {
@@ -117,17 +114,17 @@ impl From<tokio::task::JoinError> for Refusal {
     }
 }
 
-fn pieces(texts: &[Vec<u32>]) -> Vec<Piece> {
+fn pieces(texts: &[Encoding]) -> Vec<Piece> {
     let (mut pieces, mut tokens) = (Vec::<Piece>::new(), 0);
     for text in texts {
-        match pieces.last_mut().filter(|_| tokens + text.len() <= PIECE_TOKENS) {
+        match pieces.last_mut().filter(|_| tokens + text.ids.len() <= PIECE_TOKENS) {
             Some(piece) => piece.push(text.clone()),
             None => {
                 pieces.push(vec![text.clone()]);
                 tokens = 0;
             }
         }
-        tokens += text.len();
+        tokens += text.ids.len();
     }
     pieces
 }

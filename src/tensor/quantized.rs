@@ -213,6 +213,19 @@ impl Tensor {
         self.whole_rows().map(|(_, rows)| rows)
     }
 
+    /// As [`index_select`](Self::index_select) along the first dimension, but a quantized matrix stays quantized.
+    #[track_caller]
+    pub fn select_rows(&self, indices: &Tensor) -> Tensor {
+        let Some((packed, rows)) = self.whole_rows().ok().filter(|_| self.rank() == 2) else {
+            return self.index_select(0, indices);
+        };
+        operation("select_rows", &[self, indices], || {
+            let rows = rows.index_select(0, indices);
+            let [count, _] = rows.sizes()?;
+            Ok(Packed { rows, ..packed.clone() }.viewed(Layout::dense(Dims::checked(&[count, packed.width])?)))
+        })
+    }
+
     fn whole_rows(&self) -> Result<(&Packed, Tensor)> {
         self.check()?;
         let (packed, layout) = self.packed().ok_or_else(|| error!(DType, "the tensor is not quantized"))?;

@@ -9,6 +9,11 @@ use crate::{DType, Device, Result, Tensor};
 pub trait Batch: Sized {
     /// The same structure, with each tensor replaced by what `f` makes of it.
     fn map(&self, f: &mut dyn FnMut(&Tensor) -> Tensor) -> Self;
+
+    /// Some of its rows, on a device. A batch that keeps anything about its rows outside its tensors must override this.
+    fn part(&self, rows: Range<usize>, device: Device) -> Self {
+        self.map(&mut |tensor| tensor.narrow(0, rows.start, rows.len()).to(device))
+    }
 }
 
 impl Batch for Tensor {
@@ -21,11 +26,19 @@ impl<B: Batch> Batch for Vec<B> {
     fn map(&self, f: &mut dyn FnMut(&Tensor) -> Tensor) -> Self {
         self.iter().map(|part| part.map(f)).collect()
     }
+
+    fn part(&self, rows: Range<usize>, device: Device) -> Self {
+        self.iter().map(|member| member.part(rows.clone(), device)).collect()
+    }
 }
 
 impl<B: Batch, const N: usize> Batch for [B; N] {
     fn map(&self, f: &mut dyn FnMut(&Tensor) -> Tensor) -> Self {
         std::array::from_fn(|number| self[number].map(f))
+    }
+
+    fn part(&self, rows: Range<usize>, device: Device) -> Self {
+        self.each_ref().map(|member| member.part(rows.clone(), device))
     }
 }
 
@@ -34,6 +47,10 @@ macro_rules! tuples {
         impl<$($part: Batch),*> Batch for ($($part,)*) {
             fn map(&self, f: &mut dyn FnMut(&Tensor) -> Tensor) -> Self {
                 ($(self.$number.map(f),)*)
+            }
+
+            fn part(&self, rows: Range<usize>, device: Device) -> Self {
+                ($(self.$number.part(rows.clone(), device),)*)
             }
         }
     )*};
@@ -67,8 +84,7 @@ impl<B: Batch> Shard<B> {
         dtype: Option<DType>,
     ) -> Option<Self> {
         let (first_row, rows, dtype) = (before + range.start, range.len(), dtype.unwrap_or(DType::F32));
-        let mut part = |tensor: &Tensor| tensor.narrow(0, range.start, rows).to(device);
-        (rows > 0).then(|| Self { batch: batch.map(&mut part), first_row, rows, device, dtype })
+        (rows > 0).then(|| Self { batch: batch.part(range, device), first_row, rows, device, dtype })
     }
 }
 

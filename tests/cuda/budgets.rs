@@ -1,11 +1,6 @@
 //! What a steady training step may launch, wait for and move, and how much of its arithmetic the libraries get.
 
-#[allow(dead_code, reason = "only the example reads and writes files")]
-#[path = "../../examples/finetune/gpt2.rs"]
-pub(crate) mod gpt2;
-#[path = "../../benches/support/resnet.rs"]
-mod resnet;
-
+use consort::models::{Config, ImageClassifier, LanguageModel, Model, Tokens};
 use consort::nn::{Linear, Lstm, Module, RnnOptions};
 use consort::train::{AdamW, Batch, DataParallel, IntoLoss, Loss, Optimizer, Shard};
 use consort::{DType, Device, Generator, Tensor};
@@ -76,10 +71,10 @@ fn steady_step<M: Module + Clone, B: Batch, L: IntoLoss>(
 fn a_gpt2_step_with_dropout_keeps_to_its_budget() {
     on_each(&["--gpus 2"], |_| {
         let ([rows, length], width, layers, vocabulary) = ([4, 64], 64, 12, 501);
-        let config = serde_json::json!({"vocab_size": vocabulary, "n_embd": width, "n_head": 2, "n_layer": layers});
+        let config = serde_json::json!({"model_type": "gpt2", "vocab_size": vocabulary, "n_embd": width, "n_head": 2, "n_layer": layers});
         consort::seed(1);
-        let model = gpt2::Gpt2::new(&serde_json::from_value(config).unwrap(), CPU);
-        let tokens = Generator::new(2).randint(0..vocabulary as i64, [rows, length], CPU);
+        let model = LanguageModel::new(&Config::new(config).unwrap(), CPU).unwrap();
+        let tokens = Tokens::from(Generator::new(2).randint(0..vocabulary as i64, [rows, length], CPU));
         // A weight takes part in three products. Attention has two forward, and five backward.
         let weights = layers * 12 * width * width + vocabulary * width;
         let flops = 2 * (rows / 2 * length) * (3 * weights + 7 * layers * length * width);
@@ -99,10 +94,14 @@ fn a_gpt2_step_with_dropout_keeps_to_its_budget() {
 fn a_resnets_products_all_go_to_a_library_even_without_cudnn() {
     on_each(&["--gpus 2"], |_| {
         consort::seed(1);
-        let model = resnet::ResNet::new([1; 4], 8, 10, CPU);
+        let config = serde_json::json!({
+            "model_type": "resnet", "depths": [1, 1, 1, 1], "embedding_size": 8, "hidden_sizes": [32, 64, 128, 256],
+            "num_labels": 10,
+        });
+        let model = ImageClassifier::new(&Config::new(config).unwrap(), CPU).unwrap();
         let generator = Generator::new(2);
         let batch = (generator.randn([16, 3, 64, 64], CPU), generator.randint(0..10, [16], CPU));
-        for counts in steady_step(&model, &batch, 3e-2, |model, shard| model.loss(&shard.batch, DType::BF16)) {
+        for counts in steady_step(&model, &batch, 3e-2, |model, shard| model.loss(&shard.batch.0, &shard.batch.1)) {
             // The first GPU also waits for the copy of batch norm's counters.
             assert!(counts.waits <= 2, "{counts:?}");
             assert_eq!((counts.reads, counts.uploaded_bytes), (1, 8 * (3 * 64 * 64 * 4 + 8)), "{counts:?}");

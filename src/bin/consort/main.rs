@@ -3,8 +3,9 @@
 mod convert;
 mod dataset;
 mod devices;
+mod finetune;
+mod generate;
 mod logging;
-mod models;
 mod new;
 mod profile;
 mod tensors;
@@ -27,6 +28,10 @@ enum Command {
     Devices(devices::Options),
     /// Train an image classifier, data-parallel over a list of devices.
     Train(Box<train::Options>),
+    /// Fine-tune a pretrained model on a data file or a folder of images.
+    Finetune(Box<finetune::Options>),
+    /// Continue a text, or answer in a chat, with a language model.
+    Generate(Box<generate::Options>),
     /// Say where the time in a trace went, and what to do about it.
     Profile(profile::Options),
     /// List the tensors of a model, or show one.
@@ -37,22 +42,34 @@ enum Command {
     New(new::Options),
 }
 
+/// Runs a command that trains, on every rank.
+fn on_cluster(cluster: &mut Cluster, recording: Option<Recording>, run: impl FnOnce(&Cluster) -> Outcome) -> Outcome {
+    *cluster = Cluster::current()?;
+    let recording = recording.map(|recording| recording.across(cluster));
+    let outcome = run(cluster);
+    // All ranks stop together for a signal, so their traces can still be merged.
+    if outcome.as_ref().err().is_none_or(|error| error.is::<train::Interrupted>()) {
+        recording.map_or(Ok(()), Recording::finish)?;
+    }
+    outcome
+}
+
 fn run(command: Command, cluster: &mut Cluster) -> Outcome {
-    let training = if let Command::Train(options) = &command { Some(&**options) } else { None };
-    // A recording writes its file however the run ends, so this comes first.
-    training.map(train::require_distinct).transpose()?;
-    let recording = logging::install(training.and_then(|options| options.trace.as_deref()))?;
+    // A recording writes its file however the run ends, so that must be none of the run's other files.
+    let trace = match &command {
+        Command::Train(options) => train::require_distinct(options).map(|()| options.trace.as_deref())?,
+        Command::Finetune(options) => options.require_distinct().map(|()| options.trace.as_deref())?,
+        Command::Generate(options) => options.require_distinct().map(|()| options.trace.as_deref())?,
+        _ => None,
+    };
+    let recording = logging::install(trace)?;
     match command {
         Command::Devices(options) => devices::run(&options),
-        Command::Train(options) => {
-            *cluster = Cluster::current()?;
-            let recording = recording.map(|recording| recording.across(cluster));
-            let outcome = train::run(&options, cluster);
-            // All ranks stop together for a signal, so their traces can still be merged.
-            if outcome.as_ref().err().is_none_or(|error| error.is::<train::Interrupted>()) {
-                recording.map_or(Ok(()), Recording::finish)?;
-            }
-            outcome
+        Command::Train(options) => on_cluster(cluster, recording, |cluster| train::run(&options, cluster)),
+        Command::Finetune(options) => on_cluster(cluster, recording, |cluster| finetune::run(&options, cluster)),
+        Command::Generate(options) => {
+            generate::run(&options)?;
+            Ok(recording.map_or(Ok(()), Recording::finish)?)
         }
         Command::Profile(options) => profile::run(&options),
         Command::Tensors(options) => tensors::run(&options),

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use consort::models::small::Classifier;
+use consort::nn::Module;
 use consort::train::{Checkpoints, Cluster, DataLoader, DataParallel, Interrupt, Position};
 use consort::{ErrorKind, Tensor};
 
@@ -10,7 +12,6 @@ use super::report::{Report, remedy};
 use super::{Options, fingerprint, logits};
 use crate::Outcome;
 use crate::dataset::Dataset;
-use crate::models::Classifier;
 
 /// The digits are few, so they take more passes than a data set from a folder.
 const DIGIT_EPOCHS: u64 = 40;
@@ -29,8 +30,8 @@ impl fmt::Display for Interrupted {
 impl std::error::Error for Interrupted {}
 
 /// Returns the number of samples seen, and the seconds that took.
-pub(super) fn fit<M: Classifier>(
-    trainer: &mut DataParallel<M>,
+pub(super) fn fit(
+    trainer: &mut DataParallel<Classifier>,
     options: &Options,
     data: &Dataset,
     cluster: &Cluster,
@@ -113,7 +114,7 @@ fn loader(options: &Options, data: &Dataset) -> Outcome<DataLoader<(Tensor, Tens
 }
 
 /// Weights that an update has spoilt are never saved.
-fn require_finite<M: Classifier>(trainer: &DataParallel<M>, updates: u64) -> Outcome {
+fn require_finite(trainer: &DataParallel<Classifier>, updates: u64) -> Outcome {
     let spoilt = || -> consort::Result<Option<String>> {
         for (name, weights) in trainer.model().parameters() {
             if !weights.abs().lt(f32::INFINITY).all_all().item::<bool>()? {

@@ -8,6 +8,8 @@ mod validation;
 
 use std::io::{Write, stdout};
 
+use consort::models::small::Classifier;
+use consort::nn::Module;
 use consort::train::{AdamW, Cluster, DataParallel, Optimizer};
 use consort::{DType, Device, Tensor};
 use serde_json::json;
@@ -15,10 +17,9 @@ use serde_json::json;
 pub(crate) use self::fit::Interrupted;
 use self::options::Model;
 pub(crate) use self::options::Options;
-pub(crate) use self::outputs::require_distinct;
+pub(crate) use self::outputs::{is_same_file, require_distinct};
 use crate::Outcome;
 use crate::dataset::Dataset;
-use crate::models::{Classifier, Cnn, Mlp};
 
 const MAX_DEVICES: usize = 1024;
 
@@ -40,10 +41,7 @@ pub(crate) fn run(options: &Options, cluster: &Cluster) -> Outcome {
     if cluster.size() > 1 {
         require_same_run(options, &data, cluster)?;
     }
-    match options.model {
-        Model::Mlp => train::<Mlp>(options, &data, cluster),
-        Model::Cnn => train::<Cnn>(options, &data, cluster),
-    }
+    train(options, &data, cluster)
 }
 
 /// The trainer compares the ranks' models and optimizers. This is the rest.
@@ -69,15 +67,17 @@ fn fingerprint(data: &Dataset) -> Outcome<String> {
     Ok(format!("images of {:?} with checksum {sum}", images.shape()))
 }
 
-fn trainer<M: Classifier>(options: &Options, data: &Dataset, cluster: &Cluster) -> Outcome<DataParallel<M>> {
+fn trainer(options: &Options, data: &Dataset, cluster: &Cluster) -> Outcome<DataParallel<Classifier>> {
     let [height, width] = data.image;
-    if height.min(width) < M::LEAST_SIZE {
-        return Err(
-            format!("the images are {height}x{width}, but this model needs at least {0}x{0}", M::LEAST_SIZE).into()
-        );
+    let (make, least): (fn(_, _, _) -> _, _) = match options.model {
+        Model::Mlp => (Classifier::mlp, 1),
+        Model::Cnn => (Classifier::cnn, 4),
+    };
+    if height.min(width) < least {
+        return Err(format!("the images are {height}x{width}, but this model needs at least {least}x{least}").into());
     }
     consort::seed(options.seed);
-    let mut model = M::new(data.image, data.classes, options.devices[0]);
+    let mut model = make(data.image, data.classes, options.devices[0]);
     options.init.as_ref().map(|path| model.load(path)).transpose()?;
     let optimizer = options.clip_norm.into_iter().fold(AdamW::new(options.lr).into(), Optimizer::clip_norm);
     let trainer = DataParallel::new(model, optimizer, &options.devices)?.sharding(options.shards.clone())?;
@@ -86,8 +86,8 @@ fn trainer<M: Classifier>(options: &Options, data: &Dataset, cluster: &Cluster) 
     Ok(if options.nccl { trainer.nccl()? } else { trainer }.across(cluster)?)
 }
 
-fn train<M: Classifier>(options: &Options, data: &Dataset, cluster: &Cluster) -> Outcome {
-    let mut trainer = trainer::<M>(options, data, cluster)?;
+fn train(options: &Options, data: &Dataset, cluster: &Cluster) -> Outcome {
+    let mut trainer = trainer(options, data, cluster)?;
     let (samples, seconds) = fit::fit(&mut trainer, options, data, cluster)?;
     if cluster.rank() > 0 {
         return Ok(());
@@ -111,6 +111,6 @@ fn train<M: Classifier>(options: &Options, data: &Dataset, cluster: &Cluster) ->
     )?)
 }
 
-fn logits(model: &impl Classifier, images: &Tensor, data: &Dataset) -> Tensor {
+fn logits(model: &Classifier, images: &Tensor, data: &Dataset) -> Tensor {
     model.logits(&(images.unsqueeze(1).cast(DType::F32) / data.white))
 }

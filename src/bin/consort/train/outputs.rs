@@ -33,7 +33,7 @@ pub(crate) fn require_distinct(options: &Options) -> Outcome {
     taken.extend(options.data.iter().flat_map(|folder| dataset::files(folder)).map(|path| ("--data", path)));
     for (flag, output) in [("--save", &options.save), ("--trace", &options.trace)] {
         if let Some(output) = output {
-            if let Some((other, _)) = taken.iter().find(|(_, path)| resolved(path) == resolved(output)) {
+            if let Some((other, _)) = taken.iter().find(|(_, path)| is_same_file(path, output)) {
                 return Err(format!(
                     "{flag} would overwrite {}, which {other} uses; name another file",
                     output.display()
@@ -45,6 +45,11 @@ pub(crate) fn require_distinct(options: &Options) -> Outcome {
         taken.extend(options.init.clone().map(|path| ("--init", path)));
     }
     Ok(())
+}
+
+/// Whether two paths lead to one file, which need not exist yet.
+pub(crate) fn is_same_file(a: &Path, b: &Path) -> bool {
+    resolved(a) == resolved(b)
 }
 
 /// Where a file is, or would be made, with every link followed.

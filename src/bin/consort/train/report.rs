@@ -2,6 +2,8 @@
 
 use std::io::{Write, stderr, stdout};
 
+use consort::models::small::Classifier;
+use consort::nn::Module;
 use consort::train::{Cluster, DataParallel, Step, SummaryWriter};
 use consort::{Device, ErrorKind};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -10,7 +12,6 @@ use super::Options;
 use super::validation::{Validation, validate};
 use crate::Outcome;
 use crate::dataset::Dataset;
-use crate::models::Classifier;
 
 /// What to do about numbers that are not finite after this many updates.
 pub(super) fn remedy(updates: u64) -> &'static str {
@@ -49,10 +50,10 @@ pub(super) struct Report {
 }
 
 impl Report {
-    pub(super) fn new<M: Classifier>(
+    pub(super) fn new(
         options: &Options,
         cluster: &Cluster,
-        trainer: &DataParallel<M>,
+        trainer: &DataParallel<Classifier>,
         data: &Dataset,
         planned: u64,
     ) -> Outcome<Self> {
@@ -95,10 +96,10 @@ impl Report {
     }
 
     /// Reports an epoch's last step, with a validation if there is data for one, and logs the weights.
-    pub(super) fn end_of_epoch<M: Classifier>(
+    pub(super) fn end_of_epoch(
         &mut self,
         last: consort::Result<Option<Step>>,
-        trainer: &DataParallel<M>,
+        trainer: &DataParallel<Classifier>,
         data: Option<&Dataset>,
     ) -> Outcome {
         let mut examine = || {

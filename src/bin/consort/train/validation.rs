@@ -1,11 +1,11 @@
 //! How well the model does on the held-out images.
 
+use consort::models::small::Classifier;
 use consort::train::DataParallel;
 use consort::{CrossEntropyOptions, Reduction, Tensor};
 
 use super::logits;
 use crate::dataset::Dataset;
-use crate::models::Classifier;
 
 const BATCH: usize = 256;
 
@@ -17,7 +17,7 @@ pub(super) struct Validation {
     pub accuracy: f64,
 }
 
-pub(super) fn validate<M: Classifier>(trainer: &DataParallel<M>, data: &Dataset) -> consort::Result<Validation> {
+pub(super) fn validate(trainer: &DataParallel<Classifier>, data: &Dataset) -> consort::Result<Validation> {
     let mut parts = Vec::new();
     for batch in data.test.images.split(BATCH, 0).into_iter().zip(data.test.labels.split(BATCH, 0)) {
         parts.push(trainer.evaluate(&batch, |model, shard| {

@@ -1,0 +1,1 @@
+"""Tiny models and data, and what transformers makes of them."""

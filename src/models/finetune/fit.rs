@@ -1,0 +1,184 @@
+//! The training loop: resuming, steps, validation, checkpoints and signals.
+
+use std::path::Path;
+
+use super::data::Data;
+use super::optimizer::optimizer;
+use super::output::{Output, is_same_place};
+use super::plan::{self, Plan};
+use super::report::{Report, Watch, note};
+use super::trained::{Rows, Trained};
+use super::{FineTune, Progress, Summary, Validation};
+use crate::models::Pretrained;
+use crate::models::errors::in_file;
+use crate::train::{Checkpoints, DataLoader, DataParallel, Interrupt, Position};
+use crate::{DType, Error, ErrorKind, Result};
+
+pub(super) fn run(run: &FineTune, watch: Watch) -> Result<Summary> {
+    train(run, watch).map_err(|error| match error.kind() {
+        ErrorKind::OutOfMemory => Error::new(error.kind(), format!("{error}\n{}", ways_to_save_memory(run))),
+        ErrorKind::NonFinite => Error::new(error.kind(), format!("{error}; try a smaller --lr")),
+        _ => error,
+    })
+}
+
+/// The flags that would help, and that the run does not have yet.
+fn ways_to_save_memory(run: &FineTune) -> String {
+    let has_images = run.data.iter().any(|path| path.is_dir());
+    let rows = run.batch_size.div_ceil(run.accumulate).div_ceil(run.devices.len());
+    let accumulate = format!("--accumulate {}, for the same results", (2 * run.accumulate).min(run.batch_size));
+    let ways = [
+        (rows > 1, accumulate.as_str()),
+        (!run.recompute, "--recompute, for the same results"),
+        (run.dtype == DType::F32, "--dtype bf16"),
+        (rows > 1, "a smaller --batch-size"),
+        (!has_images, "a smaller --context"),
+        (run.lora.is_none() && !has_images, "--lora 8"),
+        (run.lora.is_some() && run.quantize.is_none(), "--quant q8_0"),
+        (true, "a smaller model"),
+    ];
+    let open: Vec<&str> = ways.into_iter().filter(|(helps, _)| *helps).map(|(_, way)| way).collect();
+    format!("to use less memory, try {}", open.join("; "))
+}
+
+fn train(run: &FineTune, watch: Watch) -> Result<Summary> {
+    run.check()?;
+    let pretrained = Pretrained::find(&run.model)?;
+    plan::check(run, &pretrained)?;
+    let output = Output::prepare(run, &pretrained)?;
+    let Plan { model, identity, data, validation } = Plan::new(run, pretrained)?;
+
+    let mut loader = data.loader(run.batch_size, run.augment)?;
+    if run.shuffle {
+        loader = loader.shuffle(run.seed);
+    }
+    let steps = run.steps.unwrap_or(run.epochs.saturating_mul(loader.batches_per_epoch() as u64));
+    let on_data = format!(" on {} in batches of {}", data.fingerprint, run.batch_size);
+    let settings = (
+        steps,
+        run.accumulate,
+        run.dropout,
+        run.augment,
+        run.checkpoint_every,
+        run.validation.len(),
+        loader.position(),
+    );
+    run.cluster.require_same("the run", format!("{identity}{on_data}\n{settings:?}"))?;
+
+    crate::seed(run.seed);
+    let mut trainer = DataParallel::new(model, optimizer(run, steps), &run.devices)?;
+    if run.dtype != DType::F32 {
+        trainer = trainer.compute_dtype(run.dtype)?;
+    }
+    let trainer = trainer.across(&run.cluster)?;
+    let checkpoints = Checkpoints::new(&run.out).trainable_only();
+    let mut training = Training { run, trainer, loader, validation, checkpoints, description: identity + &on_data };
+    let is_resumed = training.resume(&on_data)?;
+    let devices = run.devices.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    note(run, &format!("training on {} for {steps} steps, over {devices}", data.summary));
+    if is_resumed {
+        note(run, &format!("resuming after step {}", training.trainer.steps()));
+    }
+
+    let summary = training.fit(steps, watch)?;
+    if !summary.is_finished {
+        note(run, &format!("interrupted; step {} is saved, and the same command goes on from it", summary.steps));
+    } else if run.cluster.rank() == 0 {
+        let model = training.trainer.model().clone();
+        drop(training.trainer);
+        output.write(run, &model)?;
+        note(run, &format!("wrote {} at step {}", run.out.display(), summary.steps));
+    }
+    Ok(summary)
+}
+
+struct Training<'a> {
+    run: &'a FineTune,
+    trainer: DataParallel<Trained>,
+    loader: DataLoader<Rows>,
+    validation: Option<Data>,
+    checkpoints: Checkpoints,
+    /// The weights that the run started from, and its data. Its checkpoints keep this.
+    description: String,
+}
+
+impl Training<'_> {
+    /// Returns whether there was a checkpoint. `on_data` is the description's end.
+    fn resume(&mut self, on_data: &str) -> Result<bool> {
+        let refuse = |cause: &dyn std::fmt::Display| in_file(&self.run.out, format!("{cause}; name another --out"));
+        let Some((saved, position)) = self.checkpoints.resume::<_, (String, Position)>(&mut self.trainer)? else {
+            return Ok(false);
+        };
+        // The first release's example described the model as it had been named.
+        let names_model =
+            |name: &str| Path::new(name) == self.run.model || is_same_place(Path::new(name), &self.run.model);
+        if saved != self.description && !saved.strip_suffix(on_data).is_some_and(names_model) {
+            return Err(refuse(&format!("its checkpoint is of {saved}, not of {}", self.description)));
+        }
+        self.loader.seek(position).map_err(|cause| refuse(&cause))?;
+        Ok(true)
+    }
+
+    fn fit(&mut self, steps: u64, watch: Watch) -> Result<Summary> {
+        let run = self.run;
+        let interrupt = run.catch_signals.then(Interrupt::catch).transpose()?;
+        let exit_code = || interrupt.as_ref().and_then(Interrupt::exit_code);
+        let mut report = Report::new(run, watch, self.trainer.steps(), steps)?;
+        let mut queued = self.trainer.steps();
+        // That of the step that was queued last.
+        let mut epoch = 0;
+        let mut stops = false;
+        // Each step is queued while the one before it still runs.
+        while queued < steps && !stops {
+            let next_epoch = self.loader.position().epoch + 1;
+            let Some(batch) = self.loader.next().transpose()? else { break };
+            let parts = batch.chunks(run.accumulate);
+            if let Some(step) =
+                self.trainer.step_accumulating_deferred(&parts, |model, shard| model.loss(&shard.batch))?
+            {
+                report.step(&Progress { step, epoch, validation: None });
+            }
+            queued += 1;
+            epoch = next_epoch;
+            stops = run.cluster.any(report.wants_stop || exit_code().is_some())?;
+            let saves = stops || queued == steps || queued.is_multiple_of(run.checkpoint_every);
+            let validates =
+                self.validation.is_some() && !stops && (queued == steps || self.loader.position().epoch == epoch);
+            if !saves && !validates {
+                continue;
+            }
+            let last = self.trainer.finish_step()?;
+            if saves {
+                self.checkpoints.save(&self.trainer, &(&self.description, self.loader.position()))?;
+            }
+            let validation = if validates && run.cluster.rank() == 0 { self.validate()? } else { None };
+            last.into_iter().for_each(|step| report.step(&Progress { step, epoch, validation }));
+        }
+        self.checkpoints.wait()?;
+        let is_finished = queued >= steps;
+        Ok(Summary {
+            steps: queued,
+            validation: report.validation,
+            is_finished,
+            exit_code: exit_code().filter(|_| !is_finished),
+        })
+    }
+
+    fn validate(&self) -> Result<Option<Validation>> {
+        let Some(data) = &self.validation else { return Ok(None) };
+        let mut sums = [0.0; 2];
+        let mut weight = 0;
+        for batch in data.loader(self.run.batch_size.div_ceil(self.run.accumulate), false)?.epochs(1) {
+            let batch = batch?;
+            let measured = self
+                .trainer
+                .evaluate(&batch, |model: &Trained, shard: &crate::train::Shard<Rows>| model.measure(&shard.batch))?;
+            sums.iter_mut().zip(measured.sum(0).to_vec::<f32>()?).for_each(|(sum, part)| *sum += f64::from(part));
+            weight += batch.weight();
+        }
+        let [loss, accuracy] = sums.map(|sum| sum / weight as f64);
+        let models_language = matches!(self.trainer.model(), Trained::Language(_));
+        let accuracy = data.has_classes().then_some(accuracy);
+        Ok(Some(Validation { loss, accuracy, perplexity: models_language.then(|| loss.exp()) }))
+    }
+}

@@ -1,0 +1,155 @@
+//! All that comes before training: the task, the data, the head and the model.
+
+use super::data::{Data, Reader};
+use super::report::note;
+use super::trained::Trained;
+use super::{FineTune, Task};
+use crate::models::errors::require;
+use crate::models::family::Family;
+use crate::models::{Pretrained, formats, lora};
+use crate::nn::{Module, Param};
+use crate::{DType, Result};
+
+/// The rows of a language model's data are this long at most, unless the run says otherwise.
+const USUAL_CONTEXT: usize = 1024;
+/// A note names no more labels than this.
+const SHOWN_LABELS: usize = 10;
+
+pub(super) struct Plan {
+    pub model: Trained,
+    /// Tells the weights that the run starts from, and its adapter, from any others.
+    pub identity: String,
+    pub data: Data,
+    pub validation: Option<Data>,
+}
+
+/// Refuses what the model's settings alone rule out.
+pub(super) fn check(run: &FineTune, pretrained: &Pretrained) -> Result<()> {
+    let config = pretrained.config();
+    let model_type = config.model_type();
+    let models_language = run.task == Some(Task::LanguageModeling);
+    require!(
+        !models_language || config.family.is_decoder(),
+        "--task lm needs a model that continues a text, and {model_type} is not one"
+    );
+    require!(
+        run.lora.is_none() || config.family != Family::ResNet,
+        "LoRA adapts transformer blocks, and resnet has none"
+    );
+    require!(!run.augment || config.family.is_vision(), "--augment is for images, and {model_type} is a model of text");
+    require!(
+        !run.freeze_batch_norm || config.family == Family::ResNet,
+        "--freeze-batch-norm is for resnet; {model_type} has no batch norm"
+    );
+    if let Some(context) = run.context {
+        let limit = config.context().unwrap_or(0);
+        require!(!config.family.is_vision(), "--context is for text, and {model_type} is a model of images");
+        require!(context <= limit, "--context {context} is past the model's {limit} positions");
+    }
+    if run.lora.is_none() || run.merge { formats::check_savable(config) } else { Ok(()) }
+}
+
+impl Plan {
+    pub(super) fn new(run: &FineTune, mut pretrained: Pretrained) -> Result<Self> {
+        let context = run.context.unwrap_or(pretrained.config().context().unwrap_or(0).min(USUAL_CONTEXT));
+        let reader = Reader::new(run, &pretrained, context)?;
+        let mut data = reader.read(&run.data)?;
+        let mut validation = (!run.validation.is_empty()).then(|| reader.read(&run.validation)).transpose()?;
+        if reader.task == Task::Classification {
+            pretrained = with_head(run, pretrained, &data)?;
+            let labels = pretrained.config().labels()?;
+            [&mut data].into_iter().chain(&mut validation).try_for_each(|data| data.match_labels(&labels))?;
+        }
+        let (model, checksum) = load(run, pretrained, reader.task)?;
+        let mut identity = format!("weights with checksum {checksum:08x}");
+        identity.extend(run.quantize.map(|scheme| format!(" as {scheme}")));
+        let adapter = model.model().settings().lora.as_ref();
+        identity.extend(adapter.map(|lora| format!(" under LoRA of rank {} and alpha {}", lora.rank, lora.alpha)));
+        Ok(Self { model, identity, data, validation })
+    }
+}
+
+/// Keeps the model's head if it fits the data's labels, and otherwise gives it a new one.
+fn with_head(run: &FineTune, pretrained: Pretrained, data: &Data) -> Result<Pretrained> {
+    let config = pretrained.config().clone();
+    let own = (!run.new_head && pretrained.has_classifier()?).then(|| config.labels()).transpose()?;
+    let kept = own.as_ref().map(|own| data.labels.fit(own, config.family.is_vision())).transpose()?.flatten();
+    if let Some(labels) = kept {
+        if labels.len() > 1 {
+            let single = "single_label_classification";
+            let problem = config.json["problem_type"].as_str().unwrap_or(single);
+            require!(
+                problem == single,
+                "the model's head is for {problem}, and a row has one label here; pass --new-head"
+            );
+        }
+        return Ok(if Some(&labels) == own.as_ref() {
+            pretrained
+        } else {
+            pretrained.with_config(config.with_labels(&labels)?)
+        });
+    }
+    let labels = data.labels.for_new_head()?;
+    let more = if labels.len() > SHOWN_LABELS { " and more" } else { "" };
+    note(
+        run,
+        &match labels.len() {
+            1 => "the labels are numbers, so the model gets a new head with one output".into(),
+            count => {
+                format!("the model gets a new head for {count} labels: {:?}{more}", &labels[..count.min(SHOWN_LABELS)])
+            }
+        },
+    );
+    pretrained.new_head(&labels)
+}
+
+fn load(run: &FineTune, mut pretrained: Pretrained, task: Task) -> Result<(Trained, u32)> {
+    if !run.dropout {
+        pretrained = pretrained.clone().with_config(pretrained.config().clone().without_dropout());
+    }
+    pretrained = match (&run.lora, run.quantize) {
+        (None, _) => pretrained.dequantize(),
+        (Some(_), scheme) => scheme.into_iter().try_fold(pretrained, Pretrained::quantize)?,
+    };
+    let config = pretrained.config().clone();
+    let device = run.devices[0];
+    crate::seed(run.seed);
+    let (mut model, checksum) = match task {
+        Task::LanguageModeling => {
+            pretrained.load_language_model(device).map(|(model, sum)| (Trained::Language(model), sum))
+        }
+        _ if config.family.is_vision() => {
+            pretrained.load_weights(&config, device).map(|(model, sum)| (Trained::Images(model), sum))
+        }
+        _ => pretrained.load_weights(&config, device).map(|(model, sum)| (Trained::Texts(model), sum)),
+    }?;
+
+    match (&run.lora, model.model().settings().lora.clone()) {
+        (None, _) => lora::merge(model.model_mut()),
+        (Some(asked), None) => lora::add(model.model_mut(), asked)?,
+        (Some(asked), Some(own)) => {
+            let is_same = asked.rank == own.rank
+                && asked.targets.is_empty()
+                && [own.alpha, 2.0 * own.rank as f64].contains(&asked.alpha);
+            require!(
+                is_same,
+                "the model is an adapter, which goes on with its own settings; pass just --lora {}",
+                own.rank
+            );
+        }
+    }
+    // Frozen weights need no copy in `f32`. Without this, each step would round them again.
+    if run.dtype != DType::F32 && !run.merge {
+        for (_, param) in model.parameters_mut() {
+            if param.is_frozen() && param.scheme().is_none() {
+                *param = Param::new(param.cast(run.dtype));
+                param.freeze();
+            }
+        }
+    }
+    *model.model_mut().recomputes() = run.recompute;
+    if !run.freeze_batch_norm {
+        model.train();
+    }
+    Ok((model, checksum))
+}

@@ -1,0 +1,171 @@
+//! Between text and tokens.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::Value;
+use tokenizers::{DecodeOptions, EncodeOptions, Inputs, TruncationDirection, TruncationParams};
+
+use super::vocabulary::special_token;
+use super::{Encoding, SentenceSettings, Tokens, Vocabulary};
+use crate::library::ModelFiles;
+use crate::models::errors::{in_file, invalid, require};
+use crate::models::files::read_text_up_to;
+use crate::{Device, Result};
+
+const MAX_TEXT_BYTES: u64 = 2 << 30;
+
+/// A model's tokenizer, with its chat template. [`Pretrained::tokenizer`](crate::models::Pretrained::tokenizer) gives one.
+/// A clone is cheap, and can be used on another thread.
+///
+/// As in transformers, a special token that is spelled out in a text becomes that token.
+#[derive(Clone)]
+pub struct Tokenizer {
+    pipeline: tokenizers::Tokenizer,
+    /// As in `tokenizer_config.json`.
+    pub(super) settings: Arc<Value>,
+    max_length: Option<usize>,
+    /// What sentence-transformers puts before each text.
+    prompt: String,
+    /// How many tokens at the start of a text are the prompt's, if they do not count.
+    uncounted: usize,
+    lowercases: bool,
+}
+
+impl Tokenizer {
+    /// The tokenizer of a folder or of a model on the hub that has a `tokenizer.json`, whatever its architecture.
+    pub fn find(source: impl AsRef<Path>) -> Result<Self> {
+        let files = ModelFiles::find(source)?;
+        Self::new(Vocabulary::read(&files, None)?, files.path())
+    }
+
+    /// `origin` is for the error.
+    pub(in crate::models) fn new(Vocabulary { pipeline, settings }: Vocabulary, origin: &Path) -> Result<Self> {
+        let pipeline = tokenizers::from_str(&pipeline.to_string());
+        let pipeline = pipeline.map_err(|cause| in_file(origin, format!("its tokenizer cannot be read: {cause}")))?;
+        let settings = Arc::new(settings);
+        Ok(Self { pipeline, settings, max_length: None, prompt: String::new(), uncounted: 0, lowercases: false })
+    }
+
+    /// Cuts texts to the tokenizer's own limit, or to the model's `context` if that is less.
+    pub(in crate::models) fn within(self, context: usize) -> Result<Self> {
+        let own = self.settings["model_max_length"].as_u64().map_or(context, |own| own.min(context as u64) as usize);
+        self.truncating(own)
+    }
+
+    /// Prepares texts as sentence-transformers does, with the prompt of this name or the default one.
+    pub(in crate::models) fn for_sentences(
+        self,
+        settings: &SentenceSettings,
+        prompt: Option<&str>,
+        context: usize,
+    ) -> Result<Self> {
+        let mut tokenizer = match settings.max_length {
+            Some(own) => self.truncating(own.min(context))?,
+            None => self.within(context)?,
+        };
+        tokenizer.lowercases = settings.lowercases;
+        tokenizer.prompt = settings.prompt(prompt)?.into();
+        if !settings.pools_prompt && !tokenizer.prompt.is_empty() {
+            let ids = tokenizer.encode("")?.ids;
+            let ends_in_special = tokenizer.decode(&ids[ids.len().saturating_sub(1)..])?.is_empty();
+            tokenizer.uncounted = ids.len().saturating_sub(ends_in_special.into());
+        }
+        Ok(tokenizer)
+    }
+
+    /// The same tokenizer, which cuts a text or a pair to this many tokens, with the special ones.
+    ///
+    /// # Errors
+    ///
+    /// If the special tokens alone would fill that.
+    pub fn truncating(self, max_length: usize) -> Result<Self> {
+        let specials = self.run("".into(), &self.options())?.ids.len();
+        require!(
+            max_length > specials,
+            "{max_length} tokens leave no room for a text beside {specials} special tokens"
+        );
+        Ok(Self { max_length: Some(max_length), ..self })
+    }
+
+    /// The most tokens that [`encode`](Self::encode) gives, if there is a limit.
+    pub fn max_length(&self) -> Option<usize> {
+        self.max_length
+    }
+
+    /// The tokens of a text, with the special ones that the model expects around it.
+    pub fn encode(&self, text: &str) -> Result<Encoding> {
+        let text = self.prompt.clone() + text;
+        let text = if self.lowercases { text.to_lowercase() } else { text };
+        let mut encoding = self.run_within_limit(&|| text.as_str().into())?;
+        if self.uncounted > 0 {
+            encoding.counted = (0..encoding.ids.len()).map(|place| place >= self.uncounted).collect();
+        }
+        Ok(encoding)
+    }
+
+    /// The same for a text file of up to 2 GiB, in UTF-8 or in UTF-16 with a byte order mark. Lines end in `\n`.
+    pub fn encode_file(&self, path: impl AsRef<Path>) -> Result<Encoding> {
+        self.encode(&read_text_up_to(path.as_ref(), MAX_TEXT_BYTES)?)
+    }
+
+    /// The tokens of two texts, such as a query and a passage. If they are too many, the longer text is cut first.
+    pub fn encode_pair(&self, first: &str, second: &str) -> Result<Encoding> {
+        self.run_within_limit(&|| (first, second).into())
+    }
+
+    /// The tokens of a text alone: no special ones are added, and none is cut off.
+    pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.run(text.into(), &self.options().with_add_special_tokens(false))?.ids)
+    }
+
+    /// [Encodes](Self::encode) texts as a batch for a model on this device.
+    pub fn batch(&self, texts: &[impl AsRef<str>], device: Device) -> Result<Tokens> {
+        Tokens::new(&texts.iter().map(|text| self.encode(text.as_ref())).collect::<Result<Vec<_>>>()?, device)
+    }
+
+    /// The text of some tokens, without the special ones. [`TextStream`](crate::models::TextStream) does it as they come.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.pipeline.decode(ids, &DecodeOptions::default()).map_err(invalid)
+    }
+
+    /// The id of a token, as the vocabulary spells it.
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.pipeline.token_to_id(token)
+    }
+
+    /// The token that ends a text, if the tokenizer names one.
+    pub fn end_token(&self) -> Option<u32> {
+        self.token_id(special_token(&self.settings, "eos_token")?)
+    }
+
+    /// A `tokenizer.json` can have been saved with padding and a limit, which transformers does not heed either.
+    fn options(&self) -> EncodeOptions {
+        let splits_specials = self.settings["split_special_tokens"] == true;
+        EncodeOptions::default().without_padding().without_truncation().with_encode_special_tokens(splits_specials)
+    }
+
+    fn run(&self, input: Inputs, options: &EncodeOptions) -> Result<Encoding> {
+        let encoded = self.pipeline.encode(input, options).wait().map_err(invalid)?;
+        let encoded = encoded.first().ok_or_else(|| invalid("the tokenizer gave nothing"))?;
+        let types = encoded.type_ids().unwrap_or_default().to_vec();
+        Ok(Encoding { ids: encoded.ids().to_vec(), types, ..Encoding::default() })
+    }
+
+    fn run_within_limit(&self, input: &dyn Fn() -> Inputs) -> Result<Encoding> {
+        let whole = self.run(input(), &self.options())?;
+        let Some(limit) = self.max_length.filter(|&limit| whole.ids.len() > limit) else { return Ok(whole) };
+        let cuts_start = self.settings["truncation_side"] == "left";
+        let side = if cuts_start { TruncationDirection::Left } else { TruncationDirection::Right };
+        let kept =
+            self.run(input(), &self.options().with_truncation(TruncationParams::new(limit).with_direction(side)))?;
+        Ok(Encoding { cut: whole.ids.len() - kept.ids.len(), ..kept })
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("max_length", &self.max_length).finish_non_exhaustive()
+    }
+}
