@@ -17,9 +17,10 @@ from typing import Any
 import safetensors.torch
 import torch
 import transformers
-from models import reference, tiny
 from models.reference import Example
 from models.tiny import MODELS, sentence
+
+from models import reference, tiny
 
 FIXTURES = Path(__file__).parent.parent / "tests/fixtures/models"
 DATA = FIXTURES / "data"
@@ -131,10 +132,16 @@ def embedder_cases() -> list[Example]:
     def modules(*kinds: str) -> list[Example]:
         paths = ["", *(f"{number}_{kind}" for number, kind in enumerate(kinds, 1))]
         steps = enumerate(zip(["Transformer", *kinds], paths, strict=True))
-        return [{"idx": n, "name": str(n), "path": at, "type": f"sentence_transformers.models.{kind}"} for n, (kind, at) in steps]
+        return [
+            {"idx": n, "name": str(n), "path": at, "type": f"sentence_transformers.models.{kind}"}
+            for n, (kind, at) in steps
+        ]
 
     def case(model: str, pooling: Example, steps: list[str], prompt: str | None = None, **changes: Any) -> Example:
-        changes |= {"modules": modules("Pooling", *steps), "1_Pooling__config": {"word_embedding_dimension": 16} | pooling}
+        changes |= {
+            "modules": modules("Pooling", *steps),
+            "1_Pooling__config": {"word_embedding_dimension": 16} | pooling,
+        }
         return case_of("embedder", model, lambda source: reference.embedder(source, [*TEXTS, LONG], prompt), **changes)
 
     (FIXTURES / "dense/2_Dense").mkdir(parents=True)
@@ -166,7 +173,9 @@ def image_cases() -> list[Example]:
         *(case_of("images", name, expect) for name, (_, task, *_) in MODELS.items() if task == tiny.IMAGES),
         case_of("images", "resnet", expect, config={"hidden_act": "gelu", "downsample_in_first_stage": True}),
         case_of("images", "resnet-bottleneck", expect, config={"downsample_in_bottleneck": True}),
-        case_of("images", "resnet", expect, preprocessor_config={"crop_pct": 0.6, "resample": 2, "do_normalize": False}),
+        case_of(
+            "images", "resnet", expect, preprocessor_config={"crop_pct": 0.6, "resample": 2, "do_normalize": False}
+        ),
         case_of("images", "vit", expect, preprocessor_config=cropped),
     ]
 

@@ -72,3 +72,7 @@ pub use wgpu;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(all(doctest, feature = "models"))]
+#[doc = include_str!("../docs/models.md")]
+struct ModelsPage;

@@ -66,7 +66,9 @@ def write_tokenizers(folder: Path) -> None:
     by_bytes.decoder = decoders.ByteLevel()
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    by_bytes.train_from_iterator(text, trainers.BpeTrainer(special_tokens=specials, initial_alphabet=alphabet, **common))
+    by_bytes.train_from_iterator(
+        text, trainers.BpeTrainer(special_tokens=specials, initial_alphabet=alphabet, **common)
+    )
 
     pieces = tokenizers.BertWordPieceTokenizer()
     pieces.train_from_iterator(text, **common)
@@ -102,7 +104,9 @@ def write_model(folder: Path, name: str) -> None:
     (folder / "generation_config.json").unlink(missing_ok=True)
     write_json(folder / "config.json", json.loads((folder / "config.json").read_text()))
     if model_type == "resnet":
-        write_json(folder / "preprocessor_config.json", {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 24})
+        write_json(
+            folder / "preprocessor_config.json", {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 24}
+        )
     elif model_type == "vit":
         write_json(folder / "preprocessor_config.json", {"image_processor_type": "ViTImageProcessor", "size": 24})
 
@@ -165,7 +169,10 @@ def write_data(folder: Path) -> None:
     rows = range(14)
     tables = {
         "classes.csv": [["text", "label"], *([sentence(row), labels[row * row % 5 % 3]] for row in rows)],
-        "pairs.csv": [["text", "text_pair", "label"], *([sentence(row), sentence(row + 20), row % 4 / 4] for row in rows)],
+        "pairs.csv": [
+            ["text", "text_pair", "label"],
+            *([sentence(row), sentence(row + 20), row % 4 / 4] for row in rows),
+        ],
     }
     for name, table in tables.items():
         with (folder / name).open("w", newline="") as file:
@@ -174,7 +181,9 @@ def write_data(folder: Path) -> None:
 
     def chat(row: int) -> list[dict[str, str]]:
         roles = ["system", "user", "assistant", "user", "assistant"][row % 2 : 3 + 2 * (row % 3 == 0)]
-        return [{"role": role, "content": " ".join(sentence(row + turn).split()[:2])} for turn, role in enumerate(roles)]
+        return [
+            {"role": role, "content": " ".join(sentence(row + turn).split()[:2])} for turn, role in enumerate(roles)
+        ]
 
     files: dict[str, list[Any]] = {
         "documents.jsonl": [{"text": sentence(row)} for row in rows],
