@@ -58,6 +58,9 @@ const WORKLOADS: &[(&str, &[&[usize]], Function)] = &[
     ("cross-entropy", &[MATRIX, &[517]], |x| x[0].cross_entropy(&indices(&x[1], 643))),
     ("binary cross-entropy", &[LONG, LONG], |x| x[0].sigmoid().binary_cross_entropy(&x[1].sigmoid(), Reduction::Mean)),
     ("conv", &[IMAGES, &[14, 12, 3, 3], &[14]], |x| x[0].conv2d(&x[1], Some(&x[2]), ConvOptions::default().padding(1))),
+    ("wide conv", &[&[3, 64, 23, 19], &[72, 64, 3, 3]], |x| {
+        x[0].conv2d(&x[1], None, ConvOptions::default().padding(1))
+    }),
     ("grouped conv", &[IMAGES, &[12, 2, 5, 3]], |x| x[0].conv2d(&x[1], None, ConvOptions::default().groups(6))),
     ("max pool", &[IMAGES], |x| x[0].max_pool2d(PoolOptions::new(3).stride(2).padding(1))),
     ("halving pool", &[IMAGES], |x| (0..5).fold(x[0].clone(), |x, _| x.max_pool2d(2))),

@@ -186,6 +186,26 @@ fn convolutions_are_exact_when_cut_into_bands_blocks_and_samples_side_by_side() 
 }
 
 #[test]
+fn convolutions_of_many_channels_are_exact_at_odd_sizes_and_any_padding() {
+    let new = Convolution::new;
+    new([5, 64, 7, 9], 72, 3).check(DType::F32);
+    Convolution { padding: [0, 2], ..new([2, 72, 15, 12], 64, 3) }.check(DType::F32);
+    // Several bands for each sample, and more of them than are multiplied at once.
+    new([2, 64, 35, 30], 64, 3).check(DType::F32);
+}
+
+#[test]
+fn an_infinite_pixel_among_many_channels_reaches_only_the_places_that_met_it() {
+    let conv = Convolution::new([1, 64, 20, 20], 64, 3);
+    let mut image = vec![0.0; conv.image.iter().product()];
+    image[5 * 20 + 6] = f32::INFINITY;
+    let mut wanted = vec![0.0; conv.output().iter().product()];
+    conv.for_each_term(|place, pixel, _| wanted[place] += image[pixel]);
+    let weight = Tensor::ones(conv.weight(), DType::F32, CPU);
+    assert_is(&conv.apply(&tensor(&image, conv.image, DType::F32), &weight, None), &wanted, "the output");
+}
+
+#[test]
 fn convolutions_are_exact_for_any_small_window() {
     let mut state = 7u64;
     let mut draw = |least: usize, most: usize| {

@@ -12,6 +12,7 @@ use super::super::view::{Out, Scratch, View};
 use super::depthwise::Depthwise;
 use super::forward::Forward;
 use super::windows::Windows;
+use super::winograd::Winograd;
 use super::{Plan, TASKS};
 use crate::Result;
 use crate::devices::interrupt;
@@ -85,6 +86,9 @@ pub(in super::super) fn backward_weight(conv: &Conv, grad: View, image: View, ou
     let grad = grad.dense::<f32>()?;
     let image = image.dense::<f32>()?;
     let mut out = out.staged::<f32>()?;
+    if let Some(winograd) = Winograd::new(&plan, [&grad, &image]) {
+        return winograd.backward_weight(&grad, &image, &mut out);
+    }
     let taps = plan.patches.taps();
     match Depthwise::new(&plan) {
         Some(depthwise) => {

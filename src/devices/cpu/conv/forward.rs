@@ -8,6 +8,7 @@ use super::super::pool;
 use super::super::view::{Out, Scratch, View};
 use super::depthwise::Depthwise;
 use super::windows::Windows;
+use super::winograd::Winograd;
 use super::{Plan, TASKS};
 use crate::Result;
 use crate::devices::interrupt;
@@ -43,6 +44,9 @@ pub(super) struct Forward<'a> {
 
 impl Forward<'_> {
     pub(super) fn run(&self, out: &mut [f32]) -> Result<()> {
+        if let Some(winograd) = Winograd::new(&self.plan, [self.image, self.weight]) {
+            return winograd.forward(self, out);
+        }
         match Depthwise::new(&self.plan) {
             Some(depthwise) => depthwise.forward(self.image, self.weight, self.bias, out, self.epilogue),
             None if self.plan.side_by_side() > 1 => self.side_by_side(out),

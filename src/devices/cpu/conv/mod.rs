@@ -1,14 +1,17 @@
 //! Convolution as matrix products of the weights, as they lie, with [`Windows`] that stay in the cache.
 //!
 //! A task takes a band of an image, or several small images side by side, and a block of the channels at a time.
-//! [`depthwise`] has kernels for the convolutions whose products would have only one row.
+//! [`depthwise`] has kernels for the convolutions whose products would have only one row, and [`winograd`] for those of
+//! 3 × 3 with many channels.
 
 mod backward;
 mod depthwise;
 mod forward;
 mod patches;
+mod transforms;
 mod unfold;
 mod windows;
+mod winograd;
 
 use std::ops::Range;
 
