@@ -37,7 +37,7 @@ HUB: list[tuple[str, str, str, dict[str, Any]]] = [
 
 
 def finetune(source: str, data: str, out: Path, flags: dict[str, Any]) -> list[dict[str, Any]]:
-    command = [sys.argv[1], "finetune", source, "--data", DATA / data, "--out", out, "--json"]
+    command: list[Any] = [sys.argv[1], "finetune", source, "--data", DATA / data, "--out", out, "--json"]
     done = subprocess.run([*command, *reference.arguments(flags)], capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(done.stderr)

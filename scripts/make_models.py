@@ -148,13 +148,14 @@ def embedder_cases() -> list[Example]:
     weights = {"linear.weight": torch.linspace(-1, 1, 96).view(6, 16).sin(), "linear.bias": torch.linspace(0, 1, 6)}
     safetensors.torch.save_file(weights, FIXTURES / "dense/2_Dense/model.safetensors")
     tanh = "torch.nn.modules.activation.Tanh"
-    dense = {"2_Dense__config": {"in_features": 16, "out_features": 6, "bias": True, "activation_function": tanh}}
+    dense = {"in_features": 16, "out_features": 6, "bias": True, "activation_function": tanh}
+    with_dense: dict[str, Any] = {"folders": ["dense"], "2_Dense__config": dense}
     prompts = {"prompts": {"query": "the work: ", "title": "License "}, "default_prompt_name": "query"}
     mean = {"pooling_mode_mean_tokens": True}
     every = {"pooling_mode": ["lasttoken", "max", "cls", "weightedmean", "mean_sqrt_len_tokens"]}
     return [
         case("bert", mean, ["Normalize"], sentence_bert_config={"max_seq_length": 20}),
-        case("bert", {"pooling_mode": "cls"}, ["Dense", "Normalize"], folders=["dense"], **dense),
+        case("bert", {"pooling_mode": "cls"}, ["Dense", "Normalize"], **with_dense),
         case("bert", {"pooling_mode": "mean"}, [], tokenizer_config={"model_max_length": 12}),
         case("distilbert", mean, ["Normalize"], config_sentence_transformers=prompts | {"truncate_dim": 5}),
         case("bert", every | {"include_prompt": False}, [], "title", config_sentence_transformers=prompts),

@@ -26,7 +26,7 @@ CHAT = (
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}
 TEXT = SIZES | {"vocab_size": VOCABULARY, "max_position_embeddings": 160}
 LLAMA = TEXT | {"intermediate_size": 24, "num_key_value_heads": 1, "eos_token_id": 2, "pad_token_id": 2}
-LABELS = {"id2label": {0: "red", 1: "green", 2: "blue"}, "label2id": {"red": 0, "green": 1, "blue": 2}}
+LABELS: dict[str, Any] = {"id2label": {0: "red", 1: "green", 2: "blue"}, "label2id": {"red": 0, "green": 1, "blue": 2}}
 BERT = TEXT | LABELS | {"intermediate_size": 24}
 RESNET = LABELS | {"embedding_size": 4, "hidden_sizes": [8, 16], "depths": [1, 2]}
 LM, CLASSIFIER, IMAGES = "CausalLM", "SequenceClassification", "ImageClassification"
@@ -83,11 +83,12 @@ def write_tokenizers(folder: Path) -> None:
     unigram.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
 
     with_types = ["input_ids", "token_type_ids", "attention_mask"]
-    for name, tokenizer, settings in [
+    kinds: list[tuple[str, Any, dict[str, Any]]] = [
         ("bytes", by_bytes, {"eos_token": "<|im_end|>", "pad_token": "<|im_end|>", "chat_template": CHAT}),
         ("pieces", pieces, {"pad_token": "[PAD]", "sep_token": "[SEP]", "model_input_names": with_types}),
         ("unigram", unigram, {"pad_token": "<pad>", "eos_token": "</s>", "model_max_length": 158}),
-    ]:
+    ]
+    for name, tokenizer, settings in kinds:
         write_json(folder / name / "tokenizer.json", json.loads(tokenizer.to_str()))
         write_json(folder / name / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
@@ -167,7 +168,7 @@ def write_data(folder: Path) -> None:
     (folder / "text.txt").write_text(" ".join(WORDS[:400]))
     labels = list(LABELS["label2id"])
     rows = range(14)
-    tables = {
+    tables: dict[str, list[list[Any]]] = {
         "classes.csv": [["text", "label"], *([sentence(row), labels[row * row % 5 % 3]] for row in rows)],
         "pairs.csv": [
             ["text", "text_pair", "label"],

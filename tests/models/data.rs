@@ -86,7 +86,10 @@ fn plain_text_gives_the_tokens_of_the_whole_however_it_was_saved() {
     let count = workspace.pretrained().tokenizer().unwrap().ids(&text).unwrap().len();
     let flags = "--steps 2 --context 7";
     let want = losses_on(&workspace, "a.txt", text.as_bytes(), flags);
-    assert_has(workspace.refusal("finetune model --out out --data a.txt --context 8"), &format!(" on {count} tokens "));
+    assert_has(
+        workspace.refusal("finetune model --out out --data a.txt --context 8"),
+        &format!("its data had {count} tokens "),
+    );
     for bytes in [utf16(&text.replace('\n', "\r\n")), format!("\u{feff}{}", text.replace('\n', "\r")).into()] {
         assert_eq!(losses_on(&workspace, "a.txt", &bytes, flags), want);
     }
@@ -95,11 +98,22 @@ fn plain_text_gives_the_tokens_of_the_whole_however_it_was_saved() {
 #[test]
 fn a_bad_row_is_named_by_its_file_and_line() {
     let classifier = Workspace::new("bert");
+    let ranker = Workspace::new("bert-ranker");
     let decoder = Workspace::new("llama");
     let answered = r#"{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}"#;
     let unanswered = format!("{answered}\n{}", answered.replace("assistant", "Assistant"));
     let in_parts = answered.replace("\"b\"", "[\"b\"]");
-    let refusals: [(&Workspace, &str, &[u8], &str); 21] = [
+    let refusals: [(&Workspace, &str, &[u8], &str); 26] = [
+        (&classifier, "a.tsv", b"text\tlabel\n\" a\tred\n5\"\tblue\n", "line 2: quotes join lines"),
+        (&classifier, "a.csv", b"text,Text Pair,label\na,b,red\nTotal,,red\n", "line 3: the second text is empty"),
+        (&ranker, "a.csv", b"text,label\na,0\nb,1\nc,l\n", "line 4: the label \"l\" is the only one that is no number"),
+        (&decoder, "a.txt", answered.as_bytes(), "its first line is a JSON object"),
+        (
+            &decoder,
+            "a.jsonl",
+            br#"{"messages": [{"role": "user", "content": "a"}]}"#,
+            "line 1: no message has the role",
+        ),
         (&classifier, "a.csv", b"text,label\r\n\r\n\"a\r\nb\",red\r\nc\r\n", "a.csv, line 5: the label is missing"),
         (&classifier, "a.csv", b"text,label\na,red\nb,#N/A\n", "line 3: the label is missing"),
         (&classifier, "a.csv", b"text,label\na,red\n,red\n", "line 3: the text is empty"),
@@ -133,7 +147,7 @@ fn a_bad_row_is_named_by_its_file_and_line() {
         ),
         (&decoder, "a.jsonl", b"{\"text\": null}", "line 1: \"text\" must be a string"),
         (&decoder, "a.json", b"[{\"text\": \"a\"}]", "line 1: it starts a JSON array"),
-        (&decoder, "a.jsonl", unanswered.as_bytes(), "line 2: no message has the role \"assistant\""),
+        (&decoder, "a.jsonl", unanswered.as_bytes(), "line 2: message 2 has the role \"Assistant\""),
         (&decoder, "a.jsonl", in_parts.as_bytes(), "line 1: the \"content\" of message 2 must be a string"),
         (&decoder, "a.txt", b"one two\nthree \xe9 four", "a.txt, line 2: it is not UTF-8"),
     ];
@@ -186,7 +200,7 @@ fn rows_that_are_cut_or_left_out_are_told_of() {
     );
     let told =
         stderr(&workspace.command("finetune model --out out --data a.jsonl --context 6 --steps 1").output().unwrap());
-    ["1 rows are cut to 6 tokens", "1 rows are left out", "training on 2 rows"]
+    ["1 of the rows had to be cut to 6 tokens", "1 of the rows had no token", "training on 2 rows"]
         .iter()
         .for_each(|note| assert_has(&told, note));
 }
@@ -211,4 +225,14 @@ fn a_folder_of_images_is_checked_before_training() {
     assert_has(refusal("data/images/red"), "in no class's folder");
     workspace.write("data/images/red/cut.png", &fs::read(workspace.path("data/images/red/0.png")).unwrap()[..90]);
     assert_has(refusal("data/images"), "cut.png: it cannot be read as an image");
+}
+
+#[test]
+fn quotes_can_be_plain_characters() {
+    let workspace = Workspace::new("bert");
+    let want = losses_on(&workspace, "a.csv", b"text,label\n\"\"\"a\"\" b\",red\n\"5\"\"\",blue\n", FLAGS);
+    assert_eq!(
+        losses_on(&workspace, "a.tsv", b"text\tlabel\n\"a\" b\tred\n5\"\tblue\n", &format!("{FLAGS} --no-quoting")),
+        want
+    );
 }

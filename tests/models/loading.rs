@@ -2,7 +2,8 @@
 
 use consort::library::safetensors;
 use consort::models::{
-    Config, ImageClassifier, LanguageModel, LoraOptions, Model, Pretrained, TextClassifier, Tokens, Transformer,
+    Config, ImageClassifier, LanguageModel, LoraOptions, Model, Pretrained, TextClassifier, TextEmbedder, Tokens,
+    Transformer,
 };
 use consort::nn::{Module, init};
 use consort::train::Batch;
@@ -206,6 +207,8 @@ fn an_adapter_is_saved_alone_loads_over_its_base_and_merges() {
         assert!(distance(&logits(&model), &adapted) < 1e-4);
         assert_has(model.save_pretrained(workspace.path("adapter")).unwrap_err(), "it holds an adapter");
 
+        change_json(&workspace.path("adapter/adapter_config.json"), &json!({"modules_to_save": ["embed_tokens"]}));
+        assert_has(Pretrained::find(workspace.path("adapter")).unwrap_err(), "modules_to_save");
         change_json(&workspace.path("adapter/adapter_config.json"), &json!({"use_dora": true}));
         assert_has(Pretrained::find(workspace.path("adapter")).unwrap_err(), "use_dora");
     }
@@ -226,4 +229,44 @@ fn bad_batches_are_errors() {
     let mut cache = model.cache(0);
     assert_has(model.next_logits(&[1, 999], &mut cache).unwrap_err(), "token 999");
     assert!(cache.is_empty());
+}
+
+#[test]
+fn a_tokenizers_settings_are_honoured() {
+    let workspace =
+        Workspace::new("llama").changed("tokenizer_config.json", json!({"additional_special_tokens": ["cat"]}));
+    assert_eq!(workspace.pretrained().tokenizer().unwrap().ids("acat").unwrap()[1..], [280]);
+
+    let mut words = json!({"</s>": 0, "▁": 1, "a": 2, "▁a": 3});
+    (0..256).for_each(|byte| words[format!("<0x{byte:02X}>")] = (4 + byte).into());
+    let older = json!({
+        "added_tokens": [], "pre_tokenizer": null, "post_processor": null, "decoder": null,
+        "normalizer": {"type": "Prepend", "prepend": "▁"},
+        "model": {"type": "BPE", "byte_fallback": true, "vocab": words, "merges": [["▁", "a"]]},
+    });
+    for (settings, want) in
+        [(json!({"legacy": true}), [3, 0, 3]), (json!({}), [3, 0, 2]), (json!({"add_prefix_space": false}), [2, 0, 2])]
+    {
+        let class = json!({"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>"});
+        let workspace =
+            Workspace::new("llama").changed("tokenizer.json", older.clone()).changed("tokenizer_config.json", class);
+        let workspace = workspace.changed("tokenizer_config.json", settings);
+        assert_eq!(workspace.pretrained().tokenizer().unwrap().ids("a</s>a").unwrap(), want);
+    }
+
+    let huge = json!({"model": {"type": "BPE", "vocab": {"a": 4_000_000_000u32}, "merges": []}});
+    assert_has(
+        Workspace::new("llama").changed("tokenizer.json", huge).pretrained().tokenizer().unwrap_err(),
+        "no number below",
+    );
+}
+
+#[test]
+fn an_embedder_with_no_files_of_its_own_keeps_its_pooling_when_saved() {
+    let workspace = Workspace::new("qwen3");
+    let model = workspace.pretrained().load::<TextEmbedder>(CPU).unwrap().normalized();
+    model.save_pretrained(workspace.path("saved")).unwrap();
+    let saved = TextEmbedder::from_pretrained(workspace.path("saved"), CPU).unwrap();
+    let [got, want] = [saved, model].map(|model| model.embed(&tokens()).unwrap().to_vec::<f32>().unwrap());
+    assert_eq!(got, want);
 }

@@ -95,7 +95,7 @@ fn another_runs_folder_is_left_as_it_is() {
     assert_has(refusal("--out out --data data/documents.jsonl --lora 2"), "name another --out");
     assert_has(refusal("--out out --data data/chats.jsonl --lora 2 --lora-alpha 1"), "name another --out");
     assert_has(refusal("--out out --data data/chats.jsonl --lora 2 --seed 1"), "name another --out");
-    assert_has(refusal("--out out --data data/chats.jsonl"), "checkpoint.safetensors");
+    assert_has(refusal("--out out --data data/chats.jsonl"), "name another --out");
     assert_has(refusal("--out model/ --data data/chats.jsonl"), "the pretrained model's folder");
     copy(&workspace.path("model"), &workspace.path("other"));
     assert_has(refusal("--out other --data data/chats.jsonl"), "would be overwritten");
@@ -105,7 +105,7 @@ fn another_runs_folder_is_left_as_it_is() {
     let mut weights = safetensors::load(&path, CPU).unwrap();
     weights.entry("model.layers.1.mlp.up_proj.weight".into()).and_modify(|x| *x = &*x * 2);
     safetensors::save(path, &weights).unwrap();
-    assert_has(refusal("--out out --data data/chats.jsonl --lora 2"), "its checkpoint is of weights with checksum");
+    assert_has(refusal("--out out --data data/chats.jsonl --lora 2"), "it started from weights with checksum");
     assert_eq!(fs::read(workspace.path("out/checkpoint.safetensors")).unwrap(), checkpoint);
 }
 
@@ -196,4 +196,25 @@ fn flags_that_cannot_work_are_refused() {
     for (model, flags, cause) in refusals {
         assert_has(Workspace::new(model).refusal(&format!("finetune model --out out --data data/{flags}")), cause);
     }
+}
+
+#[test]
+fn a_finished_run_is_not_passed_off_as_one_with_other_settings() {
+    let workspace = Workspace::new("bert");
+    let run = |flags: &str| format!("finetune model --out out --data data/classes.csv {flags}");
+    assert!(workspace.lines(&run("--steps 0")).is_empty());
+    assert_eq!(workspace.lines(&run("--steps 2")).len(), 2);
+    assert_has(workspace.refusal(&run("--steps 2 --lr 0.1")), "it has ended, with --dtype f32 --lr 0.00005");
+    let told = stderr(&workspace.command(&run("--steps 2 --validation data/classes.csv")).output().unwrap());
+    ["nothing is left to train", "validation loss"].iter().for_each(|note| assert_has(&told, note));
+    assert_has(stderr(&workspace.command(&run("--steps 3 --lr 0.1")).output().unwrap()), "the settings have changed");
+}
+
+#[test]
+fn a_run_that_has_diverged_saves_no_model() {
+    let workspace = Workspace::new("bert");
+    let output =
+        workspace.command("finetune model --out out --data data/classes.csv --lr 1e30 --steps 4").output().unwrap();
+    assert_has(stderr(&output), "try a smaller --lr");
+    assert!(!output.status.success() && !workspace.path("out/model.safetensors").exists());
 }

@@ -49,6 +49,12 @@ pub(crate) struct Options {
     /// The column of the labels [default: label]
     #[arg(long, value_name = "NAME", help_heading = "Data")]
     label_column: Option<String>,
+    /// Read the data as plain text, even if its name or its first line is a table's or JSON's.
+    #[arg(long, help_heading = "Data")]
+    plain_text: bool,
+    /// Read a table in which a quote is a character like any other, as in GLUE's files.
+    #[arg(long, help_heading = "Data")]
+    no_quoting: bool,
     /// Give a classifier a new head for the data's labels, even if it has one.
     #[arg(long, help_heading = "Data")]
     new_head: bool,
@@ -172,6 +178,8 @@ impl Options {
         run.text_column.clone_from(&self.text_column);
         run.pair_column.clone_from(&self.pair_column);
         run.label_column.clone_from(&self.label_column);
+        run.plain_text = self.plain_text;
+        run.quoting = !self.no_quoting;
         run.new_head = self.new_head;
         run.context = self.context;
         run.augment = self.augment;
@@ -196,8 +204,10 @@ impl Options {
         run.accumulate = self.accumulate;
         run.recompute = self.recompute;
         run.dtype = self.dtype;
-        let lora = self.lora.map(|rank| LoraOptions::new(rank).targets(&self.lora_targets));
-        run.lora = lora.map(|lora| self.lora_alpha.into_iter().fold(lora, LoraOptions::alpha));
+        if let Some(rank) = self.lora {
+            let lora = LoraOptions::new(rank).targets(&self.lora_targets);
+            run.lora = Some(if let Some(alpha) = self.lora_alpha { lora.alpha(alpha) } else { lora });
+        }
         run.quantize = self.quant;
         run.merge = self.merge;
         run.checkpoint_every = self.checkpoint_every;

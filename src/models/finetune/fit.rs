@@ -1,17 +1,16 @@
 //! The training loop: resuming, steps, validation, checkpoints and signals.
 
-use std::path::Path;
-
 use super::data::Data;
+use super::description::{Description, Difference};
 use super::optimizer::optimizer;
-use super::output::{Output, is_same_place};
+use super::output::Output;
 use super::plan::{self, Plan};
 use super::report::{Report, Watch, note};
 use super::trained::{Rows, Trained};
 use super::{FineTune, Progress, Summary, Validation};
 use crate::models::Pretrained;
 use crate::models::errors::in_file;
-use crate::train::{Checkpoints, DataLoader, DataParallel, Interrupt, Position};
+use crate::train::{Checkpoints, DataLoader, DataParallel, Interrupt, Position, Shard};
 use crate::{DType, Error, ErrorKind, Result};
 
 pub(super) fn run(run: &FineTune, watch: Watch) -> Result<Summary> {
@@ -53,17 +52,9 @@ fn train(run: &FineTune, watch: Watch) -> Result<Summary> {
         loader = loader.shuffle(run.seed);
     }
     let steps = run.steps.unwrap_or(run.epochs.saturating_mul(loader.batches_per_epoch() as u64));
-    let on_data = format!(" on {} in batches of {}", data.fingerprint, run.batch_size);
-    let settings = (
-        steps,
-        run.accumulate,
-        run.dropout,
-        run.augment,
-        run.checkpoint_every,
-        run.validation.len(),
-        loader.position(),
-    );
-    run.cluster.require_same("the run", format!("{identity}{on_data}\n{settings:?}"))?;
+    let description = Description::new(run, identity, data.fingerprint.clone());
+    let plan = (steps, run.accumulate, run.checkpoint_every, run.validation.len(), loader.position());
+    run.cluster.require_same("the run", format!("{}\n{plan:?}", description.text()))?;
 
     crate::seed(run.seed);
     let mut trainer = DataParallel::new(model, optimizer(run, steps), &run.devices)?;
@@ -72,15 +63,22 @@ fn train(run: &FineTune, watch: Watch) -> Result<Summary> {
     }
     let trainer = trainer.across(&run.cluster)?;
     let checkpoints = Checkpoints::new(&run.out).trainable_only();
-    let mut training = Training { run, trainer, loader, validation, checkpoints, description: identity + &on_data };
-    let is_resumed = training.resume(&on_data)?;
-    let devices = run.devices.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-    note(run, &format!("training on {} for {steps} steps, over {devices}", data.summary));
-    if is_resumed {
-        note(run, &format!("resuming after step {}", training.trainer.steps()));
-    }
-
-    let summary = training.fit(steps, watch)?;
+    let mut training = Training { run, trainer, loader, validation, checkpoints, description };
+    let summary = match training.resume(steps)? {
+        Some(done) if done >= steps => {
+            note(run, &format!("nothing is left to train: step {done} is saved; raise --epochs or --steps to go on"));
+            training.without_steps(false)?
+        }
+        None if steps == 0 => training.without_steps(true)?,
+        done => {
+            let devices = run.devices.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            note(run, &format!("training on {} up to step {steps}, over {devices}", data.summary));
+            if let Some(done) = done {
+                note(run, &format!("resuming after step {done}"));
+            }
+            training.fit(steps, watch)?
+        }
+    };
     if !summary.is_finished {
         note(run, &format!("interrupted; step {} is saved, and the same command goes on from it", summary.steps));
     } else if run.cluster.rank() == 0 {
@@ -98,25 +96,51 @@ struct Training<'a> {
     loader: DataLoader<Rows>,
     validation: Option<Data>,
     checkpoints: Checkpoints,
-    /// The weights that the run started from, and its data. Its checkpoints keep this.
-    description: String,
+    description: Description,
 }
 
 impl Training<'_> {
-    /// Returns whether there was a checkpoint. `on_data` is the description's end.
-    fn resume(&mut self, on_data: &str) -> Result<bool> {
-        let refuse = |cause: &dyn std::fmt::Display| in_file(&self.run.out, format!("{cause}; name another --out"));
-        let Some((saved, position)) = self.checkpoints.resume::<_, (String, Position)>(&mut self.trainer)? else {
-            return Ok(false);
+    /// Returns the checkpoint's step, if there is one. The run is to have `steps` in all.
+    fn resume(&mut self, steps: u64) -> Result<Option<u64>> {
+        let run = self.run;
+        let refuse = |cause: &dyn std::fmt::Display| {
+            in_file(&run.out, format!("its checkpoint is of another run: {cause}; name another --out"))
         };
-        // The first release's example described the model as it had been named.
-        let names_model =
-            |name: &str| Path::new(name) == self.run.model || is_same_place(Path::new(name), &self.run.model);
-        if saved != self.description && !saved.strip_suffix(on_data).is_some_and(names_model) {
-            return Err(refuse(&format!("its checkpoint is of {saved}, not of {}", self.description)));
+        let resumed = self.checkpoints.resume::<_, (String, Position)>(&mut self.trainer).map_err(|error| {
+            let is_misfit = error.to_string().contains("it is of another model");
+            if is_misfit { refuse(&"its model, head or adapter has other weights") } else { error }
+        });
+        let Some((saved, position)) = resumed? else { return Ok(None) };
+        let done = self.trainer.steps();
+        match self.description.compare(&saved, run) {
+            Some(Difference::OtherRun(cause)) => return Err(refuse(&cause)),
+            Some(Difference::Settings(then)) if done >= steps => {
+                return Err(refuse(&format!("it has ended, with {then}")));
+            }
+            Some(Difference::Settings(then)) => {
+                note(run, &format!("the settings have changed; up to step {done} they were {then}"))
+            }
+            None => {}
         }
         self.loader.seek(position).map_err(|cause| refuse(&cause))?;
-        Ok(true)
+        Ok(Some(done))
+    }
+
+    fn save(&mut self) -> Result<()> {
+        self.checkpoints.save(&self.trainer, &(self.description.text(), self.loader.position()))
+    }
+
+    /// Ends a run that has no step to take. A new one gets a checkpoint, so that it can be continued.
+    fn without_steps(&mut self, is_new: bool) -> Result<Summary> {
+        if is_new {
+            self.save()?;
+            self.checkpoints.wait()?;
+        }
+        let validation = self.validate(&|| false)?;
+        if let Some(validation) = validation {
+            note(self.run, &validation.to_string());
+        }
+        Ok(Summary { steps: self.trainer.steps(), validation, is_finished: true, exit_code: None })
     }
 
     fn fit(&mut self, steps: u64, watch: Watch) -> Result<Summary> {
@@ -125,7 +149,7 @@ impl Training<'_> {
         let exit_code = || interrupt.as_ref().and_then(Interrupt::exit_code);
         let mut report = Report::new(run, watch, self.trainer.steps(), steps)?;
         let mut queued = self.trainer.steps();
-        // That of the step that was queued last.
+        // The epoch of the step that was queued last.
         let mut epoch = 0;
         let mut stops = false;
         // Each step is queued while the one before it still runs.
@@ -147,12 +171,16 @@ impl Training<'_> {
             if !saves && !validates {
                 continue;
             }
-            let last = self.trainer.finish_step()?;
-            if saves {
-                self.checkpoints.save(&self.trainer, &(&self.description, self.loader.position()))?;
+            let Some(step) = self.trainer.finish_step()? else { continue };
+            // Single steps may be skipped, but a run must not end with weights that give no finite loss.
+            if queued == steps && step.skipped.is_some() && !step.loss.is_finite() {
+                return Err(Error::new(ErrorKind::NonFinite, format!("the loss of the last step is {}", step.loss)));
             }
-            let validation = if validates && run.cluster.rank() == 0 { self.validate()? } else { None };
-            last.into_iter().for_each(|step| report.step(&Progress { step, epoch, validation }));
+            if saves {
+                self.save()?;
+            }
+            let validation = if validates { self.validate(&|| exit_code().is_some())? } else { None };
+            report.step(&Progress { step, epoch, validation });
         }
         self.checkpoints.wait()?;
         let is_finished = queued >= steps;
@@ -164,15 +192,18 @@ impl Training<'_> {
         })
     }
 
-    fn validate(&self) -> Result<Option<Validation>> {
-        let Some(data) = &self.validation else { return Ok(None) };
+    /// Gives nothing if there is no data for it, on other ranks than the first, or once `is_interrupted`.
+    fn validate(&self, is_interrupted: &dyn Fn() -> bool) -> Result<Option<Validation>> {
+        let Some(data) = self.validation.as_ref().filter(|_| self.run.cluster.rank() == 0) else { return Ok(None) };
         let mut sums = [0.0; 2];
         let mut weight = 0;
         for batch in data.loader(self.run.batch_size.div_ceil(self.run.accumulate), false)?.epochs(1) {
+            if is_interrupted() {
+                return Ok(None);
+            }
             let batch = batch?;
-            let measured = self
-                .trainer
-                .evaluate(&batch, |model: &Trained, shard: &crate::train::Shard<Rows>| model.measure(&shard.batch))?;
+            let measured =
+                self.trainer.evaluate(&batch, |model: &Trained, shard: &Shard<Rows>| model.measure(&shard.batch))?;
             sums.iter_mut().zip(measured.sum(0).to_vec::<f32>()?).for_each(|(sum, part)| *sum += f64::from(part));
             weight += batch.weight();
         }

@@ -1,6 +1,7 @@
 //! Fine-tuning a pretrained model on a data file, from its settings to the saved folder.
 
 mod data;
+mod description;
 mod fit;
 mod optimizer;
 mod output;
@@ -55,8 +56,10 @@ pub struct FineTune {
     pub out: PathBuf,
     /// By default, the task follows the model's head or the data's columns.
     pub task: Option<Task>,
-    /// Whether the data is plain text even if its name ends as a table's or JSON's does. It has no flag.
+    /// Whether the data is plain text, even if its name or its first line is a table's or JSON's.
     pub plain_text: bool,
+    /// Whether a table's cells can be in quotes. If not, a quote is a character like any other.
+    pub quoting: bool,
     /// The column of the texts; `text`, unless set.
     pub text_column: Option<String>,
     /// The column of the second texts of pairs; `text_pair`, if the data has that.
@@ -91,7 +94,7 @@ pub struct FineTune {
     pub decay: Decay,
     /// The steps over which the learning rate rises from 0.
     pub warmup: u64,
-    /// That of all the weights but biases and layer norms; 0, unless set.
+    /// The decay of all the weights but biases and layer norms; 0, unless set.
     pub weight_decay: f64,
     /// The global norm that gradients are clipped to; 1, unless set.
     pub clip_norm: Option<f64>,
@@ -130,6 +133,7 @@ impl FineTune {
             validation: Vec::new(),
             task: None,
             plain_text: false,
+            quoting: true,
             text_column: None,
             pair_column: None,
             label_column: None,

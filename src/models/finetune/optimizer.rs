@@ -63,5 +63,8 @@ pub(super) fn optimizer(run: &FineTune, steps: u64) -> Optimizer {
     let optimizer = Optimizer::new(AdamW::new(run.learning_rate).weight_decay(run.weight_decay))
         .group(ParamGroup::new(is_not_decayed).weight_decay(0.0))
         .schedule_with(factor);
-    run.clip_norm.filter(|&limit| limit > 0.0).into_iter().fold(optimizer, Optimizer::clip_norm)
+    match run.clip_norm {
+        Some(limit) if limit > 0.0 => optimizer.clip_norm(limit),
+        _ => optimizer,
+    }
 }

@@ -39,9 +39,14 @@ impl Output {
                 "it lies in the folder of images, where it would pass for a class; name another with --out",
             ));
         }
-        let holds_model = [CONFIG, WEIGHTS, ADAPTER_CONFIG, ADAPTER_WEIGHTS].iter().any(|name| out.join(name).exists());
-        if holds_model && !out.join(CHECKPOINT).exists() {
-            return Err(in_file(out, "it holds a model that would be overwritten; name another folder with --out"));
+        let mut names = [CONFIG, WEIGHTS, ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+            .into_iter()
+            .chain(companions.iter().map(|(name, _)| *name));
+        if let Some(name) = names.find(|name| out.join(name).exists()).filter(|_| !out.join(CHECKPOINT).exists()) {
+            return Err(in_file(
+                out,
+                format!("it holds a {name} that would be overwritten; name another folder with --out"),
+            ));
         }
         fs::create_dir_all(out).and_then(|()| tempfile::tempfile_in(out)).map_err(|cause| in_file(out, cause))?;
         Ok(Self { companions })

@@ -1,6 +1,6 @@
 //! All that comes before training: the task, the data, the head and the model.
 
-use super::data::{Data, Reader};
+use super::data::{Data, Reader, listed};
 use super::report::note;
 use super::trained::Trained;
 use super::{FineTune, Task};
@@ -12,8 +12,6 @@ use crate::{DType, Result};
 
 /// The rows of a language model's data are this long at most, unless the run says otherwise.
 const USUAL_CONTEXT: usize = 1024;
-/// A note names no more labels than this.
-const SHOWN_LABELS: usize = 10;
 
 pub(super) struct Plan {
     pub model: Trained,
@@ -36,6 +34,13 @@ pub(super) fn check(run: &FineTune, pretrained: &Pretrained) -> Result<()> {
         run.lora.is_none() || config.family != Family::ResNet,
         "LoRA adapts transformer blocks, and resnet has none"
     );
+    let has_text_flags = run.text_column.is_some() || run.plain_text || !run.quoting;
+    let has_label_flags = run.label_column.is_some() || run.pair_column.is_some();
+    require!(
+        !(config.family.is_vision() && (has_text_flags || has_label_flags)),
+        "a folder of images has no columns to name"
+    );
+    require!(!(models_language && (has_label_flags || run.new_head)), "--task lm has no labels, pairs or new head");
     require!(!run.augment || config.family.is_vision(), "--augment is for images, and {model_type} is a model of text");
     require!(
         !run.freeze_batch_norm || config.family == Family::ResNet,
@@ -56,9 +61,16 @@ impl Plan {
         let mut data = reader.read(&run.data)?;
         let mut validation = (!run.validation.is_empty()).then(|| reader.read(&run.validation)).transpose()?;
         if reader.task == Task::Classification {
-            pretrained = with_head(run, pretrained, &data)?;
+            let takes_ids;
+            (pretrained, takes_ids) = with_head(run, pretrained, &data)?;
             let labels = pretrained.config().labels()?;
-            [&mut data].into_iter().chain(&mut validation).try_for_each(|data| data.match_labels(&labels))?;
+            data.match_labels(&labels, takes_ids)?;
+            if let Some(validation) = &mut validation {
+                validation.match_labels(&labels, takes_ids)?;
+            }
+            if let Some(doubt) = data.labels.doubt(&labels) {
+                note(run, &doubt);
+            }
         }
         let (model, checksum) = load(run, pretrained, reader.task)?;
         let mut identity = format!("weights with checksum {checksum:08x}");
@@ -69,48 +81,46 @@ impl Plan {
     }
 }
 
-/// Keeps the model's head if it fits the data's labels, and otherwise gives it a new one.
-fn with_head(run: &FineTune, pretrained: Pretrained, data: &Data) -> Result<Pretrained> {
+/// Keeps the model's head if it fits the data's labels, and otherwise gives it a new one. Also returns whether the outputs
+/// still have the model's own names, so that their numbers mean something to the user.
+fn with_head(run: &FineTune, pretrained: Pretrained, data: &Data) -> Result<(Pretrained, bool)> {
     let config = pretrained.config().clone();
-    let own = (!run.new_head && pretrained.has_classifier()?).then(|| config.labels()).transpose()?;
-    let kept = own.as_ref().map(|own| data.labels.fit(own, config.family.is_vision())).transpose()?.flatten();
-    if let Some(labels) = kept {
-        if labels.len() > 1 {
+    if !run.new_head && pretrained.has_classifier()? {
+        let own = config.labels()?;
+        if let Some(labels) = data.labels.for_kept_head(&own, config.family.is_vision())? {
             let single = "single_label_classification";
             let problem = config.json["problem_type"].as_str().unwrap_or(single);
-            require!(
-                problem == single,
-                "the model's head is for {problem}, and a row has one label here; pass --new-head"
-            );
+            let fits = labels.len() == 1 || problem == single;
+            require!(fits, "the model's head is for {problem}, and a row has one label here; pass --new-head");
+            let is_renamed = labels != own;
+            return Ok((
+                if is_renamed { pretrained.with_config(config.with_labels(&labels)?) } else { pretrained },
+                !is_renamed,
+            ));
         }
-        return Ok(if Some(&labels) == own.as_ref() {
-            pretrained
-        } else {
-            pretrained.with_config(config.with_labels(&labels)?)
-        });
+    }
+    if !run.new_head && !config.family.is_vision() {
+        data.labels.refuse_word_among_numbers()?;
     }
     let labels = data.labels.for_new_head()?;
-    let more = if labels.len() > SHOWN_LABELS { " and more" } else { "" };
-    note(
-        run,
-        &match labels.len() {
-            1 => "the labels are numbers, so the model gets a new head with one output".into(),
-            count => {
-                format!("the model gets a new head for {count} labels: {:?}{more}", &labels[..count.min(SHOWN_LABELS)])
-            }
-        },
-    );
-    pretrained.new_head(&labels)
+    let outputs = data.labels.reason_for_one_output().unwrap_or_else(|| format!("for {}", listed(&labels)));
+    note(run, &format!("the model gets a new head {outputs}"));
+    Ok((pretrained.new_head(&labels)?, false))
 }
 
 fn load(run: &FineTune, mut pretrained: Pretrained, task: Task) -> Result<(Trained, u32)> {
     if !run.dropout {
         pretrained = pretrained.clone().with_config(pretrained.config().clone().without_dropout());
     }
-    pretrained = match (&run.lora, run.quantize) {
-        (None, _) => pretrained.dequantize(),
-        (Some(_), scheme) => scheme.into_iter().try_fold(pretrained, Pretrained::quantize)?,
-    };
+    if run.lora.is_none() {
+        pretrained = pretrained.dequantize();
+    } else if !run.merge {
+        // Frozen weights need no copy in `f32`.
+        pretrained = pretrained.dtype(run.dtype);
+    }
+    if let Some(scheme) = run.quantize {
+        pretrained = pretrained.quantize(scheme)?;
+    }
     let config = pretrained.config().clone();
     let device = run.devices[0];
     crate::seed(run.seed);
@@ -138,13 +148,9 @@ fn load(run: &FineTune, mut pretrained: Pretrained, task: Task) -> Result<(Train
             );
         }
     }
-    // Frozen weights need no copy in `f32`. Without this, each step would round them again.
-    if run.dtype != DType::F32 && !run.merge {
-        for (_, param) in model.parameters_mut() {
-            if param.is_frozen() && param.scheme().is_none() {
-                *param = Param::new(param.cast(run.dtype));
-                param.freeze();
-            }
+    for (_, param) in model.parameters_mut() {
+        if !param.is_frozen() && param.dtype() != DType::F32 {
+            *param = Param::new(param.cast(DType::F32));
         }
     }
     *model.model_mut().recomputes() = run.recompute;

@@ -1,5 +1,6 @@
 //! What a run shows: its notes, its progress bar and its log, and what its caller is told.
 
+use std::fmt;
 use std::io::{Write, stderr};
 use std::ops::ControlFlow;
 
@@ -18,8 +19,18 @@ pub struct Validation {
     pub loss: f64,
     /// The share of rows that get their class.
     pub accuracy: Option<f64>,
-    /// A language model's.
+    /// A language model's perplexity, which is the exponential of the loss.
     pub perplexity: Option<f64>,
+}
+
+impl fmt::Display for Validation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "validation loss {:.4}", self.loss)?;
+        if let Some(accuracy) = self.accuracy {
+            write!(f, ", accuracy {:.2}%", 100.0 * accuracy)?;
+        }
+        self.perplexity.map_or(Ok(()), |perplexity| write!(f, ", perplexity {perplexity:.3}"))
+    }
 }
 
 /// A step that has finished.
@@ -40,7 +51,7 @@ pub struct Progress {
 pub struct Summary {
     /// The steps that have been taken, with those before it was resumed.
     pub steps: u64,
-    /// The last one that this call made.
+    /// The last validation that this call made.
     pub validation: Option<Validation>,
     /// Whether it has reached its last step and saved the model. If not, the same settings go on from its checkpoint.
     pub is_finished: bool,
@@ -69,8 +80,10 @@ pub(super) struct Report<'a> {
 impl<'a> Report<'a> {
     pub(super) fn new(run: &'a FineTune, watch: Watch<'a>, done: u64, steps: u64) -> Result<Self> {
         let leads = run.cluster.rank() == 0;
-        let mut log = run.log.as_ref().filter(|_| leads && done < steps).map(SummaryWriter::new).transpose()?;
-        log.iter_mut().filter(|_| done > 0).try_for_each(|log| log.purge_from(done + 1))?;
+        let mut log = run.log.as_ref().filter(|_| leads).map(SummaryWriter::new).transpose()?;
+        if let Some(log) = log.as_mut().filter(|_| done > 0) {
+            log.purge_from(done + 1)?;
+        }
         let style = ProgressStyle::with_template("{bar:32} step {pos}/{len}  {msg}  {eta} left").map_err(invalid)?;
         let bar = if leads && run.progress_bar { ProgressBar::new(steps) } else { ProgressBar::hidden() };
         let bar = bar.with_style(style).with_position(done);
@@ -86,13 +99,12 @@ impl<'a> Report<'a> {
         let Progress { step, epoch, validation } = progress;
         self.bar.set_message(format!("epoch {epoch}  loss {:.4}  {:.1} rows/s", step.loss, step.samples_per_second));
         self.bar.inc(1);
-        step.skipped.iter().for_each(|cause| self.note(&format!("step {} is skipped: {cause}", step.number)));
-        if let Some(Validation { loss, accuracy, perplexity }) = validation {
-            let mut text = format!("step {}, epoch {epoch}: validation loss {loss:.4}", step.number);
-            text.extend(accuracy.map(|accuracy| format!(", accuracy {:.2}%", 100.0 * accuracy)));
-            text.extend(perplexity.map(|perplexity| format!(", perplexity {perplexity:.3}")));
-            self.note(&text);
-            self.validation = *validation;
+        if let Some(cause) = &step.skipped {
+            self.note(&format!("step {} is skipped: {cause}", step.number));
+        }
+        if let Some(validation) = validation {
+            self.note(&format!("step {}, epoch {epoch}: {validation}", step.number));
+            self.validation = Some(*validation);
         }
         if let Err(error) = self.write_log(progress) {
             self.log = None;

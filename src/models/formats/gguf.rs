@@ -11,8 +11,8 @@ use crate::models::config::checked_size;
 use crate::models::errors::{invalid, require};
 use crate::models::family::Family;
 use crate::models::layers::{Rope, indices};
-use crate::models::text::Settings;
-use crate::{Result, Tensor};
+use crate::models::text::{POOLING, Settings};
+use crate::{DType, Result, Tensor};
 
 const ARCHITECTURES: [&str; 5] = ["gpt2", "llama", "mistral", "qwen2", "qwen3"];
 const DIVISORS: &str = "rope_freqs.weight";
@@ -181,9 +181,17 @@ pub(in crate::models) fn config(file: &FileLibrary) -> Result<(Config, Format)> 
     json["tie_word_embeddings"] = (!metadata.has("output.weight")).into();
     json["bos_token_id"] = file.metadata::<u32>("tokenizer.ggml.bos_token_id")?.into();
     json["eos_token_id"] = end_tokens(file)?.into();
+    if let Some(pooling) = metadata.optional::<u32>("pooling_type")?.filter(|&pooling| pooling > 0) {
+        let name = ["mean", "cls", "lasttoken"].get(pooling as usize - 1);
+        json[POOLING] = (*name.ok_or_else(|| invalid(format!("pooling_type = {pooling} is not supported")))?).into();
+    }
     let config = Config::new(json)?;
     Ok((
-        if metadata.has(DIVISORS) { with_divisors(&config, file.tensor(DIVISORS)?.to_vec()?)? } else { config },
+        if metadata.has(DIVISORS) {
+            with_divisors(&config, file.tensor(DIVISORS)?.cast(DType::F32).to_vec()?)?
+        } else {
+            config
+        },
         format,
     ))
 }

@@ -29,9 +29,10 @@ pub(in crate::models) fn vocabulary(file: &FileLibrary) -> Result<Vocabulary> {
     let tokens: Vec<String> = required(file, "tokens")?;
     let kind: String = required(file, "model")?;
     let splitter: String = optional(file, "pre")?.unwrap_or("gpt-2".into());
+    let splitter = if matches!(splitter.as_str(), "llama3" | "llama-v3") { "llama-bpe" } else { &splitter };
     let mut pipeline = match kind.as_str() {
         "llama" => sentence_piece(file, &tokens)?,
-        "gpt2" => byte_pairs(file, &splitter)?,
+        "gpt2" => byte_pairs(file, splitter)?,
         _ => return Err(invalid(format!("its tokenizer is of the kind {kind:?}; {REMEDY}"))),
     };
     pipeline["version"] = "1.0".into();
@@ -73,11 +74,12 @@ fn sentence_piece(file: &FileLibrary, tokens: &[String]) -> Result<Value> {
     let prefix = has_prefix.then(|| json!({"type": "Prepend", "prepend": "▁"}));
     let strip = has_prefix.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     let decoders = [swap("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})].into_iter().chain(strip);
+    let unknown = tokens.get(optional(file, "unknown_token_id")?.unwrap_or(0usize));
     let merges = merges_by_score(tokens, &required::<Vec<f32>>(file, "scores")?);
     Ok(json!({
         "normalizer": {"type": "Sequence", "normalizers": Vec::from_iter(prefix.into_iter().chain([swap(" ", "▁")]))},
         "decoder": {"type": "Sequence", "decoders": Vec::from_iter(decoders)},
-        "model": {"type": "BPE", "byte_fallback": true, "merges": merges},
+        "model": {"type": "BPE", "byte_fallback": true, "unk_token": unknown, "merges": merges},
     }))
 }
 

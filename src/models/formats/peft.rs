@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, names, saving};
 use crate::library::{FileLibrary, ModelFiles, safetensors};
 use crate::models::config::{refuse_unless, setting};
-use crate::models::errors::{at, in_file, require};
+use crate::models::errors::{at, in_file, invalid, require};
 use crate::models::family::Family;
 use crate::models::files::{optional_json, read_json, write_json};
 use crate::models::model::{Architecture, Head, is_classifier, is_pooler};
@@ -47,6 +47,16 @@ fn options(json: &Value) -> Result<LoraOptions> {
     for key in variants.into_iter().chain(patterns) {
         refuse_unless(json, key, &[json!(false), json!({}), json!([])])?;
     }
+    for key in ["kasa_config", "velora_config", "monteclora_config", "megatron_config"] {
+        refuse_unless(json, key, &[])?;
+    }
+    for module in setting::<Option<Vec<String>>>(json, "modules_to_save")?.into_iter().flatten() {
+        let name = format!("{}.", module.trim_start_matches("bert."));
+        require!(
+            is_classifier(&name) || is_pooler(&name),
+            "{module:?} in modules_to_save is not supported; merge the adapter with PEFT"
+        );
+    }
     let rank = setting::<Option<usize>>(json, "r")?.unwrap_or(8);
     let alpha = setting::<Option<f64>>(json, "lora_alpha")?.unwrap_or(8.0);
     let options =
@@ -60,7 +70,9 @@ impl Adapter {
         let json = read_json(&path)?;
         let options = options(&json).map_err(|cause| at(path.display(), &cause))?;
         let base = json["base_model_name_or_path"].as_str().filter(|base| !base.is_empty());
-        let base = base.ok_or_else(|| in_file(&path, "it has no base_model_name_or_path"))?.into();
+        let base = base.ok_or_else(|| in_file(&path, "it has no base_model_name_or_path"))?;
+        let revision = json["revision"].as_str().filter(|_| !Path::new(base).exists());
+        let base = revision.map_or_else(|| base.into(), |revision| format!("{base}@{revision}").into());
         let weights = match files.optional_file(ADAPTER_WEIGHTS)? {
             Some(weights) => weights,
             None => files.file("adapter_model.bin")?,
@@ -99,6 +111,12 @@ impl Adapter {
         let adapted: BTreeSet<String> = adapted.collect();
         let head = model.head();
         let targets = adapted.iter().map(|name| names::in_transformers(family, head, name));
+        let is_outside_blocks = |name: &String| name.contains(".lora_embedding_") || name.contains("lm_head.lora_");
+        if let Some(name) = weights.tensors().map(|tensor| tensor.name).find(is_outside_blocks) {
+            return Err(invalid(format!(
+                "{name:?} adapts a layer outside the blocks, which is not supported; merge it with PEFT"
+            )));
+        }
         lora::add_where(model, self.options.clone().targets(targets), &|name| adapted.contains(name))?;
 
         let rename = |stored: String| {
@@ -145,12 +163,16 @@ pub(super) fn save(model: &dyn Architecture, options: &LoraOptions, folder: &Pat
     };
     // PEFT finds the class of a model that has no task by this.
     let class = json!({"base_model_class": saving::class(config.family, head), "parent_library": "transformers"});
+    let origin = config.origin.as_deref();
+    let on_hub = origin.filter(|origin| !Path::new(origin).exists() && !origin.ends_with(".gguf"));
+    let (base, revision) = on_hub.and_then(|name| name.split_once('@')).unzip();
     let is_whole = options.alpha.fract() == 0.0;
     let settings = json!({
         "peft_type": "LORA",
         "task_type": task,
         "auto_mapping": task.is_none().then_some(class),
-        "base_model_name_or_path": config.origin,
+        "base_model_name_or_path": base.or(origin),
+        "revision": revision,
         "r": options.rank,
         "lora_alpha": if is_whole { json!(options.alpha as u64) } else { json!(options.alpha) },
         "lora_dropout": 0.0,

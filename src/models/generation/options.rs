@@ -93,6 +93,7 @@ fn refuse_unsupported(json: &Value) -> Result<()> {
 
 impl GenerationOptions {
     pub(in crate::models) fn read(json: &Value) -> Result<Self> {
+        require!(json.is_object(), "the settings must be a JSON object");
         refuse_unsupported(json)?;
         let for_drawing = [("typical_p", 1), ("top_h", 1), ("epsilon_cutoff", 0), ("eta_cutoff", 0)];
         let refusal = for_drawing.into_iter().find_map(|(key, off)| refuse_unless(json, key, &[json!(off)]).err());

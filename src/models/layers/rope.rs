@@ -43,6 +43,9 @@ impl Rope {
 
     pub(in crate::models) fn read(config: &Config, head_width: usize) -> Result<Self> {
         require!(head_width.is_multiple_of(2), "RoPE needs heads of an even width, not {head_width}");
+        for key in ["rope_scaling", "rope_parameters"] {
+            config.get::<Option<serde_json::Map<String, Value>>>(key)?;
+        }
         let older = &config.json["rope_scaling"];
         let has_older = older.as_object().is_some_and(|keys| !keys.is_empty());
         let parameters = if has_older { older } else { &config.json["rope_parameters"] };

@@ -12,6 +12,8 @@ use crate::Result;
 use crate::models::errors::{invalid, require};
 
 const MAX_MESSAGES: usize = 4096;
+/// In a chat to train on, any other role may be a misspelled answer, which would not be learned.
+const ROLES: [&str; 7] = ["system", "developer", "user", "assistant", "tool", "function", "ipython"];
 
 /// A conversation. It deserializes from `{"messages": [{"role": "user", "content": "Hi"}]}`, and the template then gets
 /// that object's other keys too, such as `tools`.
@@ -106,7 +108,13 @@ impl Tokenizer {
         let limit = self.max_length().unwrap_or(usize::MAX);
         let mut counted = vec![false; ids.len()];
         for (number, message) in chat.messages.iter().enumerate() {
-            if text_of(message, "role").as_deref() == Some("assistant") {
+            let role = text_of(message, "role").unwrap_or_default();
+            require!(
+                ROLES.contains(&role.as_str()),
+                "message {} has the role {role:?}, which is none of {ROLES:?}",
+                number + 1
+            );
+            if role == "assistant" {
                 let answer = renderer.answer(number, &text, &ids)?;
                 counted[answer.clone()].fill(true);
                 if answer.end >= limit {

@@ -73,6 +73,7 @@ pub(super) fn llama(config: &Config) -> Result<Settings> {
     require!(heads.is_multiple_of(shared_heads), "{heads} heads cannot share {shared_heads} num_key_value_heads");
     let usual_head_width = if family == Family::Qwen3 { 128 } else { width / heads };
     let head_width = checked_size("head_dim", config.optional_size("head_dim")?.unwrap_or(usual_head_width))?;
+    checked_size("head_dim times num_attention_heads", heads * head_width)?;
     let has_biases = matches!(family, Family::Llama | Family::Qwen3) && config.flag("attention_bias")?;
     let block = BlockSettings {
         names: if family == Family::Qwen3 { &QWEN3_BLOCK } else { &LLAMA_BLOCK },

@@ -111,7 +111,10 @@ impl Model for TextEmbedder {
     fn save_pretrained(&self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref();
         self.base.save_pretrained(folder)?;
-        self.sentence.files.iter().try_for_each(|(name, json)| write_json(&folder.join(name), json))?;
+        self.sentence
+            .files_to_save(self.base.width())
+            .iter()
+            .try_for_each(|(name, json)| write_json(&folder.join(name), json))?;
         for (layer, settings) in self.dense.iter().zip(&self.sentence.dense) {
             let weights = layer.state_dict().into_iter().map(|(name, x)| (name, x.dequantize())).collect();
             crate::library::safetensors::save(folder.join(&settings.folder).join("model.safetensors"), &weights)?;

@@ -18,7 +18,7 @@ pub use chat::Chat;
 pub use classifier::TextClassifier;
 pub use embedder::TextEmbedder;
 pub use language_model::{Cache, LanguageModel};
-pub(super) use sentence_settings::{RANKING, SentenceSettings};
+pub(super) use sentence_settings::{POOLING, RANKING, SentenceSettings};
 pub(super) use settings::Settings;
 pub use tokenizer::Tokenizer;
 pub use tokens::{Encoding, Tokens};

@@ -32,6 +32,10 @@ const POOLINGS: [(Pooling, &str, &str); 6] = [
     (Pooling::Last, "lasttoken", "pooling_mode_lasttoken"),
 ];
 
+/// The key in a model's settings for the pooling that its GGUF file asks for.
+pub(in crate::models) const POOLING: &str = "pooling_mode";
+const POOLING_FILE: &str = "1_Pooling/config.json";
+
 /// A linear layer after the pooling.
 #[derive(Clone, Debug)]
 pub(super) struct DenseSettings {
@@ -56,15 +60,16 @@ pub(in crate::models) struct SentenceSettings {
     /// The contents of `config_sentence_transformers.json`, which has the prompts.
     model: Value,
     /// The files that these settings were read from, with their contents.
-    pub files: Vec<(String, Value)>,
+    files: Vec<(String, Value)>,
 }
 
 impl SentenceSettings {
     /// What that library does with a model that lacks its files.
     pub(super) fn plain(config: &Config) -> Self {
         let is_causal = config.json["architectures"][0].as_str().is_some_and(|class| class.ends_with("ForCausalLM"));
+        let own = POOLINGS.iter().find(|pooling| config.json[POOLING] == pooling.1).map(|pooling| pooling.0);
         Self {
-            poolings: vec![if is_causal { Pooling::Last } else { Pooling::Mean }],
+            poolings: vec![own.unwrap_or(if is_causal { Pooling::Last } else { Pooling::Mean })],
             pools_prompt: true,
             dense: Vec::new(),
             normalizes: false,
@@ -88,7 +93,12 @@ impl SentenceSettings {
             let name = format!("{folder}/config.json");
             match (kinds.last().copied(), kind) {
                 (None, "Transformer") if folder.is_empty() => {
-                    settings.take(files, "sentence_bert_config.json", false, Self::take_transformer)?;
+                    // Early versions named the file after the architecture.
+                    for name in ["bert", config.model_type()].map(|kind| format!("sentence_{kind}_config.json")) {
+                        if settings.files.is_empty() {
+                            settings.take(files, &name, false, Self::take_transformer)?;
+                        }
+                    }
                 }
                 (Some("Transformer"), "Pooling") => {
                     settings.take(files, &name, !modules.is_null(), Self::take_pooling)?
@@ -110,7 +120,6 @@ impl SentenceSettings {
             return Err(in_file(&files.path().join("modules.json"), "it must list a Transformer and a Pooling"));
         }
         settings.take(files, "config_sentence_transformers.json", false, Self::take_model)?;
-        settings.files.extend((!modules.is_null()).then(|| ("modules.json".into(), modules.clone())));
         Ok(settings)
     }
 
@@ -134,8 +143,10 @@ impl SentenceSettings {
         refuse_unless(json, "transformer_task", &[json!("feature-extraction")])?;
         refuse_unless(&json["modality_config"], "message", &[])?;
         refuse_unless(&json["modality_config"]["text"], "method_output_name", &[json!("last_hidden_state")])?;
+        let passed_on =
+            ["config_args", "config_kwargs", "model_args", "model_kwargs", "tokenizer_args", "processor_kwargs"];
         for key in
-            ["processing_kwargs", "query_length", "document_length", "query_expansion", "config_args", "tokenizer_args"]
+            ["processing_kwargs", "query_length", "document_length", "query_expansion"].into_iter().chain(passed_on)
         {
             refuse_unless(json, key, &[json!({})])?;
         }
@@ -181,6 +192,25 @@ impl SentenceSettings {
         self.dimensions = dimensions.map(|size| checked_size("truncate_dim", size)).transpose()?;
         self.model = json.clone();
         self.prompt(None).map(drop)
+    }
+
+    /// The files that give these settings again, for a model of this width.
+    pub(super) fn files_to_save(&self, width: usize) -> Vec<(String, Value)> {
+        let name = |own: &Pooling| POOLINGS.iter().find(|pooling| pooling.0 == *own).map(|pooling| pooling.1);
+        let modes: Vec<_> = self.poolings.iter().map(name).collect();
+        let modes = if let [only] = modes[..] { json!(only) } else { json!(modes) };
+        let pooling =
+            json!({"word_embedding_dimension": width, "pooling_mode": modes, "include_prompt": self.pools_prompt});
+        let dense = self.dense.iter().map(|dense| ("Dense", dense.folder.as_str()));
+        let steps = [("Transformer", ""), ("Pooling", "1_Pooling")]
+            .into_iter()
+            .chain(dense)
+            .chain(self.normalizes.then_some(("Normalize", "Normalize")));
+        let module = |(number, (kind, path)): (usize, _)| json!({"idx": number, "name": number.to_string(), "path": path, "type": format!("sentence_transformers.models.{kind}")});
+        let mut files = self.files.clone();
+        files.push((POOLING_FILE.into(), pooling));
+        files.push(("modules.json".into(), steps.enumerate().map(module).collect()));
+        files
     }
 
     /// The prompt with this name, or else the default one.

@@ -10,6 +10,7 @@ use tokenizers::{DecodeOptions, EncodeOptions, Inputs, TruncationDirection, Trun
 use super::vocabulary::special_token;
 use super::{Encoding, SentenceSettings, Tokens, Vocabulary};
 use crate::library::ModelFiles;
+use crate::models::config::MAX_SIZE;
 use crate::models::errors::{in_file, invalid, require};
 use crate::models::files::read_text_up_to;
 use crate::{Device, Result};
@@ -41,7 +42,11 @@ impl Tokenizer {
     }
 
     /// `origin` is for the error.
-    pub(in crate::models) fn new(Vocabulary { pipeline, settings }: Vocabulary, origin: &Path) -> Result<Self> {
+    pub(in crate::models) fn new(vocabulary: Vocabulary, origin: &Path) -> Result<Self> {
+        if !vocabulary.has_possible_ids() {
+            return Err(in_file(origin, format!("its tokenizer has an id that is no number below {MAX_SIZE}")));
+        }
+        let Vocabulary { pipeline, settings } = vocabulary;
         let pipeline = tokenizers::from_str(&pipeline.to_string());
         let pipeline = pipeline.map_err(|cause| in_file(origin, format!("its tokenizer cannot be read: {cause}")))?;
         let settings = Arc::new(settings);

@@ -1,12 +1,12 @@
 //! The files that describe a tokenizer, brought into one form: `tokenizer.json` and `tokenizer_config.json`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde_json::{Value, json};
 
 use crate::Result;
 use crate::library::ModelFiles;
-use crate::models::config::setting;
+use crate::models::config::{MAX_SIZE, setting};
 use crate::models::errors::{at, in_file};
 use crate::models::family::Family;
 use crate::models::files::{optional_json, read_json, read_text};
@@ -37,9 +37,6 @@ impl Vocabulary {
         {
             settings["chat_template"] = read_text(&path)?.into();
         }
-        if family == Some(Family::Gpt2) && settings["eos_token"].is_null() {
-            settings["eos_token"] = "<|endoftext|>".into();
-        }
         let pipeline = match files.optional_file("tokenizer.json")? {
             Some(path) => read_json(&path).and_then(|json| {
                 if json["model"].is_object() { Ok(json) } else { Err(in_file(&path, "it describes no tokenizer")) }
@@ -50,6 +47,9 @@ impl Vocabulary {
         vocabulary
             .apply_settings()
             .map_err(|cause| at(files.path().join("tokenizer_config.json").display(), &cause))?;
+        if family == Some(Family::Gpt2) && vocabulary.settings["eos_token"].is_null() {
+            vocabulary.settings["eos_token"] = "<|endoftext|>".into();
+        }
         Ok(vocabulary)
     }
 
@@ -66,9 +66,10 @@ impl Vocabulary {
                 self.pipeline[step][key] = self.settings[own_key].clone();
             }
         }
+        self.follow_llama_settings();
         let mut added: Vec<Value> = setting::<Option<_>>(&self.pipeline, "added_tokens")?.unwrap_or_default();
         let listed: Option<BTreeMap<String, Value>> = setting(&self.settings, "added_tokens_decoder")?;
-        let known: std::collections::HashSet<_> = added.iter().filter_map(|token| token["id"].as_u64()).collect();
+        let known: HashSet<_> = added.iter().filter_map(|token| token["id"].as_u64()).collect();
         for (id, token) in listed.into_iter().flatten().filter_map(|(id, token)| Some((id.parse().ok()?, token))) {
             if !known.contains(&id) {
                 let mut whole = added_token(id as usize, "", false);
@@ -77,14 +78,62 @@ impl Vocabulary {
             }
         }
         added.sort_by_key(|token| token["id"].as_u64());
+        self.add_named_specials(&mut added);
         self.pipeline["added_tokens"] = added.into();
         Ok(())
+    }
+
+    /// Whether SentencePiece puts a space after a special token is a setting, which older `tokenizer.json` files ignore.
+    fn follow_llama_settings(&mut self) {
+        let is_llama =
+            self.settings["tokenizer_class"].as_str().is_some_and(|class| class.starts_with("LlamaTokenizer"));
+        if is_llama && self.pipeline["model"]["byte_fallback"] == true {
+            let scheme = match (self.settings["add_prefix_space"] == false, self.settings["legacy"] == true) {
+                (true, _) => "never",
+                (_, true) => "always",
+                _ => "first",
+            };
+            self.pipeline["normalizer"] = Value::Null;
+            self.pipeline["pre_tokenizer"] =
+                json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+        }
+    }
+
+    /// Adds the special tokens that the settings name, and that neither file lists with its id.
+    fn add_named_specials(&self, added: &mut Vec<Value>) {
+        let roles = self.settings.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_token"));
+        let lists = ["additional_special_tokens", "extra_special_tokens"].map(|key| self.settings[key].as_array());
+        let named = roles.map(|(_, token)| token).chain(lists.into_iter().flatten().flatten());
+        let mut known: HashSet<String> = added.iter().filter_map(text_of_token).map(String::from).collect();
+        let words = &self.pipeline["model"]["vocab"];
+        let size = words.as_object().map(serde_json::Map::len).or(words.as_array().map(Vec::len)).unwrap_or(0);
+        let mut next = added
+            .last()
+            .and_then(|last| last["id"].as_u64())
+            .map_or(size, |id| size.max((id as usize).saturating_add(1)));
+        for text in named.filter_map(text_of_token).filter(|text| !text.is_empty() && known.insert((*text).into())) {
+            let in_list = || words.as_array()?.iter().position(|entry| entry[0] == text);
+            let id = words[text].as_u64().map(|id| id as usize).or_else(in_list).unwrap_or(next);
+            next = next.max(id.saturating_add(1));
+            added.push(added_token(id, text, true));
+        }
+    }
+
+    /// The library makes tables that are as long as the largest id.
+    pub(super) fn has_possible_ids(&self) -> bool {
+        let words = self.pipeline["model"]["vocab"].as_object().into_iter().flatten().map(|(_, id)| id);
+        let added = self.pipeline["added_tokens"].as_array().into_iter().flatten().map(|token| &token["id"]);
+        words.chain(added).all(|id| id.as_u64().is_some_and(|id| id < MAX_SIZE as u64))
     }
 }
 
 /// The text of the token with a role, such as `eos_token`.
 pub(super) fn special_token<'a>(settings: &'a Value, role: &str) -> Option<&'a str> {
-    settings[role].as_str().or(settings[role]["content"].as_str())
+    text_of_token(&settings[role])
+}
+
+fn text_of_token(token: &Value) -> Option<&str> {
+    token.as_str().or(token["content"].as_str())
 }
 
 /// A token that is found in a text before the rest is split.

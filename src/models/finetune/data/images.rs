@@ -55,8 +55,10 @@ fn walk(folder: &Path, depth: usize, found: &mut Vec<PathBuf>, others: &mut Vec<
     for path in entries(folder)? {
         if path.is_dir() {
             walk(&path, depth + 1, found, others)?;
+        } else if is_image(&path)? {
+            found.push(path);
         } else {
-            if is_image(&path)? { &mut *found } else { &mut *others }.push(path);
+            others.push(path);
         }
     }
     Ok(())
@@ -99,7 +101,7 @@ pub(super) fn read(run: &FineTune, folders: &[PathBuf], processor: &ImageProcess
         return Err(in_file(&folders[0], "it has no images in folders of their classes"));
     }
     if let Some(first) = others.first() {
-        note(run, &format!("{} files are left out, since they are not images, such as {first:?}", others.len()));
+        note(run, &format!("{} of the files are not images and will not be used, such as {first:?}", others.len()));
     }
     let size = check(&files, processor)?;
     let summary = format!("{} images", files.len());

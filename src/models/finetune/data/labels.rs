@@ -10,16 +10,22 @@ const MAX_CLASSES: usize = 100_000;
 const MAX_LABEL_BYTES: usize = 1024;
 /// What spreadsheets and data frames write for a value that is missing or has failed, in lower case.
 const MISSING: [&str; 9] = ["", "n/a", "#n/a", "nan", "null", "#value!", "#ref!", "#name?", "#div/0!"];
-/// An error names no more of the model's labels than this.
+/// A message names no more labels than this.
 const SHOWN: usize = 10;
 
-/// One example's.
+/// One example's label.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Label {
     /// Its number among the data's distinct labels.
     pub id: u32,
     /// Its value, if it is a number.
     pub number: f32,
+}
+
+/// Such as `2 labels, ["ham", "spam"]`.
+pub(in crate::models::finetune) fn listed(labels: &[String]) -> String {
+    let more = if labels.len() > SHOWN { " and more" } else { "" };
+    format!("{} labels, {:?}{more}", labels.len(), &labels[..labels.len().min(SHOWN)])
 }
 
 /// A label, and the first place that has it.
@@ -39,6 +45,8 @@ impl Seen {
 pub(in crate::models::finetune) struct Labels {
     distinct: Vec<Seen>,
     ids: HashMap<String, u32>,
+    /// How many examples have each distinct label.
+    counts: Vec<usize>,
     /// The first that is no number, the first number that is not whole, and the first past the limit of classes.
     first_word: Option<Seen>,
     first_fraction: Option<Seen>,
@@ -70,10 +78,12 @@ impl Labels {
         if self.distinct.len() < MAX_CLASSES && !self.ids.contains_key(name) {
             self.ids.insert(name.into(), self.distinct.len() as u32);
             self.distinct.push(seen());
+            self.counts.push(0);
         }
         let id = self.ids.get(name).copied();
-        if id.is_none() {
-            self.first_extra.get_or_insert_with(seen);
+        match id {
+            Some(id) => self.counts[id as usize] += 1,
+            None => _ = self.first_extra.get_or_insert_with(seen),
         }
         Label { id: id.unwrap_or(0), number: f32::NAN }
     }
@@ -83,7 +93,11 @@ impl Labels {
     /// # Errors
     ///
     /// If only some of the labels of texts are the model's, which is more likely a typing mistake than a new task.
-    pub(in crate::models::finetune) fn fit(&self, outputs: &[String], are_images: bool) -> Result<Option<Vec<String>>> {
+    pub(in crate::models::finetune) fn for_kept_head(
+        &self,
+        outputs: &[String],
+        are_images: bool,
+    ) -> Result<Option<Vec<String>>> {
         if outputs.len() == 1 {
             return Ok((self.first_word.is_none() && !are_images).then(|| outputs.to_vec()));
         }
@@ -105,6 +119,39 @@ impl Labels {
             Some(seen) => Err(seen.refuse(format!("{}; correct it, or pass --new-head", matcher.is_not_one()))),
             None => Ok(None),
         }
+    }
+
+    /// One label that is no number, among several that are, is more likely a mistake than a class.
+    pub(in crate::models::finetune) fn refuse_word_among_numbers(&self) -> Result<()> {
+        let words = self.distinct.iter().filter(|seen| seen.name.parse::<f64>().is_err()).count();
+        match self.first_word.as_ref().filter(|_| words == 1 && self.distinct.len() > 2) {
+            Some(word) => Err(word.refuse("is the only one that is no number; correct it, or pass --new-head")),
+            None => Ok(()),
+        }
+    }
+
+    pub(in crate::models::finetune) fn reason_for_one_output(&self) -> Option<String> {
+        let Seen { name, place } = self.first_fraction.as_ref()?;
+        Some(format!("with one output, since some labels are fractions, such as {name} at {place}"))
+    }
+
+    /// What the user should check: numbers that are taken for named outputs, or a class that may be a typing mistake.
+    pub(in crate::models::finetune) fn doubt(&self, outputs: &[String]) -> Option<String> {
+        let matcher = Matcher::new(outputs);
+        let as_id = |seen: &Seen| matcher.by_id(&seen.name).filter(|_| matcher.by_name(&seen.name).is_none());
+        if outputs.len() == 1 {
+            return None;
+        }
+        if let Some(id) = self.distinct.iter().find_map(as_id).filter(|&id| outputs[id] != placeholder_label(id)) {
+            return Some(format!(
+                "the labels are taken as the numbers of the model's own, so {id} is {:?}",
+                outputs[id]
+            ));
+        }
+        let usual = self.counts.iter().sum::<usize>() / self.counts.len().max(1);
+        let (Seen { name, place }, _) =
+            self.distinct.iter().zip(&self.counts).find(|&(_, &count)| count == 1 && usual >= 20)?;
+        Some(format!("{place}: no other example has the label {name:?}"))
     }
 
     /// Whether the labels are 1, 2, 3 and so on, as stars in a review are.
@@ -139,13 +186,13 @@ impl Labels {
     }
 
     /// For each distinct label, the model's output.
-    pub(super) fn classes(&self, outputs: &[String]) -> Result<Vec<i64>> {
+    pub(super) fn classes(&self, outputs: &[String], takes_ids: bool) -> Result<Vec<i64>> {
         if let Some(extra) = &self.first_extra {
             return Err(extra.refuse(format!("is past the limit of {MAX_CLASSES} classes")));
         }
         let matcher = Matcher::new(outputs);
         let class = |seen: &Seen| {
-            let class = matcher.by_name(&seen.name).or(matcher.by_id(&seen.name));
+            let class = matcher.by_name(&seen.name).or(matcher.by_id(&seen.name).filter(|_| takes_ids));
             class.map(|class| class as i64).ok_or_else(|| seen.refuse(matcher.is_not_one()))
         };
         self.distinct.iter().map(class).collect()
@@ -181,8 +228,6 @@ impl<'a> Matcher<'a> {
     }
 
     fn is_not_one(&self) -> String {
-        let count = self.outputs.len();
-        let more = if count > SHOWN { " and more" } else { "" };
-        format!("is not one of the model's {count}, which are {:?}{more}", &self.outputs[..count.min(SHOWN)])
+        format!("is not one of the model's {}", listed(self.outputs))
     }
 }

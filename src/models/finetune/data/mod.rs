@@ -17,6 +17,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use self::images::Images;
+pub(super) use self::labels::listed;
 use self::labels::{Label, Labels};
 use self::spool::Spool;
 use self::texts::TextReader;
@@ -87,11 +88,11 @@ impl Data {
         Self { examples: Arc::new(examples), labels, targets: Targets::None, fingerprint, summary }
     }
 
-    /// Takes the names of the model's outputs.
-    pub(super) fn match_labels(&mut self, outputs: &[String]) -> Result<()> {
+    /// Takes the names of the model's outputs. With `takes_ids`, a label may also be an output's number.
+    pub(super) fn match_labels(&mut self, outputs: &[String], takes_ids: bool) -> Result<()> {
         self.targets = match outputs {
             [_] => self.labels.require_numbers().map(|()| Targets::Numbers)?,
-            _ => Targets::Classes(self.labels.classes(outputs)?.into()),
+            _ => Targets::Classes(self.labels.classes(outputs, takes_ids)?.into()),
         };
         Ok(())
     }

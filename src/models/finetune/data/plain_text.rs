@@ -14,8 +14,14 @@ const PIECE: u64 = 64 << 10;
 /// A text that has no space between two words within so many bytes is cut elsewhere, which may change a token there.
 const MAX_PIECE: usize = 4 << 20;
 
-/// Calls `take` with the tokens of each piece. Together they are those of the whole text, without special ones.
-pub(super) fn tokenize(path: &Path, tokenizer: &Tokenizer, take: &mut dyn FnMut(&[u32]) -> Result<()>) -> Result<()> {
+/// Calls `take` with the tokens of each piece. Together they are those of the whole text, without special ones. Unless
+/// the text `is_certain` to be plain, JSON Lines under another name are refused.
+pub(super) fn tokenize(
+    path: &Path,
+    tokenizer: &Tokenizer,
+    is_certain: bool,
+    take: &mut dyn FnMut(&[u32]) -> Result<()>,
+) -> Result<()> {
     let mut source = open(path)?;
     // Some tokenizers put a space before a text, so a later piece is tokenized behind a letter.
     let anchor = tokenizer.ids("a")?;
@@ -30,6 +36,11 @@ pub(super) fn tokenize(path: &Path, tokenizer: &Tokenizer, take: &mut dyn FnMut(
         if readable < text.len() || unread.len() - readable > if is_last { 0 } else { 3 } {
             let line = line + text[..readable].matches('\n').count() as u64;
             return Err(at(place(path, line), &invalid(NOT_UTF8)));
+        }
+        let is_object =
+            |line: &str| line.starts_with('{') && serde_json::from_str::<serde::de::IgnoredAny>(line).is_ok();
+        if is_first && !is_certain && text.lines().next().is_some_and(is_object) {
+            return Err(in_file(path, "its first line is a JSON object; end its name in .jsonl, or pass --plain-text"));
         }
         let end = if is_last { text.len() } else { cut(text) };
         let piece = as_text(&unread[..end]).unwrap_or_default();

@@ -37,7 +37,7 @@ impl Form {
         }
         match ending(&if ending(path) == "gz" { path.with_extension("") } else { path.into() }).as_str() {
             "csv" | "tsv" | "tab" => Ok(Self::Table),
-            "jsonl" | "ndjson" | "json" => Ok(Self::JsonLines),
+            "jsonl" | "jsonlines" | "ndjson" | "json" => Ok(Self::JsonLines),
             "parquet" | "pq" => Ok(Self::Parquet),
             "xlsx" | "xls" | "ods" | "numbers" => {
                 Err(in_file(path, "it is a workbook; save its sheet as CSV in UTF-8"))
@@ -67,9 +67,9 @@ pub(super) struct Row {
 pub(super) type RowIterator = Box<dyn Iterator<Item = Result<Row>>>;
 
 /// `columns` are the names that a table's header is recognized by. Plain text is read as a table too.
-pub(super) fn rows(path: &Path, columns: &[&str]) -> Result<RowIterator> {
+pub(super) fn rows(path: &Path, columns: &[&str], quoting: bool) -> Result<RowIterator> {
     match Form::of(path)? {
-        Form::PlainText | Form::Table => table::rows(path, columns),
+        Form::PlainText | Form::Table => table::rows(path, columns, quoting),
         Form::JsonLines => jsonl::rows(path),
         #[cfg(feature = "parquet")]
         Form::Parquet => super::parquet::rows(path),
@@ -84,9 +84,14 @@ pub(super) fn place(path: &Path, number: u64) -> String {
     format!("{}, {unit} {number}", path.display())
 }
 
-/// Whether a header's cell names a column. Case and the spaces around it do not matter.
+/// Whether a header's cell names a column. Case does not matter, nor do the spaces, hyphens and underscores.
 pub(super) fn names(cell: &str, column: &str) -> bool {
-    cell.trim().to_lowercase() == column.trim().to_lowercase()
+    fn letters(name: &str) -> impl Iterator<Item = char> {
+        name.chars()
+            .filter(|&letter| !letter.is_whitespace() && !matches!(letter, '-' | '_'))
+            .flat_map(char::to_lowercase)
+    }
+    letters(cell).eq(letters(column))
 }
 
 impl Row {
@@ -99,10 +104,15 @@ impl Row {
         self.cell(column).is_some()
     }
 
+    /// Exported data has nulls in the columns that only other rows use.
+    pub(super) fn has_value(&self, column: &str) -> bool {
+        self.cell(column).is_some_and(|cell| !matches!(cell, Cell::Json(json) if json.get() == "null"))
+    }
+
     fn required(&self, column: &str) -> Result<&Cell> {
         self.cell(column).ok_or_else(|| {
             let own: Vec<&String> = self.cells.iter().map(|(name, _)| name).take(20).collect();
-            invalid(format!("it has no {column:?}, but only {own:?}; see --text-column and --label-column"))
+            invalid(format!("it has no {column:?}, but only {own:?}; --text-column and --label-column choose others"))
         })
     }
 

@@ -53,7 +53,7 @@ impl SpoolWriter {
     pub(super) fn push(&mut self, text: &Encoding, label: Label) -> Result<()> {
         let token = |(place, id): (usize, &u32)| {
             let kind = u32::from(text.types.get(place).copied().unwrap_or(0)) << TYPE_SHIFT;
-            id | kind & !UNCOUNTED | if text.counted.get(place) == Some(&false) { UNCOUNTED } else { 0 }
+            id | (kind & !UNCOUNTED) | if text.counted.get(place) == Some(&false) { UNCOUNTED } else { 0 }
         };
         let words: Vec<u32> =
             [label.id, label.number.to_bits()].into_iter().chain(text.ids.iter().enumerate().map(token)).collect();

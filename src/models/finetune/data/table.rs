@@ -1,5 +1,6 @@
 //! CSV and TSV, as spreadsheets save them: with any common separator, lines above the header, and empty rows.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -16,34 +17,45 @@ const SEPARATORS: [u8; 4] = *b",;\t|";
 const TOP_ROWS: usize = 50;
 const TOP_BYTES: u64 = 1 << 20;
 
-fn csv_reader<R: Read>(bytes: R, separator: u8) -> csv::Reader<R> {
-    ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(bytes)
+fn csv_reader<R: Read>(bytes: R, separator: u8, quoting: bool) -> csv::Reader<R> {
+    ReaderBuilder::new().delimiter(separator).quoting(quoting).has_headers(false).flexible(true).from_reader(bytes)
 }
 
-/// The separator, and how many rows precede the header. That is the first row that names the most of `columns`.
-fn find_header(path: &Path, top: &[u8], columns: &[&str]) -> Result<(u8, usize)> {
+/// A row near the top, as one separator splits it.
+struct Candidate {
+    separator: u8,
+    /// How many rows precede it.
+    above: usize,
+    cells: Vec<String>,
+    /// How many of the columns it names.
+    named: usize,
+}
+
+/// The header is the first row that names the most of `columns`, with the separator that gives it the most cells.
+fn find_header(path: &Path, top: &[u8], columns: &[&str], quoting: bool) -> Result<Candidate> {
     let has_tabs = path.to_string_lossy().to_lowercase().trim_end_matches(".gz").ends_with(".tsv");
+    let usual = if has_tabs { b'\t' } else { b',' };
     let mut candidates = Vec::new();
     for separator in SEPARATORS {
-        for (number, record) in csv_reader(top, separator).byte_records().flatten().take(TOP_ROWS).enumerate() {
+        for (above, record) in csv_reader(top, separator, quoting).byte_records().flatten().take(TOP_ROWS).enumerate() {
             let cells: Vec<String> = record.iter().map(|cell| String::from_utf8_lossy(cell).into_owned()).collect();
             let named = columns.iter().filter(|column| cells.iter().any(|cell| names(cell, column))).count();
-            let is_usual = separator == if has_tabs { b'\t' } else { b',' };
-            candidates.push(((named, usize::MAX - number, cells.len(), is_usual), separator, number, cells));
+            candidates.push(Candidate { separator, above, cells, named });
         }
     }
-    match candidates.into_iter().max_by_key(|(rank, ..)| *rank) {
-        None => Err(in_file(path, "it is empty")),
-        Some(((0, ..), .., cells)) if cells.iter().any(|cell| cell.contains(['\0', char::REPLACEMENT_CHARACTER])) => {
-            Err(in_file(path, NOT_UTF8))
-        }
-        Some(((0, ..), .., cells)) => {
-            let first = format!("{cells:?}");
-            let remedy = "add a header, or name the columns with --text-column and --label-column";
-            Err(in_file(path, format!("no header has any of {columns:?}, and the first row is {first:.200}; {remedy}")))
-        }
-        Some((_, separator, number, _)) => Ok((separator, number)),
+    let best = candidates
+        .into_iter()
+        .max_by_key(|row| (row.named, Reverse(row.above), row.cells.len(), row.separator == usual));
+    let best = best.ok_or_else(|| in_file(path, "it is empty"))?;
+    if best.named > 0 {
+        return Ok(best);
     }
+    if best.cells.iter().any(|cell| cell.contains(['\0', char::REPLACEMENT_CHARACTER])) {
+        return Err(in_file(path, NOT_UTF8));
+    }
+    let first = format!("{:?}", best.cells);
+    let remedy = "add a header, or name the columns with --text-column and --label-column";
+    Err(in_file(path, format!("no header has any of {columns:?}, and the first row is {first:.200}; {remedy}")))
 }
 
 /// Keeps what the CSV reader has read, until each row's own bytes are taken.
@@ -67,6 +79,7 @@ struct Table {
     path: PathBuf,
     reader: csv::Reader<Recorder>,
     separator: u8,
+    quoting: bool,
     header: Vec<String>,
     /// The line that the row being read starts on, and the one that the next byte is on.
     row_line: u64,
@@ -74,17 +87,15 @@ struct Table {
     last_byte: u8,
 }
 
-pub(super) fn rows(path: &Path, columns: &[&str]) -> Result<RowIterator> {
+pub(super) fn rows(path: &Path, columns: &[&str], quoting: bool) -> Result<RowIterator> {
     let mut source = open(path)?;
     let mut top = Vec::new();
     source.by_ref().take(TOP_BYTES).read_to_end(&mut top).map_err(|cause| in_file(path, cause))?;
-    let (separator, above) = find_header(path, &top, columns)?;
-    let reader = csv_reader(
-        Recorder { source: Box::new(io::Cursor::new(top).chain(source)), bytes: VecDeque::new() },
-        separator,
-    );
+    let Candidate { separator, above, .. } = find_header(path, &top, columns, quoting)?;
+    let source = Recorder { source: Box::new(io::Cursor::new(top).chain(source)), bytes: VecDeque::new() };
+    let reader = csv_reader(source, separator, quoting);
     let mut table =
-        Table { path: path.into(), reader, separator, header: Vec::new(), row_line: 1, line: 1, last_byte: 0 };
+        Table { path: path.into(), reader, separator, quoting, header: Vec::new(), row_line: 1, line: 1, last_byte: 0 };
     table.read_header(above, columns).map_err(|cause| table.located(&cause))?;
     Ok(Box::new(std::iter::from_fn(move || table.next_row().map_err(|cause| table.located(&cause)).transpose())))
 }
@@ -130,12 +141,25 @@ impl Table {
 
     fn next_cells(&mut self) -> Result<Option<Vec<String>>> {
         let Some((record, written)) = self.next_record()? else { return Ok(None) };
-        let remedy = "put the whole cell in quotes, and double each quote within it";
-        require!(
-            quotes_are_closed(&record, &written),
-            "a quote opens a cell and does not close it at its end; {remedy}"
-        );
+        if self.quoting {
+            let remedy = "put the whole cell in quotes and double each quote within it, or pass --no-quoting";
+            require!(
+                quotes_are_closed(&record, &written),
+                "a quote opens a cell and does not close it at its end; {remedy}"
+            );
+            require!(
+                !self.joins_rows(&written),
+                "quotes join lines that each look like a row; pass --no-quoting if they are rows"
+            );
+        }
         record.iter().map(|cell| as_text(cell).ok_or_else(|| invalid(NOT_UTF8))).collect::<Result<_>>().map(Some)
+    }
+
+    /// Tabs are rare within a text, so lines that all have a row's tabs are rows that two stray quotes have joined.
+    fn joins_rows(&self, written: &[u8]) -> bool {
+        let lines: Vec<&[u8]> = written.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.is_empty()).collect();
+        let is_row = |line: &&[u8]| line.split(|&byte| byte == b'\t').count() == self.header.len();
+        self.separator == b'\t' && self.header.len() > 1 && lines.len() > 1 && lines.iter().all(is_row)
     }
 
     /// A row, and its bytes as they are written. The reader's own line numbers are wrong after blank lines and `\r`.

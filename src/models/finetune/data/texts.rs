@@ -29,6 +29,7 @@ struct Columns<'a> {
     text: &'a str,
     pair: &'a str,
     label: &'a str,
+    quoting: bool,
 }
 
 impl<'a> Columns<'a> {
@@ -37,6 +38,7 @@ impl<'a> Columns<'a> {
             text: run.text_column.as_deref().unwrap_or("text"),
             pair: run.pair_column.as_deref().unwrap_or("text_pair"),
             label: run.label_column.as_deref().unwrap_or("label"),
+            quoting: run.quoting,
         }
     }
 
@@ -44,7 +46,7 @@ impl<'a> Columns<'a> {
         let mut names = vec![self.text, self.label, self.pair, "prompt", "completion", "messages"];
         let mut seen = std::collections::HashSet::new();
         names.retain(|name| seen.insert(name.to_lowercase()));
-        row::rows(path, &names)
+        row::rows(path, &names, self.quoting)
     }
 }
 
@@ -66,7 +68,8 @@ fn task_of(run: &FineTune, pretrained: &Pretrained) -> Result<Task> {
     }
     let columns = Columns::of(run);
     let has_labels = || {
-        let has_rows = !run.plain_text && Form::of(&run.data[0])? != Form::PlainText;
+        // A pipe cannot be read twice.
+        let has_rows = !run.plain_text && run.data[0].is_file() && Form::of(&run.data[0])? != Form::PlainText;
         let first = has_rows.then(|| columns.rows(&run.data[0])).transpose()?;
         let first = first.and_then(|mut rows| rows.next()).transpose()?;
         Ok::<_, crate::Error>(first.is_some_and(|row| row.has(columns.label) && row.has(columns.text)))
@@ -87,7 +90,7 @@ impl<'a> TextReader<'a> {
         Ok(Self {
             task: task_of(run, pretrained)?,
             run,
-            truncating: tokenizer.clone().truncating(context)?,
+            truncating: tokenizer.clone().truncating(context).map_err(|cause| at("--context", &cause))?,
             context,
             vocabulary: config.size("vocab_size")?,
             end: tokenizer.end_token().or(own_end.as_u64().or(own_end[0].as_u64()).map(|id| id as u32)),
@@ -124,14 +127,16 @@ impl<'a> TextReader<'a> {
             };
             return Err(in_file(&paths[0], cause));
         }
-        let file = paths[0].display();
+        let files = paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ");
         if cut > 0 {
-            note(self.run, &format!("{file}: {cut} rows are cut to {context} tokens; see --context"));
+            note(self.run, &format!("{files}: {cut} of the rows had to be cut to {context} tokens; see --context"));
         }
         if left_out > 0 {
             note(
                 self.run,
-                &format!("{file}: {left_out} rows are left out, since they have no token to learn within {context}"),
+                &format!(
+                    "{files}: {left_out} of the rows had no token to learn within {context}, and will not be used"
+                ),
             );
         }
         let fingerprint = format!("{counted} with checksum {:08x}, in rows of {context}", checksum.sum());
@@ -144,7 +149,7 @@ impl<'a> TextReader<'a> {
         let mut rest = Vec::new();
         let mut count = 0;
         for path in paths {
-            plain_text::tokenize(path, &self.tokenizer, &mut |ids| {
+            plain_text::tokenize(path, &self.tokenizer, self.run.plain_text, &mut |ids| {
                 ids.iter().for_each(|id| gathered.checksum.update(&id.to_le_bytes()));
                 count += ids.len();
                 rest.extend(ids);
@@ -191,7 +196,9 @@ impl<'a> TextReader<'a> {
         let text = gathered.used(row.text(columns.text)?);
         require!(!text.trim().is_empty(), "the text is empty");
         let encoding = if self.run.pair_column.is_some() || row.has(columns.pair) {
-            self.truncating.encode_pair(&text, &gathered.used(row.text(columns.pair)?))?
+            let second = gathered.used(row.text(columns.pair)?);
+            require!(!second.trim().is_empty(), "the second text is empty");
+            self.truncating.encode_pair(&text, &second)?
         } else {
             self.truncating.encode(&text)?
         };
@@ -203,8 +210,8 @@ impl<'a> TextReader<'a> {
 
     fn add_language(&self, row: &Row, columns: &Columns, gathered: &mut Gathered) -> Result<()> {
         let is_named = self.run.text_column.is_some();
-        let examples = if !is_named && row.has("messages") {
-            let tools = if row.has("tools") { gathered.used(row.json("tools")?) } else { "".into() };
+        let examples = if !is_named && row.has_value("messages") {
+            let tools = if row.has_value("tools") { gathered.used(row.json("tools")?) } else { "".into() };
             let tools = if tools.trim().is_empty() { "null" } else { &tools };
             let json = format!(r#"{{"messages": {}, "tools": {tools}}}"#, gathered.used(row.json("messages")?));
             let chat: Chat =
@@ -212,7 +219,8 @@ impl<'a> TextReader<'a> {
             let encoding = self.truncating.encode_chat(&chat)?;
             require!(encoding.cut > 0 || encoding.counted.contains(&true), "no message has the role \"assistant\"");
             vec![encoding]
-        } else if !is_named && (row.has("completion") || row.has("prompt") && !row.has(columns.text)) {
+        } else if !is_named && (row.has_value("completion") || row.has_value("prompt") && !row.has_value(columns.text))
+        {
             let prompt = gathered.used(row.text("prompt")?);
             let completion = gathered.used(row.text("completion")?);
             require!(!completion.is_empty(), "the completion is empty");
