@@ -30,8 +30,9 @@ HUB: list[tuple[str, str, str, dict[str, Any]]] = [
     ("FacebookAI/roberta-base", tiny.CLASSIFIER, "classes.csv", {}),
     ("sentence-transformers/all-mpnet-base-v2", tiny.CLASSIFIER, "classes.csv", {}),
     ("cross-encoder/ms-marco-MiniLM-L6-v2", tiny.CLASSIFIER, "pairs.csv", {}),
-    ("microsoft/resnet-18", tiny.IMAGES, "images", {"freeze-batch-norm": True}),
-    ("timm/resnet18.a1_in1k", tiny.IMAGES, "images", {}),
+    # At the default rate, rounding flips ReLUs, and PyTorch's own losses with and without oneDNN part by up to 9e-4.
+    ("microsoft/resnet-18", tiny.IMAGES, "images", {"freeze-batch-norm": True, "lr": 2e-6}),
+    ("timm/resnet18.a1_in1k", tiny.IMAGES, "images", {"lr": 2e-6}),
     ("google/vit-base-patch16-224", tiny.IMAGES, "images", {}),
 ]
 

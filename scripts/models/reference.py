@@ -28,8 +28,11 @@ def load(task: str, source: str, **settings: Any) -> Any:
 
 def tokenizer_of(source: str) -> Any:
     """For some families `AutoTokenizer` builds a pipeline of its own, in place of the one in the model's file."""
-    has_file = (Path(source) / "tokenizer.json").exists()
-    return (transformers.PreTrainedTokenizerFast if has_file else transformers.AutoTokenizer).from_pretrained(source)
+    family = transformers.AutoTokenizer.from_pretrained(source)
+    if not (Path(source) / "tokenizer.json").exists():
+        return family
+    defaults = {"pad_token": family.pad_token, "model_input_names": family.model_input_names}
+    return transformers.PreTrainedTokenizerFast.from_pretrained(source, **defaults)
 
 
 @torch.no_grad()

@@ -59,6 +59,22 @@ impl Family {
         NAMES[self as usize].3
     }
 
+    /// The class that transformers takes for the tokenizer or the image processor, where the model's files name none.
+    pub(super) fn processor_class(self) -> &'static str {
+        match self {
+            Self::Gpt2 => "GPT2Tokenizer",
+            Self::Llama | Self::Mistral => "PreTrainedTokenizerFast",
+            Self::Qwen2 | Self::Qwen3 => "Qwen2Tokenizer",
+            Self::Bert => "BertTokenizer",
+            Self::DistilBert => "DistilBertTokenizer",
+            Self::Roberta => "RobertaTokenizer",
+            Self::XlmRoberta => "XLMRobertaTokenizer",
+            Self::MpNet => "MPNetTokenizer",
+            Self::ResNet => "ConvNextImageProcessor",
+            Self::Vit => "ViTImageProcessor",
+        }
+    }
+
     pub(super) fn is_decoder(self) -> bool {
         matches!(self, Self::Gpt2 | Self::Llama | Self::Mistral | Self::Qwen2 | Self::Qwen3)
     }

@@ -260,10 +260,22 @@ impl Pretrained {
 
     /// The names and the contents of the files that a saved model needs beside its settings and weights.
     pub(super) fn companion_texts(&self) -> Result<Vec<(&'static str, String)>> {
+        // An adapter has no `config.json` from which transformers could tell the class.
+        let class = self.config.family.processor_class();
         if self.config.family.is_vision() {
-            return Ok(vec![(PREPROCESSOR, format!("{:#}\n", self.preprocessing()?))]);
+            let mut settings = self.preprocessing()?;
+            if settings.is_object()
+                && settings["image_processor_type"].is_null()
+                && settings["feature_extractor_type"].is_null()
+            {
+                settings["image_processor_type"] = class.into();
+            }
+            return Ok(vec![(PREPROCESSOR, format!("{settings:#}\n"))]);
         }
-        let Vocabulary { pipeline, settings } = self.vocabulary()?;
+        let Vocabulary { pipeline, mut settings } = self.vocabulary()?;
+        if settings["tokenizer_class"].is_null() {
+            settings["tokenizer_class"] = self.config.json["tokenizer_class"].as_str().unwrap_or(class).into();
+        }
         let mut texts =
             vec![("tokenizer.json", pipeline.to_string()), ("tokenizer_config.json", format!("{settings:#}\n"))];
         if self.config.family.is_decoder() && self.gguf.is_none() {

@@ -150,6 +150,28 @@ fn a_saved_model_has_the_tensors_that_transformers_wrote() {
 }
 
 #[test]
+fn a_saved_tokenizer_or_image_processor_names_the_classes_that_transformers_needs() {
+    let workspace = Workspace::new("distilbert");
+    workspace.write("model/tokenizer_config.json", "{}");
+    workspace.write("model/special_tokens_map.json", r#"{"mask_token": {"content": "[MASK]"}}"#);
+    let pretrained = workspace.pretrained();
+    pretrained.save(&pretrained.load::<TextClassifier>(CPU).unwrap(), workspace.path("saved")).unwrap();
+    assert_eq!(
+        read_json(workspace.path("saved/tokenizer_config.json")),
+        json!({"tokenizer_class": "DistilBertTokenizer", "mask_token": {"content": "[MASK]", "__type": "AddedToken"}})
+    );
+
+    let workspace = Workspace::new("vit");
+    workspace.write("model/preprocessor_config.json", r#"{"size": 24}"#);
+    let pretrained = workspace.pretrained();
+    pretrained.save(&pretrained.load::<ImageClassifier>(CPU).unwrap(), workspace.path("saved")).unwrap();
+    assert_eq!(
+        read_json(workspace.path("saved/preprocessor_config.json"))["image_processor_type"],
+        "ViTImageProcessor"
+    );
+}
+
+#[test]
 fn a_gguf_model_is_saved_as_a_folder_with_its_tokenizer() {
     let folder = tempfile::tempdir().unwrap();
     let pretrained = Pretrained::find(fixture("gguf/llama-q8.gguf")).unwrap();

@@ -29,7 +29,7 @@ impl Vocabulary {
         // Files that list their added tokens are newer than `special_tokens_map.json`.
         if settings["added_tokens_decoder"].is_null() {
             for (role, token) in optional_json(files, "special_tokens_map.json")?.as_object().into_iter().flatten() {
-                settings[role] = token.clone();
+                settings[role] = with_type(token.clone());
             }
         }
         if family.is_none_or(Family::is_decoder)
@@ -130,6 +130,16 @@ impl Vocabulary {
 /// The text of the token with a role, such as `eos_token`.
 pub(super) fn special_token<'a>(settings: &'a Value, role: &str) -> Option<&'a str> {
     text_of_token(&settings[role])
+}
+
+/// In `tokenizer_config.json`, unlike in `special_tokens_map.json`, a token that is an object must name its type.
+fn with_type(mut token: Value) -> Value {
+    match token {
+        Value::Array(tokens) => return tokens.into_iter().map(with_type).collect(),
+        Value::Object(_) if token["content"].is_string() => token["__type"] = "AddedToken".into(),
+        _ => {}
+    }
+    token
 }
 
 fn text_of_token(token: &Value) -> Option<&str> {

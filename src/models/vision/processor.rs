@@ -9,7 +9,6 @@ use super::resample::{Cut, Filter, resample};
 use crate::models::Config;
 use crate::models::config::{refuse_unless, setting};
 use crate::models::errors::{in_file, invalid, require};
-use crate::models::family::Family;
 use crate::{Device, Result, Tensor};
 
 /// The limit for a side of a model's input.
@@ -73,11 +72,11 @@ fn per_channel(json: &Value, key: &str, channels: usize) -> Result<Vec<f64>> {
 
 impl ImageProcessor {
     pub(in crate::models) fn new(json: &Value, config: &Config) -> Result<Self> {
-        let usual = if config.family == Family::ResNet { "ConvNext" } else { "ViT" };
+        let usual = config.family.processor_class();
         let class = json["image_processor_type"].as_str().or(json["feature_extractor_type"].as_str()).unwrap_or(usual);
         let is_convnext = class.starts_with("ConvNext");
         let is_known = is_convnext
-            || ["ViT", "ViTImageProcessor", "ViTImageProcessorFast", "ViTImageProcessorPil", "ViTFeatureExtractor"]
+            || ["ViTImageProcessor", "ViTImageProcessorFast", "ViTImageProcessorPil", "ViTFeatureExtractor"]
                 .contains(&class);
         require!(is_known, "{class:?} is not supported; there are ConvNextImageProcessor and ViTImageProcessor");
         refuse_unless(json, "resample", &[json!(2), json!(3)])?;
