@@ -26,7 +26,7 @@ fn a_traced_run_trains_alike_and_is_summarized() {
     };
     assert_eq!([calls("operations", "optimizer step"), calls("spans", "step > all_reduce > broadcast")], [12, 24]);
     let text = String::from_utf8(consort(folder.path(), "profile run.json.gz --html page.html").stdout).unwrap();
-    for part in ["cpu:1", "Starved", "conv2d backward", "GFLOP/s", "all_reduce", "models.rs:", "At the peak of cpu:0"] {
+    for part in ["cpu:1", "Starved", "conv2d backward", "GFLOP/s", "all_reduce", "small.rs:", "At the peak of cpu:0"] {
         assert!(text.contains(part), "{text}");
     }
     assert!(fs::read_to_string(folder.path().join("page.html")).unwrap().contains("conv2d"));
