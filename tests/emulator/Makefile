@@ -4,12 +4,13 @@
 # `hidden` keep a program from being linked to the machine's real libraries, and hide.so keeps it from opening them.
 
 DRIVER := blocks copies host_compiler launches machine memory records scheduler streams
+NCCL := board clique nccl operation
 FLAGS := -std=c++20 -O1 -g1 -fPIC -pthread -Wall -Wextra -Werror -U_FORTIFY_SOURCE -isystem $(TOOLKIT)/include
 HIDDEN := libcuda.so libcuda.so.1 libnccl.so libnccl.so.2 libnvrtc.so $(addprefix libnvrtc.so.,11.2 12 13 14)
 LINK := g++ -shared -pthread -Wl,-z,nodelete
 CUBLASLT := $(OUT)/cublaslt/libcublasLt.so.13
 
-all: $(OUT)/mistakes $(OUT)/product_mistakes $(OUT)/hide.so
+all: $(OUT)/collectives $(OUT)/mistakes $(OUT)/product_mistakes $(OUT)/hide.so
 	mkdir -p $(OUT)/kernels $(OUT)/include $(OUT)/hidden
 	cp device/* $(OUT)/include
 	cd $(OUT)/hidden && touch $(HIDDEN)
@@ -30,7 +31,7 @@ $(OUT)/nvrtc/libnvrtc.so.13: $(OUT)/nvrtc.o
 	mkdir -p $(@D)
 	$(LINK) $^ -ldl -o $@
 
-$(OUT)/nccl/libnccl.so.2: $(OUT)/nccl.o $(OUT)/driver/libcuda.so.1
+$(OUT)/nccl/libnccl.so.2: $(NCCL:%=$(OUT)/%.o) $(OUT)/driver/libcuda.so.1
 	mkdir -p $(@D)
 	$(LINK) -Wl,-soname,$(@F) $^ -o $@
 
@@ -40,6 +41,9 @@ $(CUBLASLT): $(OUT)/cublaslt.o $(OUT)/product.o $(OUT)/driver/libcuda.so.1
 
 $(OUT)/hide.so: $(OUT)/hide.o
 	$(LINK) -Wl,--as-needed $^ -ldl -o $@
+
+$(OUT)/collectives: $(OUT)/collectives.o $(OUT)/driver/libcuda.so.1 $(OUT)/nccl/libnccl.so.2
+	g++ -pthread $^ -o $@
 
 $(OUT)/product_mistakes: $(OUT)/product_mistakes.o $(OUT)/driver/libcuda.so.1 $(OUT)/nccl/libnccl.so.2 $(CUBLASLT)
 	g++ -pthread $^ -o $@

@@ -37,6 +37,8 @@ struct Collective {
     std::string name;
     // Each rank's part, once it has been queued.
     std::vector<Mark> parts;
+    // The ranks in other processes, which have no part here. If there are any, NCCL's proxy finishes the collective.
+    std::set<size_t> remote;
     // The ranks whose part ends without the others.
     std::vector<bool> aborted;
     bool wanted = false;
@@ -44,6 +46,11 @@ struct Collective {
     // A link has failed, so only an abort ends it. NCCL may have noticed.
     bool stuck = false;
     bool noticed = false;
+
+    // Whether all of this process's ranks have queued it.
+    bool is_queued() const;
+    // Whether all of this process's ranks have come to it, and it is not stuck.
+    bool is_ready() const;
 };
 
 struct Work {
@@ -107,7 +114,7 @@ struct Machine {
     bool initialized = false;
     std::vector<Gpu*> gpus;
     std::set<Stream*> streams;
-    // Collectives that have yet to be queued on all of their GPUs.
+    // Collectives that have yet to be queued on all of their GPUs in this process.
     std::set<std::shared_ptr<Collective>> incomplete;
 };
 

@@ -11,7 +11,7 @@ enum ncclResult_t {
     ncclInvalidArgument = 4,
     ncclInvalidUsage = 5,
 };
-enum ncclDataType_t { ncclFloat32 = 7 };
+enum ncclDataType_t { ncclUint8 = 1, ncclFloat32 = 7 };
 enum ncclRedOp_t { ncclSum = 0 };
 
 struct ncclUniqueId {
@@ -30,4 +30,12 @@ ncclResult_t ncclGroupStart();
 ncclResult_t ncclGroupEnd();
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, CUstream stream);
+ncclResult_t ncclReduceScatter(const void* from, void* to, size_t share, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, CUstream stream);
+ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
+                        ncclComm_t comm, CUstream stream);
+ncclResult_t ncclAllGather(const void* from, void* to, size_t share, ncclDataType_t type, ncclComm_t comm,
+                           CUstream stream);
+ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                           CUstream stream);
 }

@@ -47,7 +47,15 @@ bool can_run(const Stream& stream) {
     if (!std::all_of(work.after.begin(), work.after.end(), std::mem_fn(&Mark::is_reached))) return false;
     const Collective* collective = work.collective.get();
     return !collective || collective->finished || collective->aborted[work.rank] ||
-           (!collective->stuck && std::all_of(collective->parts.begin(), collective->parts.end(), has_arrived));
+           (collective->remote.empty() && collective->is_ready());
+}
+
+// Another process may only be slow or stopped, and whatever else waits here may be waiting behind it.
+bool awaits_another_process(const Gpu& gpu) {
+    return std::any_of(gpu.streams.begin(), gpu.streams.end(), [](const Stream* stream) {
+        const Collective* collective = stream->queue.empty() ? nullptr : stream->queue.front().collective.get();
+        return collective && !collective->remote.empty() && collective->is_ready();
+    });
 }
 
 // In the late order, the work that was queued last overtakes all that it may.
@@ -63,7 +71,7 @@ Stream* choose(Gpu& gpu) {
     return able[order().random() % able.size()];
 }
 
-// A line for each collective of this GPU's that is wanted and waits for others.
+// A line for each collective of this GPU's that is wanted and waits for others in this process.
 std::string blocked_collectives(const Gpu& gpu) {
     std::string lines;
     for (const Stream* stream : gpu.streams) {
@@ -71,7 +79,7 @@ std::string blocked_collectives(const Gpu& gpu) {
         const Collective& collective = *stream->queue.front().collective;
         for (size_t rank = 0; rank < collective.parts.size(); rank++) {
             const Mark& part = collective.parts[rank];
-            if (has_arrived(part)) continue;
+            if (collective.remote.count(rank) || has_arrived(part)) continue;
             const char* why = !part.stream                                        ? "has not queued it"
                               : part.stream->gpu->error || part.stream->gpu->hung ? "is on a GPU that has stopped"
                                                                                   : "has it behind other work";
@@ -88,7 +96,8 @@ void rest(Lock& lock, Gpu& gpu) {
     const std::chrono::seconds patience(number("PATIENCE"));
     machine().changed.wait_for(lock, patience);
     const auto& gpus = machine().gpus;
-    const bool busy = std::any_of(gpus.begin(), gpus.end(), [](Gpu* any) { return any->running || choose(*any); });
+    const auto is_busy = [](Gpu* any) { return any->running || choose(*any) || awaits_another_process(*any); };
+    const bool busy = std::any_of(gpus.begin(), gpus.end(), is_busy);
     if (busy || std::chrono::steady_clock::now() - order().moved < patience || blocked_collectives(gpu).empty()) return;
     std::fprintf(stderr, "emulated CUDA: deadlock among collectives\n");
     for (const Gpu* any : gpus) std::fputs(blocked_collectives(*any).c_str(), stderr);
@@ -149,6 +158,16 @@ void hurry_at_random() {
 
 bool Mark::is_reached() const {
     return !stream || stream->done >= position;
+}
+
+bool Collective::is_queued() const {
+    const size_t queued = std::count_if(parts.begin(), parts.end(), [](const Mark& part) { return part.stream; });
+    return queued + remote.size() == parts.size();
+}
+
+bool Collective::is_ready() const {
+    const size_t arrived = std::count_if(parts.begin(), parts.end(), has_arrived);
+    return !stuck && arrived + remote.size() == parts.size();
 }
 
 void start_worker(Gpu& gpu) {
