@@ -31,6 +31,10 @@ impl Algorithm for Lion {
         vec![weights.zeros_like()]
     }
 
+    fn is_elementwise(&self) -> bool {
+        true
+    }
+
     fn update(&self, update: &Update, state: &mut [Tensor]) -> Result<Tensor> {
         let [direction, momentum] = self.betas.map(|beta| &state[0] * beta + &update.grad * (1.0 - beta));
         state[0] = momentum;

@@ -130,7 +130,7 @@ impl Reducer {
         let mut request = Request { parts: Vec::new(), callers: Callers { origin, replies: Vec::new() } };
         let mut sums = BTreeMap::new();
         for (client, operand) in parts {
-            let part = client.export(operand, Destination::AllReduce, site).ok()?;
+            let part = client.export(operand, Destination::Library { is_sum: true }, site).ok()?;
             let (reply, sum) = reply::channel();
             sums.insert(client.device(), Pending(part.follow_up(sum)));
             request.parts.push(part);

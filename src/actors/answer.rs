@@ -23,7 +23,7 @@ pub(super) trait Respondent: Sync {
 /// Dropping it takes the question out of the actor's queue.
 pub(super) struct Answer<T> {
     cell: Receiver<Result<T>>,
-    /// `None` if the answer was there from the start.
+    /// `None` if no actor was asked: the answer was there from the start, or a thread has promised it.
     question: Option<(&'static dyn Respondent, SeqNo)>,
     /// Others need the question's answer too, so dropping this leaves it in the queue.
     is_shared: bool,
@@ -38,6 +38,15 @@ impl<T> Answer<T> {
         let (reply, cell) = reply::channel();
         reply.send(value);
         Self { cell, question: None, is_shared: false }
+    }
+
+    /// An answer that a thread which is no actor will give for certain.
+    pub(super) fn promised(cell: Receiver<Result<T>>) -> Self {
+        Self { cell, question: None, is_shared: false }
+    }
+
+    pub(super) fn is_promised(&self) -> bool {
+        self.question.is_none() && !self.has_come()
     }
 
     /// An answer that somebody else will work out from this one.
@@ -66,7 +75,7 @@ impl<T> Answer<T> {
     /// The answer, once it is ready. An error is tied to the device that was asked, so that it is never taken for the
     /// loss of the one that receives.
     pub(super) fn take(&self, site: Site, caller: Caller) -> Result<T> {
-        let Some((actor, _)) = self.question else { return self.try_take().expect("it was there from the start") };
+        let Some((actor, _)) = self.question else { return self.try_take().expect("no actor was asked") };
         let life = actor.life();
         self.try_take().unwrap_or_else(|| Err(life.loss_error())).inspect_err(|error| {
             if error.attribute(site, life.device, Vec::new) {

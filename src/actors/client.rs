@@ -182,6 +182,11 @@ impl Client {
         self.export(input, Destination::Device(to), site).map(Pending)
     }
 
+    /// As [`send`](Self::send), for a library's collective. See [`Destination::Library`].
+    pub(crate) fn contribute(&self, input: Operand, is_sum: bool, site: Site) -> Result<Pending<Payload>> {
+        self.export(input, Destination::Library { is_sum }, site).map(Pending)
+    }
+
     pub(super) fn export(&self, input: Operand, to: Destination, site: Site) -> Result<Answer<Payload>> {
         let envelope = self.envelope(site);
         let (reply, cell) = reply::channel();
@@ -215,9 +220,9 @@ impl Client {
     /// Makes a slot for data that is on its way. Since its sender was queued first, no cycle of waits can form.
     pub(crate) fn receive(&self, Pending(data): Pending<Payload>, spec: Spec, site: Site) -> Result<Slot> {
         // What goes straight from GPU to GPU takes no host memory. If it counted, a sum that is under way would keep
-        // the rest of the backward pass from being queued.
+        // the rest of the backward pass from being queued. Whoever makes a promise bounds its memory.
         let is_direct = data.source().is_some_and(|(from, _)| devices::stays_on_gpus(from, self.device()));
-        let queued_bytes = if is_direct { 0 } else { spec.bytes() };
+        let queued_bytes = if is_direct || data.is_promised() { 0 } else { spec.bytes() };
         let envelope = self.envelope(site);
         let mut import = Box::new(Import { data, output: Target::new(0, &spec), queued_bytes });
         let mut guard = self.enter(envelope.priority)?;

@@ -62,8 +62,10 @@ pub(super) struct Validation {
 #[derive(Clone, Copy)]
 pub(super) enum Destination {
     Device(Device),
-    /// They are this device's part of a sum.
-    AllReduce,
+    /// They are this device's part of a collective that a library runs. For a sum, the engine also finds the result's memory.
+    Library {
+        is_sum: bool,
+    },
 }
 
 /// The first half of a transfer.

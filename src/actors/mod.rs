@@ -58,7 +58,7 @@ pub use gauges::Memory;
 pub use generator::Generator;
 pub use job::{Job, JobHandle};
 pub(crate) use message::Item;
-pub(crate) use pending::{Arrival, Pending};
+pub(crate) use pending::{Arrival, Pending, Promise};
 pub(crate) use primitives::may_block;
 pub use priority::Priority;
 pub(crate) use registry::connect;

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
-use std::task::Wake;
+use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use futures_lite::future::poll_fn;
@@ -10,6 +10,8 @@ use futures_lite::future::poll_fn;
 use super::answer::Answer;
 use super::context;
 use super::primitives::{may_block, spin};
+use super::reply::{self, Sender};
+use crate::error::{Site, error};
 use crate::{Error, Result};
 
 /// How long a thread polls before it parks. It is short because the actor may want this core for its helpers.
@@ -21,6 +23,23 @@ pub(crate) struct Pending<T>(pub(super) Answer<T>);
 impl<T> Pending<T> {
     pub(crate) fn ready(value: Result<T>) -> Self {
         Self(Answer::ready(value))
+    }
+
+    /// An answer that the holder of the promise will give.
+    pub(crate) fn promised() -> (Promise<T>, Self) {
+        let (reply, cell) = reply::channel();
+        (Promise(Some(reply)), Self(Answer::promised(cell)))
+    }
+
+    /// Whether [`take`](Self::take) may be called. If not, `waker` is woken when the answer comes, but not if the device is
+    /// given up.
+    pub(crate) fn is_ready(&self, waker: &Waker) -> bool {
+        self.0.is_ready(waker)
+    }
+
+    /// The answer, once it is ready. An error is not counted as seen.
+    pub(crate) fn take(self, site: Site) -> Result<T> {
+        self.0.take(site, context::caller())
     }
 
     /// Waits for the answer, or for the end of the thread's job.
@@ -72,6 +91,23 @@ impl<T> Pending<T> {
             arrival.time();
         }
         arrival
+    }
+}
+
+/// The duty to give an answer. Dropping it gives an error.
+pub(crate) struct Promise<T>(Option<Sender<Result<T>>>);
+
+impl<T> Promise<T> {
+    pub(crate) fn keep(mut self, answer: Result<T>) {
+        self.0.take().expect("a promise is kept once").send(answer);
+    }
+}
+
+impl<T> Drop for Promise<T> {
+    fn drop(&mut self) {
+        if let Some(reply) = self.0.take() {
+            reply.send(Err(error!(Engine, "the thread that exchanges data between devices has ended")));
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Which engine serves each type of device, and what to say if it is not compiled in.
 
 use super::discovery::Survey;
-use super::{Communicator, Device, Engine, cpu};
+use super::{Collectives, Communicator, Device, Engine, Membership, cpu};
 use crate::Result;
 
 /// The owner of an engine until its device is lost: an actor.
@@ -72,7 +72,7 @@ pub(crate) fn are_linked_gpus(devices: &[Device]) -> bool {
 }
 
 /// Whether these are all `cuda` devices, or all `tch-cuda` ones.
-fn are_nvidia_gpus(devices: &[Device]) -> bool {
+pub(crate) fn are_nvidia_gpus(devices: &[Device]) -> bool {
     devices.iter().all(|device| matches!(device, Device::Cuda(_)))
         || devices.iter().all(|device| matches!(device, Device::TchCuda(_)))
 }
@@ -86,6 +86,27 @@ pub(crate) fn communicator(devices: &[Device]) -> Result<Box<dyn Communicator>, 
         Device::Cpu(_) => super::simulated::communicator(devices),
         other => Err(format!("{other} has no library for all-reduces")),
     }
+}
+
+/// Why these devices cannot join [`collectives`] over several processes. If they can, the first process gets a new id for
+/// all of them, and the others an empty one.
+#[cfg_attr(not(any(feature = "cuda", feature = "tch")), expect(unused_variables, reason = "only NCCL reads it"))]
+pub(crate) fn communicator_id(devices: &[Device], is_first: bool) -> Result<Vec<u8>, String> {
+    #[cfg(any(feature = "cuda", feature = "tch"))]
+    if are_nvidia_gpus(devices) {
+        return super::cuda::communicator_id(devices, is_first);
+    }
+    Err(format!("{} has no library for collectives", devices[0]))
+}
+
+/// The collectives of these open GPUs and, with a membership, those of other processes, which it waits for.
+#[cfg_attr(not(any(feature = "cuda", feature = "tch")), expect(unused_variables, reason = "only NCCL reads it"))]
+pub(crate) fn collectives(devices: &[Device], membership: Option<Membership>) -> Result<Box<dyn Collectives>, String> {
+    #[cfg(any(feature = "cuda", feature = "tch"))]
+    if are_nvidia_gpus(devices) {
+        return super::cuda::collectives(devices, membership);
+    }
+    Err(format!("{} has no library for collectives", devices[0]))
 }
 
 /// Builds the engine of a device that the survey found, and gives it to `owner` on the thread that owns its context.

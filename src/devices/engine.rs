@@ -58,9 +58,9 @@ pub(crate) trait Engine {
         Ok(self.download(input)?.map(Payload::Host))
     }
 
-    /// Makes a view of `f32` that has elements this device's part of an all-reduce, for a
-    /// [`Communicator`](super::Communicator) to start.
-    fn contribute(&self, _input: &Input<Self::Buffer>) -> Result<OnDevice> {
+    /// Makes a view that has elements this device's part of a collective, for a [`Communicator`](super::Communicator) to
+    /// start. For a sum, the part also has the memory of the result.
+    fn contribute(&self, _input: &Input<Self::Buffer>, _is_sum: bool) -> Result<OnDevice> {
         Err(error!(Engine, "this engine has no library for all-reduces"))
     }
 

@@ -29,8 +29,11 @@ mod timing;
 #[cfg(feature = "tch")]
 mod torch;
 
-pub(crate) use backends::{EngineOwner, actor_name, are_linked_gpus, communicator, crosses_host, open, stays_on_gpus};
-pub(crate) use communicator::{Breakdown, Communicator};
+pub(crate) use backends::{
+    EngineOwner, actor_name, are_linked_gpus, are_nvidia_gpus, collectives, communicator, communicator_id,
+    crosses_host, open, stays_on_gpus,
+};
+pub(crate) use communicator::{Breakdown, Collectives, Communicator, Membership};
 pub use cpu::set_threads;
 #[cfg(feature = "wgpu")]
 pub use cube::wgpu::adopt_wgpu;

@@ -126,7 +126,7 @@ impl Engine for SimulatedEngine {
         }
     }
 
-    fn contribute(&self, input: &Input<()>) -> Result<OnDevice> {
+    fn contribute(&self, input: &Input<()>, _: bool) -> Result<OnDevice> {
         Ok(Box::new(Part { bytes: input.spec().bytes(), ready: self.computed.get() }))
     }
 

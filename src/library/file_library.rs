@@ -78,6 +78,7 @@ pub struct FileLibrary {
     pub(super) shards: Vec<Arc<Shard>>,
     pub(super) homes: BTreeMap<String, Arc<Shard>>,
     device: Device,
+    is_lazy: bool,
 }
 
 impl FileLibrary {
@@ -116,12 +117,29 @@ impl FileLibrary {
         if let Some((name, file)) = index.iter().flatten().find(|(name, _)| !homes.contains_key(*name)) {
             return Err(Error::file(path, format!("tensor {name:?}: it is not in {file:?}, where the index has it")));
         }
-        Ok(Self { path: path.into(), shards, homes, device })
+        Ok(Self { path: path.into(), shards, homes, device, is_lazy: false })
     }
 
     /// As [`open`](Self::open), or for a name on the Hugging Face hub; see [`ModelFiles::find`].
     pub fn find(source: impl AsRef<Path>, device: Device) -> Result<Self> {
         ModelFiles::find(source)?.weights(device)
+    }
+
+    /// Gives [lazy](Tensor::lazy) tensors, which are read when they are first used, so that a
+    /// [partitioned](crate::train::DataParallel::partitioned) trainer can read a model straight into its pieces. The files
+    /// must not change until then. Quantized tensors are still read at once.
+    #[must_use]
+    pub fn lazy(self) -> Self {
+        Self { is_lazy: true, ..self }
+    }
+
+    /// A tensor that is read when it is used, if this library gives those.
+    #[track_caller]
+    fn unread(&self, name: &str) -> Option<Tensor> {
+        let info = self.info(name).filter(|info| self.is_lazy && info.scheme.is_none() && info.readable)?;
+        let (shard, device) = (self.homes[name].clone(), self.device);
+        let read = move || shard.read(&info.name).map(|(spec, data)| Tensor::from_host(data, spec, device));
+        Some(Tensor::lazy(&info.shape, info.dtype, device, read))
     }
 
     /// The file, or the index.
@@ -153,7 +171,10 @@ impl FileLibrary {
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
         let shard =
             self.homes.get(name).ok_or_else(|| Error::file(&self.path, format!("it has no tensor {name:?}")))?;
-        self.upload(shard, name, shard.fetch(name)?)
+        match self.unread(name) {
+            Some(tensor) => Ok(tensor),
+            None => self.upload(shard, name, shard.fetch(name)?),
+        }
     }
 
     #[track_caller]
@@ -198,6 +219,9 @@ impl TensorLibrary for FileLibrary {
             let Some((name, shard)) = query.key()?.path().and_then(|name| self.homes.get_key_value(&name)) else {
                 return Ok(None);
             };
+            if let Some(tensor) = self.unread(name) {
+                return Ok(Some(tensor));
+            }
             let (own, home) = (name.clone(), shard.clone());
             self.upload(shard, name, blocking::unblock(move || home.fetch(&own)).await?).map(Some)
         })

@@ -152,7 +152,9 @@ pub(crate) struct Snapshot(BTreeMap<String, (Spec, Pending<HostBuffer>)>, Packin
 impl Snapshot {
     pub(crate) fn of(tensors: &BTreeMap<String, Tensor>, site: Site) -> Result<Self> {
         let (mut all, mut packings) = (BTreeMap::new(), Packings::new());
-        let mut store = |name: String, tensor: &Tensor| add(&mut all, name, (tensor.spec(), tensor.request(site)));
+        let mut store = |name: String, tensor: &Tensor| {
+            add(&mut all, name, (tensor.spec(), tensor.forced_if_stored().request(site)))
+        };
         for (name, tensor) in tensors {
             let Some((packing, bytes, factor)) = Packing::of(tensor) else {
                 store(name.clone(), tensor)?;

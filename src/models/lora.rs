@@ -86,8 +86,17 @@ pub(super) fn add_where(
 }
 
 pub(super) fn merge(model: &mut dyn Architecture) {
+    merge_projections(model, false);
+}
+
+/// Each weight is merged only when it is used. So saving the model needs memory for one of them at a time.
+pub(super) fn merge_lazily(model: &mut dyn Architecture) {
+    merge_projections(model, true);
+}
+
+fn merge_projections(model: &mut dyn Architecture, is_lazy: bool) {
     if model.settings_mut().lora.take().is_some() {
-        model.stack().into_iter().flat_map(Stack::projections).for_each(|(_, projection)| projection.merge());
+        model.stack().into_iter().flat_map(Stack::projections).for_each(|(_, projection)| projection.merge(is_lazy));
         model.unfreeze();
     }
 }

@@ -136,6 +136,13 @@ impl Pretrained {
         self
     }
 
+    /// Leaves each weight in its file until it is [first used](crate::Tensor::lazy), so that a
+    /// [partitioned](crate::train::DataParallel::partitioned) trainer reads the model straight into its pieces.
+    pub fn lazy(mut self) -> Self {
+        self.plan.is_lazy = true;
+        self
+    }
+
     /// Loads the model, in evaluation mode. Call [`train`](crate::nn::Module::train) on it before training.
     ///
     /// # Errors

@@ -240,7 +240,7 @@ pub trait Module {
     where
         Self: Sized,
     {
-        let tensors = checkpoint::weights(path.as_ref(), None)?.tensors;
+        let tensors = checkpoint::weights(path.as_ref(), None, is_partitioned(self))?.tensors;
         self.load_trainable_state_dict(&tensors).map_err(|error| in_file(path.as_ref(), &error))
     }
 
@@ -264,10 +264,14 @@ pub trait Module {
 }
 
 fn load(module: &mut impl Module, path: &Path, part: Option<&str>) -> Result<()> {
-    let checkpoint::Weights { tensors, lacks_frozen } = checkpoint::weights(path, part)?;
+    let checkpoint::Weights { tensors, lacks_frozen } = checkpoint::weights(path, part, is_partitioned(module))?;
     let loaded =
         if lacks_frozen { module.load_trainable_state_dict(&tensors) } else { module.load_state_dict(&tensors) };
     loaded.map_err(|error| in_file(path, &error))
+}
+
+fn is_partitioned(module: &impl Module) -> bool {
+    module.parameters().iter().any(|(_, param)| param.source().is_some())
 }
 
 fn in_file(path: &Path, error: &Error) -> Error {

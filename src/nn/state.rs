@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::unlisted;
-use crate::error::ensure;
+use crate::error::{Site, ensure};
 use crate::module_path::PathCell;
 use crate::tensor::Role;
 use crate::{Operand, Result, Tensor};
@@ -69,6 +69,11 @@ impl Param {
         let new = match (new.scheme(), old.scheme()) {
             (Some(_), _) => new.clone(),
             (None, Some(scheme)) if scheme.check_writable().is_ok() => new.quantize(scheme),
+            _ if new.is_stored() => {
+                new.within_call(Site::here("load"), || new.converted_lazily(old.dtype(), old.device()))
+            }
+            // Only a partitioned model goes on gathering another's weights.
+            _ if new.source().is_some() && old.source().is_none() => new.forced().cast(old.dtype()),
             _ => new.cast(old.dtype()),
         };
         Self::leaf(&new.to(old.device()), old.is_tracked())
@@ -97,7 +102,7 @@ impl Param {
             value.shape()
         );
         let value = Self::successor(self, value);
-        value.wait()?;
+        value.wait_unless_elsewhere()?;
         self.value = value;
         Ok(())
     }

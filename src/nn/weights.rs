@@ -178,7 +178,7 @@ fn load(
     let whole = (options.partial && any_fits) || (report.missing.is_empty() && report.misshapen.is_empty());
     ensure!(whole && (report.unused.is_empty() || !options.exact), Shape, "the weights do not fit the model: {report}");
 
-    buffers.into_iter().for_each(|(buffer, value)| buffer.set(&value));
+    buffers.into_iter().for_each(|(buffer, value)| buffer.set(&value.forced()));
     let params: HashMap<ParamId, Tensor> = params.into_iter().map(|(id, (_, value))| (id, value)).collect();
     for (_, param) in parts.params {
         if let Some(value) = params.get(&param.id) {
@@ -195,11 +195,12 @@ fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
     if a.is(b) {
         return Ok(true);
     }
-    let b = b.to(a.device());
+    let (a, b) = (&a.forced_once(), b.forced_once().to(a.device()));
     Ok(!a.ne(&b).logical_and(a.eq(a).logical_or(b.eq(&b))).any_all().item::<bool>()?)
 }
 
-/// What `new` becomes in the place of `old`, once that has been computed; or nothing, if the report says why not.
+/// What `new` becomes in the place of `old`, once that has been computed, unless it is lazy or partitioned; or nothing, if the
+/// report says why not.
 fn fitted(name: &str, old: &Tensor, new: Tensor, report: &mut LoadReport) -> Result<Option<Tensor>> {
     new.check()?;
     let reason = if new.shape() != old.shape() {
@@ -209,7 +210,7 @@ fn fitted(name: &str, old: &Tensor, new: Tensor, report: &mut LoadReport) -> Res
     } else {
         let value = Param::successor(old, &new);
         drop(new);
-        return value.wait().map(|()| Some(value));
+        return value.wait_unless_elsewhere().map(|()| Some(value));
     };
     report.misshapen.push(Misfit { name: name.into(), reason });
     Ok(None)

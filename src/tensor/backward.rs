@@ -182,10 +182,17 @@ impl Tensor {
     /// As [`backward`](Self::backward), but queues work only as gradients are asked for.
     #[track_caller]
     pub(crate) fn backward_lazily(&self) -> Result<Pass> {
-        let walk = self.start_walk(None, Mode::Releasing)?;
+        Ok(Pass { walk: self.start_walk(None, Mode::Releasing)?, earliest_users: self.earliest_users() })
+    }
+
+    /// For each leaf that it was computed from, the last node that a backward pass visits before its gradient is whole.
+    pub(crate) fn earliest_users(&self) -> HashMap<u64, u64> {
         let mut earliest_users = HashMap::new();
         let mut unseen: BTreeMap<u64, &Node> = self.node.iter().map(|root| (root.id, &**root)).collect();
         while let Some((id, node)) = unseen.pop_last() {
+            if matches!(node.kind, Kind::Leaf(_)) {
+                earliest_users.insert(id, id);
+            }
             for input in node.inputs.iter().flatten() {
                 match input.kind {
                     Kind::Leaf(_) => _ = earliest_users.insert(input.id, id),
@@ -193,7 +200,7 @@ impl Tensor {
                 }
             }
         }
-        Ok(Pass { walk, earliest_users })
+        earliest_users
     }
 
     #[track_caller]
@@ -231,8 +238,9 @@ pub(crate) struct Pass {
 }
 
 impl Pass {
-    pub(crate) fn reaches(&self, leaf: u64) -> bool {
-        self.earliest_users.contains_key(&leaf)
+    /// Keeps the device from going on with the pass until a [token](Tensor::token) exists.
+    pub(crate) fn pause_until(&mut self, token: &Tensor) {
+        self.walk.pause_until(token);
     }
 
     pub(crate) fn take(&mut self, leaf: u64) -> Result<Option<Tensor>> {

@@ -61,7 +61,13 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn from_host(data: HostBuffer, spec: Spec, device: Device) -> Tensor {
-        creation("upload", device, || Ok(Self::receive(spec, device, || Ok(Pending::ready(Ok(Payload::Host(data)))))))
+        Self::from_outcome(Ok(data), spec, device)
+    }
+
+    /// The same, or a failed tensor if the data could not be had.
+    #[track_caller]
+    pub(crate) fn from_outcome(data: Result<HostBuffer>, spec: Spec, device: Device) -> Tensor {
+        creation("upload", device, || Ok(Self::receive(spec, device, || Ok(Pending::ready(Ok(Payload::Host(data?)))))))
     }
 
     /// What `make` gives, or a failed tensor that still has the dtype and, if it is valid, the shape.

@@ -39,9 +39,11 @@ pub(super) fn generate(op: Op, device: Device) -> Result<Tensor> {
 /// which have their shapes.
 pub(super) fn apply_on(device: Device, op: Op, inputs: &[&Tensor], donated: &[bool]) -> Result<Tensors> {
     for input in inputs {
-        if input.lazy().is_some() {
+        if input.as_lazy().is_some() {
             let forced: Vec<Tensor> = inputs.iter().map(|input| input.forced()).collect();
-            return apply_on(device, op, &forced.iter().collect::<Vec<_>>(), &[]);
+            let outputs = apply_on(device, op, &forced.iter().collect::<Vec<_>>(), &[])?;
+            inputs.iter().filter_map(|input| input.source()).for_each(|source| source.note_use(&outputs[0]));
+            return Ok(outputs);
         }
         if input.shaped()?.packed().is_some() {
             let decoded: Vec<Tensor> = inputs.iter().map(|input| input.dequantize()).collect();

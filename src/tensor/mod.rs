@@ -4,13 +4,13 @@
 //! one or more instructions, and records its gradient rule.
 
 mod activations;
-mod all_reduce;
 mod arguments;
 mod arithmetic;
 mod attention;
 mod autograd;
 mod backward;
 mod check;
+mod collective;
 mod conv;
 mod create;
 mod cross_entropy;
@@ -56,6 +56,7 @@ pub use cross_entropy::CrossEntropyOptions;
 pub use custom::recompute;
 pub use custom_op::{Backward, CustomOp};
 pub(crate) use label_counts::{LabelUse, noting_labels};
+pub(crate) use lazy::{RangeReader, Source};
 pub(crate) use leaf::{LeafHandle, LeafIds, Role};
 pub use loss::Reduction;
 pub use pooling::PoolOptions;
@@ -167,7 +168,7 @@ impl Tensor {
         match &self.storage.location {
             Location::Slot { client, .. } => client.device(),
             Location::Packed(packed) => packed.rows.device(),
-            Location::Lazy(lazy) => lazy.recipe.device,
+            Location::Lazy(lazy) => lazy.device,
             Location::Failed { device, .. } => *device,
         }
     }
@@ -180,7 +181,7 @@ impl Tensor {
 
     /// As [`check`](Self::check), without counting the error as seen.
     pub(crate) fn known_failure(&self) -> Option<Error> {
-        match self.lazy() {
+        match self.as_lazy() {
             Some(lazy) => lazy.known_failure(),
             None => self.slot().map_or_else(Some, |(client, slot)| client.failure(slot)),
         }
@@ -218,7 +219,7 @@ impl Tensor {
 
     /// The tensor's error, if it failed before it could be queued.
     pub(crate) fn queued(&self) -> Result<()> {
-        if self.lazy().is_some() { Ok(()) } else { self.slot().map(drop) }
+        if self.as_lazy().is_some() { Ok(()) } else { self.slot().map(drop) }
     }
 
     #[inline]

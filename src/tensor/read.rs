@@ -157,7 +157,7 @@ impl Tensor {
 
     /// Puts a question about the values to the tensor's device.
     fn ask<T>(&self, question: impl FnOnce(&Client, ops::Operand) -> Pending<T>) -> Pending<T> {
-        if self.lazy().is_some() {
+        if self.as_lazy().is_some() {
             return self.forced().ask(question);
         }
         match self.slot() {

@@ -16,6 +16,9 @@ use crate::ops::Layout;
 const RELEASED: &str = "an earlier pass released its saved tensors; `detach` what is carried from one step to the next, \
                         such as recurrent state, or else use `backward_retaining` in that pass";
 
+/// A branch of up to this many nodes is taken to prepare a weight, as a view or a cast does.
+const SHORT_BRANCH: usize = 4;
+
 /// What a pass does besides computing gradients.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Mode {
@@ -80,6 +83,15 @@ impl Walk {
         self.frontier.0.remove(&leaf).map(|(_, grad)| grad).or_else(|| self.reached.remove(&leaf))
     }
 
+    /// Ties the next gradient to a token, passing over [short branches](SHORT_BRANCH). Most of what follows in the pass needs that gradient.
+    pub(super) fn pause_until(&mut self, token: &Tensor) {
+        let is_next = |node: &Node| is_deeper_than(node, SHORT_BRANCH) && node.device == token.device();
+        let next = self.frontier.0.values().rev().find(|(node, _)| is_next(node)).map(|(node, _)| node.id);
+        if let Some((node, grad)) = next.and_then(|id| self.frontier.0.remove(&id)) {
+            self.frontier.0.insert(node.id, (node, grad.after(token)));
+        }
+    }
+
     /// Visits every node whose number is at least `last`.
     pub(super) fn down_to(&mut self, last: u64) -> Result<()> {
         while let Some(newest) = self.frontier.0.last_entry().filter(|newest| *newest.key() >= last) {
@@ -130,6 +142,11 @@ impl Walk {
         }
         Ok(())
     }
+}
+
+/// Whether some leaf lies more than so many steps below a node.
+fn is_deeper_than(node: &Node, steps: usize) -> bool {
+    node.inputs.iter().flatten().any(|input| steps == 0 || is_deeper_than(input, steps - 1))
 }
 
 /// Nodes that have some of their gradient, and have not been visited.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::RankShare;
 use crate::error::{ensure, error};
 use crate::{DType, Device, Result, Tensor};
 
@@ -13,6 +14,12 @@ pub trait Batch: Sized {
     /// Some of its rows, on a device. A batch that keeps anything about its rows outside its tensors must override this.
     fn part(&self, rows: Range<usize>, device: Device) -> Self {
         self.map(&mut |tensor| tensor.narrow(0, rows.start, rows.len()).to(device))
+    }
+
+    /// If it is a [`Portion`](super::Portion): which rows it has, and how many the whole batch has. A batch that holds a
+    /// portion must pass this on.
+    fn portion(&self) -> Option<(Range<usize>, usize)> {
+        None
     }
 }
 
@@ -30,6 +37,10 @@ impl<B: Batch> Batch for Vec<B> {
     fn part(&self, rows: Range<usize>, device: Device) -> Self {
         self.iter().map(|member| member.part(rows.clone(), device)).collect()
     }
+
+    fn portion(&self) -> Option<(Range<usize>, usize)> {
+        self.iter().find_map(Batch::portion)
+    }
 }
 
 impl<B: Batch, const N: usize> Batch for [B; N] {
@@ -39,6 +50,10 @@ impl<B: Batch, const N: usize> Batch for [B; N] {
 
     fn part(&self, rows: Range<usize>, device: Device) -> Self {
         self.each_ref().map(|member| member.part(rows.clone(), device))
+    }
+
+    fn portion(&self) -> Option<(Range<usize>, usize)> {
+        self.iter().find_map(Batch::portion)
     }
 }
 
@@ -51,6 +66,10 @@ macro_rules! tuples {
 
             fn part(&self, rows: Range<usize>, device: Device) -> Self {
                 ($(self.$number.part(rows.clone(), device),)*)
+            }
+
+            fn portion(&self) -> Option<(Range<usize>, usize)> {
+                None$(.or_else(|| self.$number.portion()))*
             }
         }
     )*};
@@ -106,4 +125,25 @@ pub(super) fn rows(batch: &impl Batch) -> Result<usize> {
         .ok_or_else(|| error!(Shape, "the tensors of a batch must share their first dimension, but are {shapes:?}"))?;
     ensure!(rows > 0, Shape, "the batch has no rows");
     Ok(rows)
+}
+
+/// The rows of a batch that a rank works on.
+pub(super) struct Extent {
+    /// In the whole batch.
+    pub own: Range<usize>,
+    /// The whole batch's row that the tensors start with.
+    pub first_held: usize,
+    pub all: usize,
+}
+
+impl Extent {
+    pub(super) fn of(batch: &impl Batch, share: &RankShare) -> Result<Self> {
+        let held = rows(batch)?;
+        let Some((own, all)) = batch.portion() else {
+            return Ok(Self { own: share.rows(held), first_held: 0, all: held });
+        };
+        ensure!(all > 0, Shape, "the batch has no rows");
+        ensure!(held == own.len().max(1), Shape, "the portion of the rows {own:?} was loaded with {held} rows");
+        Ok(Self { first_held: own.start, own, all })
+    }
 }

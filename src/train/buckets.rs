@@ -1,12 +1,6 @@
 //! Gradients on their way between replicas. Small ones travel together, since each transfer has a fixed cost.
 
-use super::cluster::{Cluster, Failure};
-use super::collective::{Group, add_up};
 use super::params::Trainable;
-use crate::actors::Pending;
-use crate::devices::HostBuffer;
-use crate::error::Site;
-use crate::ops::Spec;
 use crate::{DType, Device, Tensor};
 
 /// How many elements make a bucket.
@@ -77,9 +71,9 @@ impl Bucket {
 /// One parameter's gradient, summed over all replicas of all ranks.
 pub(super) struct Summed<'a> {
     pub param: &'a Trainable,
-    /// The number of the bucket that it came in.
-    pub bucket: usize,
-    /// One on each of this process's replicas.
+    /// The number of the bucket that it came in; none if it is partitioned.
+    pub bucket: Option<usize>,
+    /// One on each of this process's replicas, or else their pieces.
     pub copies: Vec<Tensor>,
 }
 
@@ -91,7 +85,7 @@ impl<'a> Summed<'a> {
             let start = all.len();
             all.extend(bucket.0.iter().map(|&member| Self {
                 param: &params[member],
-                bucket: number,
+                bucket: Some(number),
                 copies: Vec::new(),
             }));
             for copy in copies {
@@ -99,39 +93,5 @@ impl<'a> Summed<'a> {
             }
         }
         all
-    }
-}
-
-/// A sum over all replicas of all ranks, of which as much has been queued as can be without waiting.
-pub(super) enum Sum {
-    Queued(Vec<Tensor>),
-    /// This rank's total, on its way to the host.
-    ForMpi(Spec, Pending<HostBuffer>),
-}
-
-impl Sum {
-    /// The parts are `f32`, and there is at least one.
-    pub(super) fn start(parts: Vec<Tensor>, turn: usize, group: &Group, cluster: &Cluster) -> Self {
-        if cluster.size() == 1 {
-            return Self::Queued(group.sum(parts, turn));
-        }
-        let _span = tracing::debug_span!("all_reduce").entered();
-        let total = if group.uses_nccl() {
-            group.sum(parts, turn).swap_remove(turn % group.devices().len())
-        } else {
-            add_up(parts, group.owner(turn))
-        };
-        Self::ForMpi(total.spec(), total.request(Site::here("all_reduce")))
-    }
-
-    /// The sum, on each device.
-    pub(super) fn finish(self, group: &Group, cluster: &Cluster) -> Result<Vec<Tensor>, Failure> {
-        Ok(match self {
-            Self::Queued(sums) => sums,
-            Self::ForMpi(spec, own) => {
-                let total = cluster.sum(own.wait()?)?;
-                group.devices().iter().map(|&device| Tensor::from_host(total.clone(), spec, device)).collect()
-            }
-        })
     }
 }

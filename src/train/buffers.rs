@@ -3,20 +3,23 @@
 use std::collections::BTreeMap;
 
 use super::DataParallel;
-use super::buckets::Sum;
-use super::cluster::{Cluster, Failure};
-use super::collective::Group;
+use super::mesh::Mesh;
+use super::replica::{buffers, set_buffers};
 use crate::nn::Module;
 use crate::ops::Spec;
 use crate::{DType, Tensor};
 
 impl<M: Module + Clone> DataParallel<M> {
-    /// Gives each buffer that the user has set on some replicas to the others.
+    /// Gives each buffer that the user has set on some replicas to the others. The views of a partitioned model then get
+    /// their replicas' values.
     pub(super) fn share_buffer_edits(&self) {
-        if self.replicas.len() == 1 {
+        let views = self.partitioned.iter().flat_map(|partitioned| &partitioned.views).zip(&self.replicas);
+        let replicas = self.replicas.iter().map(|replica| (&replica.model, replica));
+        let models: Vec<_> = views.clone().chain(replicas).collect();
+        if models.len() == 1 {
             return;
         }
-        let lists: Vec<_> = self.replicas.iter().map(|replica| replica.model.buffers()).collect();
+        let lists: Vec<_> = models.iter().map(|(model, _)| model.buffers()).collect();
         for number in 0..lists[0].len() {
             let edits: Vec<Option<Tensor>> = lists
                 .iter()
@@ -24,12 +27,13 @@ impl<M: Module + Clone> DataParallel<M> {
                 .map(|buffer| buffer.take_edit().then(|| buffer.get()))
                 .collect();
             let Some(first) = edits.iter().flatten().next() else { continue };
-            for ((replica, list), own) in self.replicas.iter().zip(&lists).zip(&edits) {
+            for (((_, replica), list), own) in models.iter().zip(&lists).zip(&edits) {
                 let buffer = list[number].1;
                 buffer.set(&own.as_ref().unwrap_or(first).to(replica.device()));
                 buffer.take_edit();
             }
         }
+        views.for_each(|(view, replica)| set_buffers(view, &buffers(&replica.model)));
     }
 }
 
@@ -68,16 +72,17 @@ pub(super) fn are_alike(a: &Tensor, b: &Tensor) -> bool {
     a.spec() == b.spec() && a.device() == b.device()
 }
 
-/// Gives every `after` the same value of each buffer that any replica has changed: for floats, the mean by rows over
-/// those replicas; otherwise, the first of theirs. Within one process, nothing waits.
-pub(super) fn merge(changes: &mut [Change], group: &Group, cluster: &Cluster) -> Result<(), Failure> {
-    let count = changes[0].before.len();
-    if count == 0 || changes.len() * cluster.size() == 1 {
-        return Ok(());
-    }
-    let own_rows = |number| changes.iter().map(|change| change.rows_in(number)).collect::<Vec<_>>();
-    let ranks = cluster.exchange("the buffers that changed", (0..count).map(own_rows).collect::<Vec<_>>())?;
+/// For each buffer, the rows that went into each replica's new value.
+pub(super) fn rows_by_buffer(changes: &[Change]) -> Vec<Vec<usize>> {
+    (0..changes[0].before.len()).map(|number| changes.iter().map(|change| change.rows_in(number)).collect()).collect()
+}
 
+/// Gives every `after` the same value of each buffer that any replica has changed: for floats, the mean by rows over
+/// those replicas; otherwise, the first of theirs. `ranks` has each rank's [`rows_by_buffer`]. Nothing waits.
+pub(super) fn merge(changes: &mut [Change], ranks: &[&[Vec<usize>]], mesh: &Mesh) {
+    if mesh.places() == 1 {
+        return;
+    }
     // Buffers of one dtype that the same replicas have changed travel as one vector.
     let mut batches = BTreeMap::<(Vec<&[usize]>, u8), Vec<(usize, Spec)>>::new();
     for (number, old) in changes[0].before.iter().enumerate() {
@@ -100,17 +105,13 @@ pub(super) fn merge(changes: &mut [Change], group: &Group, cluster: &Cluster) ->
             let share = |change: &Change| joined(change).cast(DType::F32) * (change.rows as f64 / all_rows as f64);
             let mut parts: Vec<Tensor> = changed.map(share).collect();
             if parts.is_empty() {
-                parts.push(Tensor::zeros([sizes.iter().sum()], DType::F32, group.devices()[0]));
+                parts.push(Tensor::zeros([sizes.iter().sum()], DType::F32, mesh.devices()[0]));
             }
-            Sum::start(parts, turn, group, cluster).finish(group, cluster)?
-        } else if cluster.size() > 1 {
-            let own = joined(changed.next().unwrap_or(&changes[0])).cast(DType::I64);
+            mesh.sum(parts, turn)
+        } else {
             let first_rank =
                 rows.iter().position(|rows| rows.iter().any(|&rows| rows > 0)).expect("one has changed it");
-            let values = cluster.exchange("a buffer", own.to_vec::<i64>()?)?.swap_remove(first_rank);
-            group.broadcast(&Tensor::from_vec(values, own.shape(), own.device()))
-        } else {
-            group.broadcast(&joined(changed.next().expect("one has changed it")))
+            mesh.broadcast(&joined(changed.next().unwrap_or(&changes[0])), first_rank)
         };
         for (change, merged) in changes.iter_mut().zip(merged) {
             for (&(number, spec), part) in members.iter().zip(merged.split_sizes(&sizes, 0)) {
@@ -118,5 +119,4 @@ pub(super) fn merge(changes: &mut [Change], group: &Group, cluster: &Cluster) ->
             }
         }
     }
-    Ok(())
 }

@@ -1,7 +1,7 @@
 //! The processes that train together.
 //!
-//! MPI cannot cancel a collective, so a rank that simply stopped would hang the rest. Instead, every collective begins
-//! with an exchange in which a rank may report a failure, or that it is leaving, whatever the others came to say.
+//! The ranks meet in *exchanges*, to which each brings a value, or else its failure, whatever the others came to say. Those
+//! and every collective go through the `relay`.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,37 +10,34 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::launcher;
+use super::relay::{Relay, Request, Seat, Work};
+use crate::actors::Pending;
 use crate::devices::{Block, HostBuffer};
 use crate::error::{ensure, error};
 use crate::{Error, ErrorKind, Result};
-
-/// How the ranks reach each other. All of them make the same calls in the same order.
-pub(super) trait Link: Send + Sync {
-    /// This process's rank, its rank on its machine, and the number of ranks.
-    fn place(&self) -> [usize; 3];
-
-    /// Every rank's message; or the rank that has left, if one has.
-    fn all_gather(&self, message: &[u8]) -> Result<Vec<Vec<u8>>, usize>;
-
-    fn sum(&self, own: &[f32], total: &mut [f32]);
-
-    /// From rank 0.
-    fn broadcast(&self, bytes: &mut [u8]);
-}
 
 /// The processes that `mpirun` or `srun` started, or else this one alone.
 ///
 /// Each runs the same program, and makes the same calls on it and on its
 /// [`DataParallel`](super::DataParallel::across) in the same order. When one fails, or drops its last handle, the
-/// others get an error that says so.
+/// others get an error that says so. So they do when one dies or hangs; see
+/// [`stall_limit`](super::DataParallel::stall_limit).
 #[derive(Clone, Default)]
-pub struct Cluster(Option<Arc<dyn Link>>);
+pub struct Cluster(pub(super) Option<Arc<Relay>>);
 
 /// A failure in a series of exchanges.
 pub(super) enum Failure {
     /// The other ranks have yet to be told.
     Own(Error),
     Shared(Error),
+}
+
+impl Failure {
+    /// For a failure in which no exchange had a part.
+    pub(super) fn into_error(self) -> Error {
+        let (Self::Own(error) | Self::Shared(error)) = self;
+        error
+    }
 }
 
 impl From<Error> for Failure {
@@ -68,7 +65,7 @@ impl Cluster {
         match launcher::size()? {
             0 | 1 => Ok(Self::default()),
             #[cfg(feature = "mpi")]
-            size => super::mpi::join(size).map(|link| Self(Some(link))),
+            size => super::relay::mpi::join(size).map(|relay| Self(Some(relay))),
             #[cfg(not(feature = "mpi"))]
             size => {
                 Err(error!(Invalid, "this is one of {size} MPI processes, but the build lacks the cargo feature `mpi`"))
@@ -76,26 +73,27 @@ impl Cluster {
         }
     }
 
-    fn place(&self) -> [usize; 3] {
-        self.0.as_ref().map_or([0, 0, 1], |link| link.place())
+    fn seat(&self) -> Seat {
+        self.0.as_ref().map_or(Seat::ALONE, |relay| relay.seat)
     }
 
     /// This process's number, from 0. Rank 0 should be the one to print and save.
     pub fn rank(&self) -> usize {
-        self.place()[0]
+        self.seat().rank
     }
 
     /// Its number among the processes on its own machine, for choosing a GPU.
     pub fn local_rank(&self) -> usize {
-        self.place()[1]
+        self.seat().local_rank
     }
 
     /// How many processes there are.
     pub fn size(&self) -> usize {
-        self.place()[2]
+        self.seat().size
     }
 
-    /// Whether it is true on any rank. With this all can stop at the same step.
+    /// Whether it is true on any rank. It waits for all of them, so to stop at one step, prefer
+    /// [`request_stop`](super::DataParallel::request_stop).
     pub fn any(&self, condition: bool) -> Result<bool> {
         self.settle(self.exchange("a vote", condition)).map(|votes| votes.contains(&true))
     }
@@ -125,9 +123,9 @@ impl Cluster {
         outcome.map_err(|failure| match failure {
             Failure::Shared(error) => error,
             Failure::Own(error) => {
-                if let Some(link) = &self.0 {
+                if self.0.is_some() {
                     let message = Message { topic: String::new(), body: Err((error.kind(), error.to_string())) };
-                    let _ = link.all_gather(&serde_json::to_vec(&message).unwrap_or_default());
+                    let _ = self.meet(buffer(serde_json::to_vec(&message).unwrap_or_default()), Some(error.clone()));
                 }
                 error
             }
@@ -136,12 +134,14 @@ impl Cluster {
 
     /// Every rank's value.
     pub(super) fn exchange<T: Serialize + DeserializeOwned>(&self, topic: &str, own: T) -> Result<Vec<T>, Failure> {
-        let Some(link) = &self.0 else { return Ok(vec![own]) };
+        if self.0.is_none() {
+            return Ok(vec![own]);
+        }
         let garbled = |cause| error!(Invalid, "the ranks cannot exchange {topic}: {cause}; are they one program?");
         let message = Message { topic: topic.into(), body: Ok(serde_json::to_value(own).map_err(garbled)?) };
         let message = serde_json::to_vec(&message).map_err(garbled)?;
         let read = || {
-            let all = link.all_gather(&message).map_err(|rank| error!(Device, "rank {rank} has stopped"))?;
+            let all = self.all_gather(message)?;
             let all = all.iter().map(|bytes| serde_json::from_slice(bytes)).collect::<Result<Vec<Message>, _>>();
             let (mut topics, mut bodies) = (Vec::new(), Vec::new());
             for (rank, Message { topic, body }) in all.map_err(garbled)?.into_iter().enumerate() {
@@ -156,42 +156,43 @@ impl Cluster {
 
     /// Every rank's bytes, up to 1 GiB in all.
     pub(crate) fn gather(&self, what: &str, own: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let Some(link) = &self.0 else { return Ok(vec![own.into()]) };
         let total: usize = self.settle(self.exchange(what, own.len()))?.iter().sum();
         ensure!(total <= 1 << 30, Invalid, "{what} have {total} bytes, which is past the limit of 1 GiB");
-        link.all_gather(own).map_err(|rank| error!(Device, "rank {rank} has stopped"))
+        self.all_gather(own.into())
     }
 
-    /// The sum of every rank's `f32` values.
-    pub(super) fn sum(&self, own: HostBuffer) -> Result<HostBuffer, Failure> {
-        let _span = tracing::debug_span!("sum across ranks").entered();
-        self.combine("the size of a sum", own, |link, own, total| {
-            link.sum(bytemuck::cast_slice(own), bytemuck::cast_slice_mut(total));
-        })
+    /// Rank 0's bytes, of which the other ranks need not have any.
+    pub(super) fn broadcast(&self, first_ranks: Option<HostBuffer>) -> Result<HostBuffer, Failure> {
+        // A rank that has failed would otherwise bring its message to the broadcast.
+        self.exchange("a broadcast", ())?;
+        let own = first_ranks.filter(|_| self.rank() == 0).unwrap_or_else(|| buffer(Vec::new()));
+        Ok(self.meet(own, None).map_err(Failure::Shared)?.0)
     }
 
-    /// Rank 0's bytes.
-    pub(super) fn broadcast(&self, own: HostBuffer) -> Result<HostBuffer, Failure> {
-        self.combine("the size of a broadcast", own, |link, own, result| {
-            result.copy_from_slice(own);
-            link.broadcast(result);
-        })
+    fn all_gather(&self, own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        let (all, lengths) = self.meet(buffer(own), None)?;
+        let mut rest = all.bytes();
+        Ok(lengths.into_iter().map(|length| rest.split_off(..length).expect("the lengths add up").to_vec()).collect())
     }
 
-    fn combine(
-        &self,
-        what: &str,
-        own: HostBuffer,
-        run: impl Fn(&dyn Link, &[u8], &mut [u8]),
-    ) -> Result<HostBuffer, Failure> {
-        let Some(link) = &self.0 else { return Ok(own) };
-        let mut result = Block::new(own.bytes().len())?;
-        self.compare(what, own.bytes().len().to_string())?;
-        if !own.bytes().is_empty() {
-            run(&**link, own.bytes(), result.bytes_mut());
-        }
-        Ok(Arc::new(result))
+    /// Every rank's bytes, joined, and their lengths. The wait outlasts the caller's job, since the other ranks go on.
+    fn meet(&self, own: HostBuffer, failure: Option<Error>) -> Result<(HostBuffer, Vec<usize>)> {
+        let Some(relay) = &self.0 else { return Ok((own.clone(), vec![own.bytes().len()])) };
+        let _span = tracing::debug_span!("exchange").entered();
+        let (reply, mut all) = Pending::promised();
+        relay.submit(Request::new(Work::Meet { own, failure, reply }));
+        pollster::block_on(all.get_regardless())
     }
+
+    /// Tells the ranks that wait for this one that it does not hang, which restarts the
+    /// [stall limit](super::DataParallel::stall_limit). Call it now and then in long work that uses no device.
+    pub fn note_progress(&self) {
+        self.0.iter().for_each(|relay| relay.note_progress());
+    }
+}
+
+fn buffer(bytes: Vec<u8>) -> HostBuffer {
+    Arc::new(Block::from_vec(bytes))
 }
 
 impl fmt::Debug for Cluster {

@@ -42,6 +42,11 @@ impl Group {
     ///
     /// If there is no device, or one is named twice or unavailable.
     pub fn new(devices: &[Device]) -> Result<Self> {
+        Self::of_transfers(devices).map(|group| Self::of_started(group.devices))
+    }
+
+    /// A group that does not look for NCCL.
+    pub(super) fn of_transfers(devices: &[Device]) -> Result<Self> {
         ensure!(!devices.is_empty(), Invalid, "a group needs at least one device");
         for (rank, &device) in devices.iter().enumerate() {
             ensure!(
@@ -51,7 +56,7 @@ impl Group {
             );
             get_client(device)?;
         }
-        Ok(Self::of_started(devices.to_vec()))
+        Ok(Self { devices: devices.to_vec(), reducer: None })
     }
 
     pub(super) fn of_started(devices: Vec<Device>) -> Self {

@@ -4,18 +4,23 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::loss_scale::LossScale;
+use super::mesh::Mesh;
 use super::objective::PerShard;
+use super::partition::Partitioned;
+use super::relay::Limits;
 use super::replica::Replica;
 use super::sharding::Share;
 use super::stepping::Deferred;
-use super::{Batch, Cluster, Group, IntoLoss, Optimizer, Shard, Sharding};
+use super::{Batch, Group, IntoLoss, Optimizer, Partition, Shard, Sharding};
 use crate::actors::Watchdog;
 use crate::error::{Site, ensure};
 use crate::nn::{Module, ParamId};
 use crate::tensor::on_behalf_of;
+use crate::warning::warn;
 use crate::{DType, Device, Priority, Result, get_client};
 
 const STALL_LIMIT: Duration = Duration::from_secs(600);
@@ -55,8 +60,16 @@ const SKIP_LIMIT: u32 = 5;
 #[derive(Debug)]
 pub struct DataParallel<M> {
     pub(super) replicas: Vec<Replica<M>>,
-    pub(super) group: Group,
-    pub(super) cluster: Cluster,
+    pub(super) mesh: Mesh,
+    pub(super) partitioned: Option<Partitioned<M>>,
+    /// The claims on a batch of the replicas of all ranks, as they last told each other.
+    pub(super) all_weights: Arc<[f64]>,
+    /// How long the ranks wait for each other.
+    pub(super) limits: Arc<Limits>,
+    /// This rank has been asked to stop.
+    pub(super) wants_stop: bool,
+    /// Some rank has said so in a step.
+    pub(super) stops: bool,
     /// With the step's number, it gives the draws of the loss closure.
     pub(super) seed: u64,
     pub(super) steps: u64,
@@ -104,30 +117,41 @@ pub struct Step {
 
 impl<M: Module + Clone> DataParallel<M> {
     /// Copies the model and the optimizer to each device. The seed of the steps' random numbers is drawn from the first
-    /// device's default generator.
+    /// device's default generator. A model whose layers lie on several devices is moved too, with a warning; see
+    /// [`partitioned`](Self::partitioned) for one that is too large for a device.
     ///
     /// # Errors
     ///
     /// If there is no device, one is named twice or unavailable, or the optimizer's settings are invalid.
     #[track_caller]
     pub fn new(model: M, optimizer: impl Into<Optimizer>, devices: &[Device]) -> Result<Self> {
-        let (group, mut optimizer) = (Group::new(devices)?, optimizer.into());
+        let (mesh, mut optimizer) = (Mesh::alone(Group::new(devices)?), optimizer.into());
         optimizer.finish_step()?;
         optimizer.check_settings()?;
-        let replicas = on_behalf_of(Site::here("new"), || {
+        let mut trainer = Self::unfilled(&model, &optimizer, mesh)?;
+        trainer.replicas = on_behalf_of(Site::here("new"), || {
             // Initial weights are made once, and not for each replica.
             model.parameters().iter().for_each(|(_, param)| drop(param.forced()));
-            devices
-                .iter()
-                .map(|&device| Replica::new(&model, &optimizer, device, Share::new(1.0)))
-                .collect::<Result<_>>()
+            trainer.replicas.iter().map(|replica| replica.renewed(&model, &optimizer)).collect::<Result<_>>()
         })?;
+        Ok(trainer)
+    }
+
+    /// A trainer whose replicas have yet to be given their own copies of the model.
+    pub(super) fn unfilled(model: &M, optimizer: &Optimizer, mesh: Mesh) -> Result<Self> {
+        warn_if_spread(model);
+        let devices = mesh.devices();
+        let replica = |&device| Replica::placeholder(model, optimizer, device);
         Ok(Self {
             _watchdog: watch(devices, STALL_LIMIT)?,
-            replicas,
+            replicas: devices.iter().map(replica).collect::<Result<_>>()?,
             seed: get_client(devices[0])?.generator().next_seed(),
-            group,
-            cluster: Cluster::default(),
+            mesh,
+            partitioned: None,
+            all_weights: Arc::default(),
+            limits: Arc::new(Limits { silence: STALL_LIMIT, lateness: STALL_LIMIT }),
+            wants_stop: false,
+            stops: false,
             steps: 0,
             skipped: 0,
             skip_limit: SKIP_LIMIT,
@@ -141,24 +165,39 @@ impl<M: Module + Clone> DataParallel<M> {
         })
     }
 
-    /// How each batch is shared out; evenly, unless set.
+    /// How each batch is shared out; evenly, unless set. If one rank of a partitioned trainer calls this, all must.
     pub fn sharding(mut self, sharding: Sharding) -> Result<Self> {
         let weights = sharding.weights(self.replicas.len())?;
         self.replicas.iter_mut().zip(weights).for_each(|(replica, weight)| replica.share = Share::new(weight));
+        if self.partitioned.is_some() {
+            let shared = self.share_weights();
+            self.cluster().settle(shared)?;
+        }
         Ok(Self { measured: sharding == Sharding::Measured, ..self })
     }
 
     /// Whether a step in which a device is lost, or stalls, is taken again on the others, which then go on alone. The
     /// old weights and optimizer state are kept until every replica has confirmed a step, which takes memory.
+    ///
+    /// A [partitioned](Self::partitioned) trainer loses its pieces with a device. The step then fails, and the trainer
+    /// [needs to be resumed](Self::needs_resume), on the others.
     #[must_use]
-    pub fn elastic(self, elastic: bool) -> Self {
-        Self { elastic, ..self }
+    pub fn elastic(mut self, elastic: bool) -> Self {
+        self.elastic = elastic;
+        self.renew_limits();
+        self
     }
 
     /// How long a device may take over the work in its queue before it counts as lost, for every user of it;
     /// ten minutes, unless set. Allow for a whole step, and for compiling kernels.
-    pub fn stall_limit(self, limit: Duration) -> Result<Self> {
-        Ok(Self { _watchdog: watch(self.devices(), limit)?, ..self })
+    ///
+    /// It is also how long a rank may be silent, or keep the others waiting while its devices do nothing, before all of them
+    /// stop with an error that names it. An elastic rank that is not silent gets three times as long.
+    pub fn stall_limit(mut self, limit: Duration) -> Result<Self> {
+        self._watchdog = watch(self.devices(), limit)?;
+        self.limits = Arc::new(Limits { silence: limit, ..*self.limits });
+        self.renew_limits();
+        Ok(self)
     }
 
     /// How many skipped steps in a row are an error; five, unless set.
@@ -178,25 +217,10 @@ impl<M: Module + Clone> DataParallel<M> {
         Ok(Self { dtype: Some(dtype), ..self })
     }
 
-    /// Insists on NCCL; see [`Group::nccl`]. Across machines, each one's total still goes through the host.
-    pub fn nccl(self) -> Result<Self> {
-        Ok(Self { group: self.group.nccl()?, ..self })
-    }
-
-    /// Trains together with the same program on the cluster's other ranks, all starting from rank 0's weights. Each
-    /// passes the *whole* batch to a step, and works on its own replicas' rows of it.
-    ///
-    /// # Errors
-    ///
-    /// On every rank, if their models or optimizers differ. Each step checks again, and the batch's size too.
-    pub fn across(mut self, cluster: &Cluster) -> Result<Self> {
-        self.require_finished()?;
-        self.cluster = cluster.clone();
-        if cluster.size() > 1 {
-            let outcome = self.follow_first_rank();
-            cluster.settle(outcome)?;
-        }
-        Ok(self)
+    /// Insists on NCCL; see [`Group::nccl`]. That is among this process's devices or, if the trainer is
+    /// [partitioned](Self::partitioned), those of all ranks.
+    pub fn nccl(mut self) -> Result<Self> {
+        self.mesh.insist_on_nccl(self.partitioned.is_some()).map(|()| self)
     }
 
     /// What the loss is multiplied by for the backward pass.
@@ -224,15 +248,16 @@ impl<M: Module + Clone> DataParallel<M> {
             let _ = writeln!(text, "the buffer {name} as {} {:?}", buffer.get().dtype(), buffer.get().shape());
         }
         let Self { steps, elastic, measured, dtype, skip_limit, .. } = self;
+        let partition = self.partitioned.as_ref().map_or(Partition::None, |partitioned| partitioned.partition);
         text + &format!(
-            "{}\n{steps} steps taken\nelastic {elastic}\nmeasured sharding {measured}\ncompute dtype {dtype:?}\nskip limit {skip_limit}",
+            "{}\npartition {partition}\n{steps} steps taken\nelastic {elastic}\nmeasured sharding {measured}\ncompute dtype {dtype:?}\nskip limit {skip_limit}",
             optimizer.describe(&params)
         )
     }
 
     /// The devices, in the order of their shards. In elastic training, those that are lost drop out.
     pub fn devices(&self) -> &[Device] {
-        self.group.devices()
+        self.mesh.devices()
     }
 
     /// How many steps have been taken or skipped, those before a checkpoint included. A deferred step counts once it
@@ -241,10 +266,11 @@ impl<M: Module + Clone> DataParallel<M> {
         self.steps
     }
 
-    /// The trained model: the first replica whose device has not been lost.
+    /// The trained model: the first replica whose device has not been lost. [Partitioned](Self::partitioned) weights are
+    /// gathered on the first device at each use, and a clone still needs all the devices; see [`gathered`](Self::gathered).
     pub fn model(&self) -> &M {
         self.share_buffer_edits();
-        &self.survivor().model
+        self.whole_model()
     }
 
     pub(super) fn survivor(&self) -> &Replica<M> {
@@ -257,7 +283,11 @@ impl<M: Module + Clone> DataParallel<M> {
     /// Each device's copy of the model.
     pub fn replicas(&self) -> impl ExactSizeIterator<Item = &M> {
         self.share_buffer_edits();
-        self.replicas.iter().map(|replica| &replica.model)
+        let views = self.partitioned.as_ref().map(|partitioned| &partitioned.views);
+        self.replicas
+            .iter()
+            .enumerate()
+            .map(move |(number, replica)| views.map_or(&replica.model, |views| &views[number]))
     }
 
     /// A frozen copy of the model on a device, for the closure of *another* trainer, such as a GAN's critic in its
@@ -268,10 +298,20 @@ impl<M: Module + Clone> DataParallel<M> {
     #[track_caller]
     pub fn snapshot(&self, device: Device) -> M {
         self.share_buffer_edits();
-        match self.replicas.iter().find(|replica| replica.device() == device && !replica.behind) {
-            Some(replica) => replica.snapshot(self.dtype),
-            None => self.survivor().snapshot(self.dtype).to_device(device),
+        let survivor = self.survivor().device();
+        let find = |device| self.replicas.iter().position(|replica| replica.device() == device && !replica.behind);
+        match find(device) {
+            Some(number) => self.snapshot_of(number),
+            None => self.snapshot_of(find(survivor).unwrap_or(0)).to_device(device),
         }
+    }
+
+    /// A frozen copy of a replica's model, as the closures of a step would get it.
+    pub(super) fn snapshot_of(&self, number: usize) -> M {
+        let replica = &self.replicas[number];
+        let mut model = self.dtype.map_or_else(|| replica.model.detached(), |dtype| replica.rounded(dtype).detached());
+        self.partitioned.iter().for_each(|partitioned| partitioned.complete(&mut model, number, self.dtype));
+        model
     }
 
     /// Sets the learning rate of the steps to come, which any schedule then multiplies.
@@ -290,7 +330,9 @@ impl<M: Module + Clone> DataParallel<M> {
     /// If too many steps in a row are skipped, or anything fails on any replica. Weights, buffers and optimizer state
     /// are then as they were, on all of them, and training can go on with another batch. Without
     /// [`elastic`](Self::elastic) there is an exception: if the update itself fails on some replicas, the others have
-    /// taken the step, and the error says so. The next step first copies it to those that missed it.
+    /// taken the step, and the error says so. The next step first copies it to those that missed it. A
+    /// [partitioned](Self::partitioned) trainer rehearses the update on every device first, and if it fails on some even so,
+    /// [needs to be resumed](Self::needs_resume).
     #[track_caller]
     pub fn step<B: Batch, L: IntoLoss>(&mut self, batch: &B, loss: impl FnMut(&M, &Shard<B>) -> L) -> Result<Step> {
         self.take_step(std::slice::from_ref(batch), PerShard(loss), Site::here("step"))
@@ -379,4 +421,17 @@ impl<M: Module + Clone> DataParallel<M> {
 
 fn watch(devices: &[Device], limit: Duration) -> Result<Watchdog> {
     Watchdog::start(devices.iter().map(|&device| get_client(device)).collect::<Result<_>>()?, limit, Priority::Normal)
+}
+
+fn warn_if_spread(model: &impl Module) {
+    let params = model.parameters();
+    let Some((first, home)) = params.first() else { return };
+    if let Some((other, param)) = params.iter().find(|(_, param)| param.device() != home.device()) {
+        warn(&format!(
+            "the model has {first} on {} and {other} on {}, but a trainer moves all of it to each of its devices; for a model \
+             that is too large for one, use `DataParallel::partitioned`",
+            home.device(),
+            param.device()
+        ));
+    }
 }

@@ -1,12 +1,11 @@
 //! Giving every replica another model between steps: one that the user has changed, or rank 0's.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use super::DataParallel;
 use super::cluster::Failure;
 use super::params::Trainable;
-use super::replica::Replica;
 use super::stepping::Deferred;
+use super::{DataParallel, Optimizer};
 use crate::Result;
 use crate::error::Site;
 use crate::library::safetensors::Snapshot;
@@ -19,6 +18,9 @@ impl<M: Module + Clone> DataParallel<M> {
     /// `edit` is called once, on a copy of the first replica's model, and the others then get what it leaves. Across
     /// machines, every rank calls this and gets rank 0's values. A parameter keeps its optimizer state, and a new one
     /// starts without. It first waits for a deferred step, which the next call of a deferred form still returns.
+    ///
+    /// In a [partitioned](Self::partitioned) model, the weights that `edit` sets are whole on the first device until it returns,
+    /// unless they are [lazy](crate::Tensor::lazy).
     ///
     /// A model with other names or shapes is another model to [`Checkpoints`](super::Checkpoints), and needs a new folder.
     ///
@@ -41,48 +43,45 @@ impl<M: Module + Clone> DataParallel<M> {
         if self.elastic {
             self.drop_lost(false);
         }
-        let cluster = self.cluster.clone();
+        let cluster = self.cluster().clone();
         let attempt = || {
+            self.require_undamaged()?;
             self.catch_up()?;
+            let offer = self.offer();
             let mut model = self.model().clone();
             let result = edit(&mut model)?;
             Trainable::all(&model)?;
             let changed = changed_params(self.model(), &model);
             on_behalf_of(site, || self.adopt(model))?;
+            offer.into_iter().for_each(|offer| offer.end());
             self.edited.extend(changed);
             Ok(result)
         };
         cluster.settle(attempt())
     }
 
-    pub(super) fn follow_first_rank(&mut self) -> Result<(), Failure> {
-        self.adopt(self.model().clone())?;
-        self.seed = self.cluster.exchange("the seed", self.seed)?[0];
-        Ok(())
+    /// Gives every replica of every rank this model, with rank 0's values; or changes none of them.
+    pub(super) fn adopt(&mut self, model: M) -> Result<(), Failure> {
+        self.adopt_with(model, None)
     }
 
-    /// Gives every replica of every rank this model, with rank 0's values; or changes none of them.
-    fn adopt(&mut self, mut model: M) -> Result<(), Failure> {
-        if self.cluster.size() > 1 {
-            self.cluster.compare("the model or its settings", self.describe(&model))?;
+    /// The same, and perhaps an optimizer in place of the replicas' own.
+    pub(super) fn adopt_with(&mut self, mut model: M, optimizer: Option<&Optimizer>) -> Result<(), Failure> {
+        let cluster = self.cluster().clone();
+        if cluster.size() > 1 {
+            cluster.compare("the model or its settings", self.describe(&model))?;
+        }
+        let split = self.split(&mut model, true)?;
+        if cluster.size() > 1 {
             let mut state = Snapshot::of(&model.state_dict(), Site::here("across"))?.wait()?;
-            for (_, data) in state.tensors.values_mut() {
-                *data = self.cluster.broadcast(data.clone())?;
+            for (_, data) in state.tensors.values_mut().filter(|(spec, _)| spec.bytes() > 0) {
+                *data = cluster.broadcast(Some(data.clone()))?;
             }
             model.load_state_dict(&state.into_tensors(self.replicas[0].device())?)?;
         }
-        let params = model.parameters();
-        // Initial weights are made once, and not for each replica.
-        params.iter().for_each(|(_, param)| drop(param.forced()));
-        let ids: HashSet<ParamId> = params.iter().map(|(_, param)| param.id()).collect();
-        let renewed = |replica: &Replica<M>| {
-            let mut optimizer = replica.optimizer.clone();
-            optimizer.keep_only(&ids);
-            replica.renewed(&model, &optimizer)
-        };
-        let replicas = self.replicas.iter().map(renewed).collect::<Result<_>>()?;
-        self.cluster.exchange("the end of a change to the model", ())?;
-        self.replicas = replicas;
+        let replicas = self.replicas_of(&model, &split, optimizer)?;
+        cluster.exchange("the end of a change to the model", ())?;
+        self.install(replicas, split);
         Ok(())
     }
 }

@@ -39,6 +39,12 @@ impl<M: Module + Clone> Ema<M> {
     #[track_caller]
     pub fn new(model: &M) -> Self {
         let mut model = model.untied().detached().to_dtype(DType::F32);
+        // An average of a partitioned model is whole.
+        model
+            .parameters_mut()
+            .into_iter()
+            .filter(|(_, param)| param.source().is_some())
+            .for_each(|(_, param)| param.value = param.forced());
         model.eval();
         Self { model, receipts: Vec::new() }
     }
@@ -82,7 +88,7 @@ impl<M: Module + Clone> Ema<M> {
         let sources = model.parameters();
         let is_snapshot = sources.iter().all(|(_, source)| source.is_frozen());
         for ((_, average), (_, source)) in params.iter_mut().zip(sources) {
-            let weights = source.detach().to(average.device());
+            let weights = source.detach().forced().to(average.device());
             let is_plain = |x: &Tensor| x.dtype().is_float() && x.scheme().is_none();
             if is_plain(&weights) && is_plain(average) && (is_snapshot || !source.is_frozen()) {
                 // The weights stand in while the average is away, so that it can be updated in place.

@@ -43,22 +43,24 @@ impl sealed::IntoTensor for Result<Tensor> {
 impl<M: Module + Clone> DataParallel<M> {
     /// Runs `forward` on each shard of a batch, with the replicas untracked and in evaluation mode. It returns
     /// something for each of the shard's rows, or an error, and these are joined, in order, on the first device.
-    /// Nothing waits, and other ranks take no part.
+    /// Nothing waits. Other ranks take no part unless the model is [partitioned](Self::partitioned): then all call this, each
+    /// with any batch, or else [`with_whole_model`](Self::with_whole_model) around it.
     #[track_caller]
     pub fn evaluate<B: Batch>(&self, batch: &B, forward: impl Evaluator<M, B>) -> Result<Tensor> {
-        let outcome = on_behalf_of(Site::here("evaluate"), || self.evaluate_shards(batch, forward));
+        let evaluate = || self.with_whole_model(|trainer| trainer.evaluate_shards(batch, forward));
+        let outcome = on_behalf_of(Site::here("evaluate"), evaluate);
         outcome.map_err(|error| self.blame_unlisted(error))
     }
 
     fn evaluate_shards<B: Batch>(&self, batch: &B, mut forward: impl Evaluator<M, B>) -> Result<Tensor> {
         self.share_buffer_edits();
-        let weights: Vec<f64> = self.replicas.iter().map(|replica| replica.share.weight).collect();
+        let weights = self.own_weights();
         let cut = |(replica, rows): (&Replica<M>, _)| Shard::cut(batch, rows, 0, replica.device(), self.dtype);
         let shards: Vec<_> = self.replicas.iter().zip(sharding::cut(batch::rows(batch)?, &weights)).map(cut).collect();
         let mut parts = Vec::new();
-        for (replica, shard) in self.replicas.iter().zip(&shards) {
+        for (number, shard) in shards.iter().enumerate() {
             let Some(shard) = shard else { continue };
-            let mut model = replica.snapshot(self.dtype);
+            let mut model = self.snapshot_of(number);
             model.eval();
             let part = sealed::IntoTensor::into_tensor(users_code(|| forward(&model, shard)))?;
             part.check()?;

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::buckets::Summed;
+use super::gradients::Draws;
 use super::joined::Joined;
 use super::objective::{Hook, Hooked, PerShard, alike_everywhere};
+use super::partition::Whole;
 use super::worker::Worker;
 use super::{Batch, DataParallel, IntoBatch, IntoLoss, IntoTensor, Shard, Step};
 use crate::error::{Site, ensure, error};
 use crate::nn::Module;
 use crate::tensor::users_code;
-use crate::{DType, Generator, Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 impl<M: Module + Clone> DataParallel<M> {
     /// The forms of step that block, with `hook` called between the sum of the gradients and the update.
@@ -20,6 +22,9 @@ impl<M: Module + Clone> DataParallel<M> {
     /// leaves there is checked for being finite, clipped and applied, on every replica. A parameter whose gradient it
     /// removes is left alone. An error from it fails the step, which then changes nothing. In `f16`, a step that
     /// has overflowed is skipped whatever the hook makes of the gradient.
+    ///
+    /// A [partitioned](Self::partitioned) gradient is gathered when the hook uses it, and what the hook leaves is whole on that
+    /// device until it returns.
     ///
     /// It is called once in each process, and again if the step has to be queued again. On every rank it must do the same;
     /// draws from a default generator are the same there.
@@ -137,43 +142,59 @@ pub(super) struct Scaling {
     pub may_overflow: bool,
 }
 
-/// Shows the hook the first replica's sums, corrected, and gives every replica what it has changed.
-pub(super) fn apply<M: Module + Clone>(
-    hook: &mut Hook,
-    sums: &mut Vec<Summed>,
-    scaling: &Scaling,
-    generator: Generator,
-    workers: &mut [Worker<M>],
-) -> Result<()> {
-    let correction = scaling.correction.reshape([]);
-    let shown: BTreeMap<String, Tensor> =
-        sums.iter().map(|sum| (sum.param.name.clone(), &sum.copies[0] * &correction)).collect();
-    let mut left = shown.clone();
-    alike_everywhere(generator, || users_code(|| hook(&mut left)))?;
-    if let Some(name) = left.keys().find(|name| !shown.contains_key(*name)) {
-        return Err(error!(Invalid, "the hook has added {name:?}, which has no gradient in this step"));
-    }
-    for sum in sums.iter_mut() {
-        let name = &sum.param.name;
-        if left.get(name).is_some_and(|new| new.is(&shown[name])) {
-            continue;
+impl<M: Module + Clone> DataParallel<M> {
+    /// Shows the hook the first replica's sums, corrected, and gives every replica what it has changed.
+    pub(super) fn apply_hook(
+        &self,
+        hook: &mut Hook,
+        sums: &mut Vec<Summed>,
+        scaling: &Scaling,
+        workers: &mut [Worker<M>],
+    ) -> Result<()> {
+        let correction = scaling.correction.reshape([]);
+        let cut_of = |sum: &Summed| self.partitioned.as_ref()?.cuts.get(&sum.param.id);
+        let corrected = |piece: &Tensor| piece * correction.to(piece.device());
+        let partitioned =
+            sums.iter().filter_map(|sum| Some((cut_of(sum)?.clone(), sum.copies.iter().map(corrected).collect())));
+        let partitioned = Whole::new(partitioned.collect(), &self.mesh, false, self.steps_queued());
+        let mut gathered = (0..).map(|index| partitioned.tensor(index, 0, None));
+        let show = |sum: &Summed| match cut_of(sum) {
+            Some(_) => (sum.param.name.clone(), gathered.next().expect("it never ends")),
+            None => (sum.param.name.clone(), corrected(&sum.copies[0])),
+        };
+        let shown: BTreeMap<String, Tensor> = sums.iter().map(show).collect();
+        let mut left = shown.clone();
+        let offer = partitioned.offer();
+        alike_everywhere(self.generator(Draws::Hook), || users_code(|| hook(&mut left)))?;
+        if let Some(name) = left.keys().find(|name| !shown.contains_key(*name)) {
+            return Err(error!(Invalid, "the hook has added {name:?}, which has no gradient in this step"));
         }
-        // A gradient that has failed fails the step, whatever takes its place.
-        workers[0].losses.depend_on(&sum.copies[0]);
-        let Some(new) = left.get(name) else { continue };
-        new.check()?;
-        let shape = sum.param.shape;
-        ensure!(
-            *new.shape() == *shape,
-            Shape,
-            "the hook gives {:?} for the gradient of {name}, not {shape:?}",
-            new.shape()
-        );
-        let new = new.detach().to(correction.device()).cast(DType::F32) / &correction;
-        // An overflow stays a NaN, though the hook has clipped it away.
-        let new = if scaling.may_overflow { &sum.copies[0] * 0.0 + new } else { new };
-        sum.copies = workers.iter().map(|worker| new.to(worker.replica.device())).collect();
+        for sum in sums.iter_mut() {
+            let name = &sum.param.name;
+            if left.get(name).is_some_and(|new| new.is(&shown[name])) {
+                continue;
+            }
+            // A gradient that has failed fails the step, whatever takes its place.
+            workers.iter_mut().zip(&sum.copies).for_each(|(worker, copy)| worker.losses.depend_on(copy));
+            let Some(new) = left.get(name) else { continue };
+            new.check()?;
+            let shape = sum.param.shape;
+            ensure!(
+                *new.shape() == *shape,
+                Shape,
+                "the hook gives {:?} for the gradient of {name}, not {shape:?}",
+                new.shape()
+            );
+            let new = new.detach().to(correction.device()).cast(DType::F32) / &correction;
+            let copies =
+                cut_of(sum).map_or_else(|| self.mesh.group.broadcast(&new), |cut| cut.pieces_of(&new, &self.mesh));
+            // An overflow stays a NaN, though the hook has clipped it away.
+            let keep_overflow =
+                |(old, new): (&Tensor, Tensor)| if scaling.may_overflow { old * 0.0 + new } else { new };
+            sum.copies = sum.copies.iter().zip(copies).map(keep_overflow).collect();
+        }
+        offer.end();
+        sums.retain(|sum| left.contains_key(&sum.param.name));
+        Ok(())
     }
-    sums.retain(|sum| left.contains_key(&sum.param.name));
-    Ok(())
 }

@@ -114,8 +114,8 @@ where
         &mut self,
         workers: &mut [Worker<M>],
         shards: Vec<Option<Shard<B>>>,
-        step: &mut Context,
-    ) -> Result<(), Failure> {
+        step: &Context,
+    ) -> Result<Vec<(usize, ShardLoss)>, Failure> {
         let home = workers[0].replica.device();
         let leads = step.cluster.rank() == 0;
         let mut parts = Vec::new();
@@ -126,7 +126,7 @@ where
             parts.push(Part::new(number, shard.rows, batch::tensors(outputs), home, leads && number == 0)?);
         }
         let mut whole = across_ranks(join(&parts)?, step.cluster)?.into_iter();
-        let Some(form) = form else { return Ok(()) };
+        let Some(form) = form else { return Ok(Vec::new()) };
         let whole = form.map(&mut |own| whole.next().unwrap_or_else(|| own.clone()));
         drop(form);
         let loss = alike_everywhere(step.for_batch.clone(), || users_code(|| (self.1)(&workers[0].model, &whole)));
@@ -198,13 +198,14 @@ fn across_ranks(own: Vec<Tensor>, cluster: &Cluster) -> Result<Vec<Tensor>, Fail
     Ok(whole)
 }
 
+/// Readies the passes that start from their outputs' gradients, and returns the loss if this rank's first starts from it.
 fn begin_backward<M: Module + Clone>(
     workers: &mut [Worker<M>],
     mut parts: Vec<Part>,
     loss: Tensor,
     leads: bool,
     step: &Context,
-) -> Result<()> {
+) -> Result<Vec<(usize, ShardLoss)>> {
     loss.check()?;
     ensure!(loss.numel() == 1, Shape, "a loss must be one value, not {:?}", loss.shape());
     let own_rows = parts.extract_if(.., |part| leads && part.worker == 0).map(|part| part.rows).sum();
@@ -226,10 +227,6 @@ fn begin_backward<M: Module + Clone>(
         let sum = part.outputs.iter().zip(grads.by_ref()).filter_map(term).reduce(|total, term| total + term);
         workers[part.worker].begin_backward_from(sum, part.rows)?;
     }
-    if leads {
-        let loss =
-            ShardLoss { loss: Loss::weighted(loss, step.all_rows as f64), rows: own_rows, labels: LabelUse::None };
-        workers[0].begin_backward(&loss, step.all_rows, step.loss_factor)?;
-    }
-    Ok(())
+    let loss = ShardLoss { loss: Loss::weighted(loss, step.all_rows as f64), rows: own_rows, labels: LabelUse::None };
+    Ok(leads.then_some((0, loss)).into_iter().collect())
 }

@@ -1,5 +1,6 @@
 //! Optimizers, data loading, training on several devices and machines, and checkpoints.
 
+mod agreement;
 mod algorithms;
 mod batch;
 mod buckets;
@@ -19,13 +20,16 @@ mod joined;
 mod launcher;
 mod loss;
 mod loss_scale;
-#[cfg(feature = "mpi")]
-mod mpi;
+mod mesh;
 mod objective;
 mod optimizer;
 mod params;
+mod partition;
+mod portion;
+mod ranks;
 mod receipt;
 mod recovery;
+mod relay;
 mod replica;
 mod rms_prop;
 mod schedule;
@@ -35,6 +39,7 @@ mod tally;
 #[cfg(feature = "tensorboard")]
 mod tensorboard;
 mod timing;
+mod updates;
 mod verdict;
 mod weighting;
 mod worker;
@@ -54,6 +59,8 @@ pub use joined::IntoBatch;
 pub use loss::{IntoLoss, Loss};
 pub use optimizer::{Algorithm, Optimizer, Update};
 pub use params::ParamGroup;
+pub use partition::Partition;
+pub use portion::{Portion, RankShare};
 pub use rms_prop::RmsProp;
 pub use schedule::Schedule;
 pub use sharding::Sharding;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::cluster::{Cluster, Failure};
-use super::weighting::{ShardLoss, Weighting};
+use super::weighting::ShardLoss;
 use super::worker::Worker;
 use super::{IntoLoss, Shard};
 use crate::nn::Module;
@@ -16,13 +16,14 @@ pub(super) type Hook<'a> = dyn FnMut(&mut BTreeMap<String, Tensor>) -> Result<()
 
 /// The closures of a step.
 pub(super) trait Objective<M: Clone, B> {
-    /// Queues the forward passes of one batch, and readies the backward ones. Each worker has a shard, or has no rows.
+    /// Queues the forward passes of one batch. Each worker has a shard, or has no rows. Returns the losses that backward
+    /// passes are to start from, with their workers' numbers; it may have readied other workers' passes itself.
     fn begin(
         &mut self,
         workers: &mut [Worker<M>],
         shards: Vec<Option<Shard<B>>>,
-        step: &mut Context,
-    ) -> Result<(), Failure>;
+        step: &Context,
+    ) -> Result<Vec<(usize, ShardLoss)>, Failure>;
 
     fn hook(&mut self) -> Option<&mut Hook<'_>> {
         None
@@ -38,7 +39,6 @@ pub(super) struct Context<'a> {
     pub for_batch: Generator,
     pub all_rows: usize,
     pub loss_factor: f64,
-    pub weighting: Weighting,
 }
 
 impl Context<'_> {
@@ -69,23 +69,17 @@ impl<M: Module + Clone, B, L: IntoLoss, F: FnMut(&M, &Shard<B>) -> L> Objective<
         &mut self,
         workers: &mut [Worker<M>],
         shards: Vec<Option<Shard<B>>>,
-        step: &mut Context,
-    ) -> Result<(), Failure> {
-        let mut busy = Vec::new();
+        step: &Context,
+    ) -> Result<Vec<(usize, ShardLoss)>, Failure> {
         let mut losses = Vec::new();
-        for (worker, shard) in workers.iter_mut().zip(shards) {
+        for (number, (worker, shard)) in workers.iter_mut().zip(shards).enumerate() {
             let Some(shard) = shard else { continue };
             let (loss, notes) = noting_labels(|| step.forward(worker, &shard, &mut self.0).into_loss());
             let loss = loss?;
             let labels = if loss.weight.is_some() { LabelUse::None } else { notes.label_use(&loss.value) };
-            losses.push(ShardLoss { loss, rows: shard.rows, labels });
-            busy.push(worker);
+            losses.push((number, ShardLoss { loss, rows: shard.rows, labels }));
         }
-        step.weighting.apply(&mut losses, step.cluster)?;
-        for (worker, loss) in busy.into_iter().zip(losses) {
-            worker.begin_backward(&loss, step.all_rows, step.loss_factor)?;
-        }
-        Ok(())
+        Ok(losses)
     }
 }
 
@@ -101,8 +95,8 @@ where
         &mut self,
         workers: &mut [Worker<M>],
         shards: Vec<Option<Shard<B>>>,
-        step: &mut Context,
-    ) -> Result<(), Failure> {
+        step: &Context,
+    ) -> Result<Vec<(usize, ShardLoss)>, Failure> {
         self.0.begin(workers, shards, step)
     }
 

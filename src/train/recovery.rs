@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::buffers::are_alike;
 use super::cluster::Failure;
 use super::replica::{Replica, buffers, set_buffers};
 use super::verdict::ADVICE;
-use super::{Batch, DataParallel, Group, Step};
+use super::{Batch, DataParallel, Step};
 use crate::actors::Pending;
 use crate::actors::unreported::{self, Caller};
 use crate::devices::HostBuffer;
@@ -20,7 +22,7 @@ pub(super) struct Undo<M> {
     pub buffers: Vec<Vec<Tensor>>,
     /// In elastic training. While these handles last, an update cannot overwrite the old state.
     replicas: Option<Vec<Replica<M>>>,
-    had_nccl: bool,
+    communicators: usize,
     /// The calls that the step has made, whose failures its one error speaks for.
     pub calls: Vec<Range<Caller>>,
 }
@@ -40,18 +42,22 @@ pub(super) struct Setback {
 }
 
 impl<M: Module + Clone> DataParallel<M> {
+    pub(super) fn can_take_back_updates(&self) -> bool {
+        self.elastic && self.partitioned.is_none()
+    }
+
     pub(super) fn undo_point(&self) -> Undo<M> {
         Undo {
             buffers: self.replicas.iter().map(|replica| buffers(&replica.model)).collect(),
-            replicas: self.elastic.then(|| self.replicas.clone()),
-            had_nccl: self.group.uses_nccl(),
+            replicas: self.can_take_back_updates().then(|| self.replicas.clone()),
+            communicators: self.mesh.communicators(),
             calls: Vec::new(),
         }
     }
 
     /// Ends a step that failed. `was_taken` says whether any replica has been updated.
     pub(super) fn recover(&mut self, failure: Failure, undo: Undo<M>, was_taken: bool) -> Setback {
-        let error = self.cluster.settle::<()>(Err(failure)).expect_err("it was given a failure");
+        let error = self.cluster().settle::<()>(Err(failure)).expect_err("it was given a failure");
         self.quieten(&undo.calls);
         let stands = was_taken && !undo.covers_update();
         match undo.replicas {
@@ -62,7 +68,16 @@ impl<M: Module + Clone> DataParallel<M> {
         // What a lost device does to the others says less than why it was lost.
         let error =
             self.replicas.iter().find_map(|replica| replica.client.loss()).cloned().map_or(error, Error::report);
-        let is_worth_retrying = self.drop_lost(undo.had_nccl && !self.group.uses_nccl());
+        if stands {
+            self.mark_damaged(&error);
+        }
+        self.mesh.drop_broken_nccl();
+        self.share_damage();
+        let is_worth_retrying = self.elastic && self.drop_lost(self.mesh.communicators() < undo.communicators);
+        self.renew_views();
+        if let Err(damage) = self.require_undamaged() {
+            return Setback { error: damage, is_worth_retrying: false };
+        }
         if stands {
             let error = Error::new(error.kind(), format!("the step was taken, but not on every replica: {error}"));
             return Setback { error, is_worth_retrying: false };
@@ -73,7 +88,7 @@ impl<M: Module + Clone> DataParallel<M> {
     /// A layer that is left out of `module!` keeps its device and its dtype, so it fails beside those that do not.
     pub(super) fn blame_unlisted(&self, error: Error) -> Error {
         let is_suspect = matches!(error.kind(), ErrorKind::Device | ErrorKind::DType | ErrorKind::Autograd);
-        match is_suspect.then(|| audited_clone(&self.replicas[0].model).1).flatten() {
+        match is_suspect.then(|| audited_clone(self.whole_model()).1).flatten() {
             Some(unlisted) => error.with_note(unlisted),
             None => error,
         }
@@ -123,25 +138,66 @@ impl<M: Module + Clone> DataParallel<M> {
         calls.iter().for_each(unreported::settle);
     }
 
-    /// If training is elastic, leaves out the devices that are lost. Returns whether the step is worth taking again:
+    /// A partitioned model is damaged on every rank if it is on any, as by a lost device.
+    pub(super) fn share_damage(&mut self) {
+        if let Some(loss) = self.replicas.iter().find_map(|replica| replica.client.loss()).cloned() {
+            self.mark_damaged(&loss);
+        }
+        let Some(partitioned) = &self.partitioned else { return };
+        let own = partitioned.damage.as_ref().map(|damage| (damage.kind(), damage.to_string()));
+        let ranks = self.cluster().exchange("whether the model is whole", own).unwrap_or_default();
+        if let Some((rank, Some((kind, cause)))) = ranks.into_iter().enumerate().find(|(_, damage)| damage.is_some()) {
+            self.mark_damaged(&Error::new(kind, format!("on rank {rank}: {cause}")));
+        }
+    }
+
+    /// Leaves out the devices that are lost, in elastic training. Returns whether the step is worth taking again:
     /// some rank has lost a device or its use of NCCL, and every rank has a device left.
     pub(super) fn drop_lost(&mut self, lost_nccl: bool) -> bool {
-        let lost: Vec<_> =
-            self.replicas.iter().filter_map(|replica| Some((replica.device(), replica.client.loss()?))).collect();
-        let able = self.elastic && lost.len() < self.replicas.len();
-        for &(device, cause) in lost.iter().filter(|_| able) {
-            tracing::warn!(%device, %cause, "a replica is lost; training goes on without it");
-            cause.clone().report();
-            self.replicas.retain(|replica| replica.device() != device);
-        }
-        if self.replicas.len() < self.devices().len() {
-            self.group = Group::of_started(self.replicas.iter().map(Replica::device).collect());
-        }
+        let lost: Vec<_> = self
+            .replicas
+            .iter()
+            .filter_map(|replica| Some((replica.device(), replica.client.loss()?.clone())))
+            .collect();
+        let own = Condition {
+            has_device_left: lost.len() < self.replicas.len(),
+            has_lost_device: !lost.is_empty(),
+            has_lost_nccl: lost_nccl,
+        };
         // If the ranks cannot be asked, the step's own error says why.
-        let changed = lost_nccl || !lost.is_empty();
-        let ranks = self.cluster.exchange("whether to try again", (able, changed)).unwrap_or_default();
-        ranks.iter().all(|&(able, _)| able) && ranks.iter().any(|&(_, changed)| changed)
+        let Ok(ranks) = self.cluster().exchange("whether to try again", own) else { return false };
+        if ranks.iter().any(|rank| rank.has_lost_device) {
+            self.share_damage();
+        }
+        if !ranks.iter().all(|rank| rank.has_device_left) {
+            return false;
+        }
+        if !ranks.iter().any(|rank| rank.has_lost_device) {
+            return ranks.iter().any(|rank| rank.has_lost_nccl);
+        }
+        let left = self.devices().iter().copied().filter(|device| lost.iter().all(|(lost, _)| lost != device));
+        let mesh = self.mesh.reduced_to(left.collect());
+        let Ok(mesh) = self.cluster().settle(mesh) else { return false };
+        for (device, cause) in lost {
+            tracing::warn!(%device, %cause, "a replica is lost; training goes on without it");
+            cause.report();
+            let number =
+                self.replicas.iter().position(|replica| replica.device() == device).expect("it is a replica's");
+            self.replicas.remove(number);
+            self.partitioned.iter_mut().for_each(|partitioned| _ = partitioned.views.remove(number));
+        }
+        self.mesh = mesh;
+        let shared = self.share_weights();
+        self.cluster().settle(shared).is_ok()
     }
+}
+
+/// What an elastic rank tells the others after a failure.
+#[derive(Serialize, Deserialize)]
+struct Condition {
+    has_device_left: bool,
+    has_lost_device: bool,
+    has_lost_nccl: bool,
 }
 
 /// A copy of a step's batches in host memory, since the device that is lost may be theirs. From a CPU it is free.

@@ -19,26 +19,24 @@ pub(super) struct Replica<M> {
 }
 
 impl<M: Module + Clone> Replica<M> {
-    /// Waits for the copy, so that one which has failed is never used.
-    pub(super) fn new(model: &M, optimizer: &Optimizer, device: Device, share: Share) -> Result<Self> {
+    /// One that only stands for its device, until it is [renewed](Self::renewed).
+    pub(super) fn placeholder(model: &M, optimizer: &Optimizer, device: Device) -> Result<Self> {
+        let mut optimizer = optimizer.clone();
+        optimizer.keep_only(&Default::default());
+        Ok(Self { client: get_client(device)?, model: model.clone(), optimizer, share: Share::new(1.0), behind: false })
+    }
+
+    /// A replica in this one's place, with other values. It waits for the copy, so that one which has failed is never used.
+    pub(super) fn renewed(&self, model: &M, optimizer: &Optimizer) -> Result<Self> {
+        let device = self.device();
         let (client, model, optimizer) = (get_client(device)?, model.to_device(device), optimizer.to_device(device));
         model.state_dict().values().chain(optimizer.tensors()).try_for_each(|x| x.wait())?;
         set_buffers(&model, &buffers(&model));
-        Ok(Self { client, model, optimizer, share, behind: false })
-    }
-
-    /// A replica in this one's place, with other values.
-    pub(super) fn renewed(&self, model: &M, optimizer: &Optimizer) -> Result<Self> {
-        Self::new(model, optimizer, self.device(), self.share)
+        Ok(Self { client, model, optimizer, share: self.share, behind: false })
     }
 
     pub(super) fn device(&self) -> Device {
         self.client.device()
-    }
-
-    /// A frozen copy of the model, as the closures of a step would get it.
-    pub(super) fn snapshot(&self, dtype: Option<DType>) -> M {
-        dtype.map_or_else(|| self.model.detached(), |dtype| self.rounded(dtype).detached())
     }
 
     /// The model with its weights rounded to `dtype`. They are leaves, so each gradient is whole as early as it can be.

@@ -73,6 +73,10 @@ impl Algorithm for RmsProp {
         require_setting("eps", self.eps).and_then(|()| require_setting("momentum", self.momentum))
     }
 
+    fn is_elementwise(&self) -> bool {
+        true
+    }
+
     fn initial_state(&self, weights: &Tensor) -> Vec<Tensor> {
         vec![weights.zeros_like(); 1 + usize::from(self.centered) + usize::from(self.momentum != 0.0)]
     }

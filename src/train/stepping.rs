@@ -4,18 +4,19 @@
 //! before queueing its own. So a failure never has a later update on top of it, and the devices always have work.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Instant;
 
 use tracing::{Instrument, Span};
 
 use super::cluster::Failure;
-use super::gradients::{Draws, Gradients};
-use super::objective::{Objective, alike_everywhere};
-use super::optimizer::Queued;
+use super::gradients::Gradients;
+use super::objective::Objective;
+use super::partition::Partitioned;
 use super::recovery::{Setback, Spare, Undo};
-use super::replica::set_buffers;
 use super::tally::{Tally, Totals};
 use super::timing::{self, Stamps};
+use super::updates::Updates;
 use super::verdict::ADVICE;
 use super::{Batch, DataParallel, Step};
 use crate::actors::context;
@@ -45,7 +46,7 @@ struct Passes<M> {
 
 /// A step whose update has been queued too.
 pub(super) struct Running<M> {
-    updates: Vec<Queued>,
+    updates: Updates,
     tally: Tally,
     stamps: Vec<Stamps>,
     learning_rate: f64,
@@ -71,7 +72,7 @@ impl<M: Module + Clone> DataParallel<M> {
     ) -> Result<Step> {
         self.finish_deferred()?;
         let _span = self.span().entered();
-        let mut retries = Retries::new(self.elastic, batches);
+        let mut retries = Retries::new(self.can_take_back_updates(), batches);
         loop {
             let outcome = self.start(batches, &mut retries, &mut objective, site).and_then(|()| self.conclude());
             if let Some(taken) = retries.judge(outcome)? {
@@ -90,7 +91,7 @@ impl<M: Module + Clone> DataParallel<M> {
         self.finish_deferred()?;
         let span = self.span();
         let attempts = async {
-            let mut retries = Retries::new(self.elastic, batches);
+            let mut retries = Retries::new(self.can_take_back_updates(), batches);
             loop {
                 let started = self.start(batches, &mut retries, &mut objective, site);
                 self.await_receipts().await;
@@ -108,7 +109,7 @@ impl<M: Module + Clone> DataParallel<M> {
         mut objective: impl Objective<M, B>,
         site: Site,
     ) -> Result<Option<Step>> {
-        if self.elastic || self.cluster.size() > 1 {
+        if self.elastic || self.cluster().size() > 1 {
             let previous = self.finish_deferred()?;
             let outcome = self.take_step(batches, objective, site);
             self.deferred = outcome.as_ref().ok().or(previous.as_ref()).cloned().map(Deferred::Finished);
@@ -166,7 +167,7 @@ impl<M: Module + Clone> DataParallel<M> {
 
     async fn await_receipts(&mut self) {
         if let Some(Deferred::Running(running)) = &mut self.deferred {
-            for update in &running.updates {
+            for update in &running.updates.own {
                 let _ = update.receipt.get().await;
             }
         }
@@ -196,7 +197,7 @@ impl<M: Module + Clone> DataParallel<M> {
     ) -> Result<Passes<M>, Setback> {
         let (started, first_call) = (Instant::now(), context::caller());
         on_behalf_of(site, || self.share_buffer_edits());
-        let caught_up = self.catch_up();
+        let caught_up = self.require_undamaged().and_then(|()| self.catch_up());
         let mut undo = self.undo_point();
         let gradients = caught_up
             .map_err(Failure::from)
@@ -205,6 +206,8 @@ impl<M: Module + Clone> DataParallel<M> {
         match gradients {
             Ok(gradients) => {
                 self.restore_buffers(&undo.buffers);
+                self.all_weights = gradients.closings.iter().flat_map(|rank| &rank.weights).copied().collect();
+                self.stops |= gradients.closings.iter().any(|rank| rank.wants_stop);
                 Ok(Passes { gradients, undo, started, site })
             }
             Err(failure) => Err(self.recover(failure, undo, false)),
@@ -213,36 +216,41 @@ impl<M: Module + Clone> DataParallel<M> {
 
     fn queue_update(&mut self, Passes { gradients, mut undo, started, site }: Passes<M>) {
         let _span = tracing::debug_span!("update").entered();
-        let Gradients { tally, replicas, stamps } = gradients;
+        let Gradients { tally, replicas, stamps, .. } = gradients;
         let (first_call, learning_rate) = (context::caller(), self.replicas[0].optimizer.learning_rate());
-        let generator = self.generator(Draws::Optimizer);
-        let mut updates = Vec::new();
-        for (replica, own) in self.replicas.iter_mut().zip(replicas) {
-            set_buffers(&replica.model, &own.buffers);
-            replica.optimizer.forget_unconfirmed(&own.sums);
-            let update = || replica.optimizer.queue(&mut replica.model, &own.sums, Some(&own.verdict), site);
-            updates.push(on_behalf_of(site, || alike_everywhere(generator.clone(), update)));
-        }
+        self.partitioned.iter_mut().for_each(Partitioned::drop_views);
+        // `CONSORT_CHECK=panic` can unwind from here, and the trainer must get its views back even then.
+        let updates = catch_unwind(AssertUnwindSafe(|| on_behalf_of(site, || self.queue_updates(replicas, site))));
+        let updates = updates.unwrap_or_else(|panic| {
+            self.renew_views();
+            resume_unwind(panic)
+        });
         undo.calls.push(first_call..context::caller());
         let running = Running { updates, tally, stamps, learning_rate, undo, started, site };
         self.deferred = Some(Deferred::Running(Box::new(running)));
+        self.renew_views();
     }
 
     /// Waits for the step that is running, and counts it if any replica has taken it.
     fn conclude(&mut self) -> Result<Taken, Setback> {
         let Some(Deferred::Running(running)) = self.deferred.take() else { unreachable!("a step is running") };
         let Running { updates, tally, stamps, learning_rate, mut undo, started, site } = *running;
+        let (updates, all_have_updated) = updates.wait(site);
         let replicas = self.replicas.iter_mut().zip(&updates);
         let verdicts: Vec<_> = replicas.map(|(replica, update)| replica.optimizer.confirm(update)).collect();
         let began = started.max(self.idle_since);
         self.idle_since = updates.iter().map(|update| update.receipt.time()).fold(began, Instant::max);
 
-        // Elastic training needs every replica's update, and other training any.
-        let verdict = verdicts.iter().find(|verdict| verdict.is_err() == undo.covers_update()).unwrap_or(&verdicts[0]);
+        // Elastic and partitioned training need every replica's update, and other training any.
+        let needs_all = self.elastic || self.partitioned.is_some();
+        let verdict = verdicts.iter().find(|verdict| verdict.is_err() == needs_all).unwrap_or(&verdicts[0]);
         let totals = verdict.clone().and_then(|verdict| tally.totals(&verdict[1..]));
         let Totals { loss, weight, grad_norm, skipped, is_misweighted } = match totals {
             Ok(totals) => totals,
-            Err(error) => return Err(self.recover(error.into(), undo, false)),
+            Err(error) => {
+                let is_torn = self.partitioned.is_some() && verdicts.iter().flatten().any(|verdict| verdict[0] >= 0.0);
+                return Err(self.recover(error.into(), undo, is_torn));
+            }
         };
         for (replica, verdict) in self.replicas.iter_mut().zip(&verdicts) {
             if let Err(error) = verdict {
@@ -256,8 +264,10 @@ impl<M: Module + Clone> DataParallel<M> {
         }
         let had_to_restore = skipped.is_some() && self.restore_reshaped_buffers(&undo.buffers);
         let first_call = context::caller();
-        let ending =
-            self.catch_up().map_err(Failure::from).and_then(|()| self.cluster.exchange("the end of a step", ()));
+        let ending = self.catch_up().map_err(Failure::from).and_then(|()| match all_have_updated {
+            true => Ok(()),
+            false => self.cluster().exchange("the end of a step", ()).map(drop),
+        });
         // A loss that is not finite owes nothing to the scale.
         let has_overflowed = skipped.is_some() && loss.is_finite() && tally.loss_factor > 1.0;
         if ending.is_ok() || !undo.covers_update() {
@@ -320,8 +330,8 @@ struct Retries {
 }
 
 impl Retries {
-    fn new(elastic: bool, batches: &[impl Batch]) -> Self {
-        Self { spare: elastic.then(|| Spare::of(batches)), has_failed: false }
+    fn new(may_retry: bool, batches: &[impl Batch]) -> Self {
+        Self { spare: may_retry.then(|| Spare::of(batches)), has_failed: false }
     }
 
     /// An attempt's result, or `None` if there is to be another.

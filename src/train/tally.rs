@@ -16,7 +16,7 @@ const SCALARS: usize = 3;
 #[derive(Debug)]
 pub(super) struct Tally {
     pub rows: usize,
-    /// The weights that were given as numbers, added up.
+    /// The weights that were given as numbers, added up. Across ranks they are counted on the devices instead.
     pub known_weight: f64,
     /// Of the parameters that have gradients, in the order of their sums of squares.
     pub names: Vec<String>,
@@ -54,6 +54,11 @@ impl Losses {
     pub(super) fn add(&mut self, share: &Tensor, count: Option<Tensor>) {
         self.shares.push(share.detach().reshape(1).to(self.device));
         self.counts.extend(count.map(|count| count.reshape(1).to(self.device)));
+    }
+
+    /// Counts a weight that only this rank knows.
+    pub(super) fn add_known_weight(&mut self, weight: f64) {
+        self.counts.push(Tensor::full([1], weight, DType::F32, self.device));
     }
 
     pub(super) fn add_lost_count(&mut self, count: &Tensor, rows: usize) {

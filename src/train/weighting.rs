@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use super::Loss;
-use super::cluster::{Cluster, Failure};
 use super::loss::Weight;
 use crate::Tensor;
 use crate::tensor::LabelUse;
@@ -17,7 +16,7 @@ pub(super) struct ShardLoss {
 
 /// What the ranks tell each other of a shard whose loss has labels in it.
 #[derive(Serialize, Deserialize)]
-enum Form {
+pub(super) enum Form {
     Mean { labels: usize, rows: usize, factors: Vec<u64> },
     Mixed,
 }
@@ -32,10 +31,10 @@ pub(super) struct Weighting {
 impl Weighting {
     /// Weights the shards of one batch by their labels, if every loss that has any is the same multiple of their mean.
     /// A closure that multiplies each by its own number has done some weighting itself.
-    pub(super) fn apply(&mut self, shards: &mut [ShardLoss], cluster: &Cluster) -> Result<(), Failure> {
-        let own: Vec<Form> = shards.iter().filter_map(ShardLoss::form).collect();
+    /// `forms` are those of all ranks.
+    pub(super) fn apply<'a>(&mut self, shards: impl Iterator<Item = &'a mut ShardLoss>, forms: Vec<Form>) {
         let mut is_uniform = true;
-        for form in cluster.exchange("the labels of the shards", own)?.into_iter().flatten() {
+        for form in forms {
             is_uniform &= match form {
                 Form::Mean { labels: 0, .. } => true,
                 Form::Mean { labels, rows, factors } => {
@@ -45,17 +44,16 @@ impl Weighting {
             };
         }
         let labels_per_row = self.first.as_ref().map_or(1.0, |first| first.0);
-        for ShardLoss { loss, labels, .. } in shards.iter_mut().filter(|_| is_uniform) {
+        for ShardLoss { loss, labels, .. } in shards.filter(|_| is_uniform) {
             if let LabelUse::Mean { count, .. } = std::mem::take(labels) {
                 loss.weight = Some(Weight::Labels(count / labels_per_row));
             }
         }
-        Ok(())
     }
 }
 
 impl ShardLoss {
-    fn form(&self) -> Option<Form> {
+    pub(super) fn form(&self) -> Option<Form> {
         match &self.labels {
             LabelUse::None => None,
             LabelUse::Mean { labels, factors, .. } => {

@@ -1,6 +1,7 @@
 //! One replica's forward and backward passes in a step, and the gradients that they give.
 
 use std::borrow::Cow;
+use std::cmp::Reverse;
 use std::time::Instant;
 
 use super::buckets::Bucket;
@@ -25,6 +26,8 @@ pub(super) struct Worker<'a, M: Clone> {
     totals: Vec<Option<Tensor>>,
     /// One for each batch that may count.
     reaches: Vec<Reach>,
+    /// The parameters that the latest loss depends on, in the order in which their gradients will be whole.
+    pub order: Vec<usize>,
     pub losses: Losses,
     pub rows: usize,
     /// The weights that were given as numbers, added up.
@@ -53,8 +56,8 @@ pub(super) fn used_params<M: Clone>(workers: &[Worker<M>], has_other_ranks: bool
 }
 
 impl<'a, M: Module + Clone> Worker<'a, M> {
-    pub(super) fn new(replica: &'a Replica<M>, dtype: Option<DType>) -> Result<Self> {
-        let model = dtype.map_or(Cow::Borrowed(&replica.model), |dtype| Cow::Owned(replica.rounded(dtype)));
+    /// `model` is what the closures get.
+    pub(super) fn new(replica: &'a Replica<M>, model: Cow<'a, M>) -> Result<Self> {
         let params = Trainable::all(&*model)?;
         Ok(Self {
             replica,
@@ -64,11 +67,38 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
             pass: None,
             counts: None,
             reaches: Vec::new(),
+            order: Vec::new(),
             losses: Losses::new(replica.device()),
             rows: 0,
             known_weight: 0.0,
             started: None,
         })
+    }
+
+    /// How many are trained.
+    pub(super) fn param_count(&self) -> usize {
+        self.params.len()
+    }
+
+    /// Notes what the ranks must be told of a loss, before its weight is settled.
+    pub(super) fn expect(&mut self, ShardLoss { loss, rows, .. }: &ShardLoss) -> Result<()> {
+        self.rows += rows;
+        match loss.weight(*rows)? {
+            Weight::Known(0.0) => return Ok(()),
+            Weight::Counted(count) => self.counts = Some(count.gt(0).reshape(1).to(self.replica.device())),
+            Weight::Known(_) | Weight::Labels(_) => {}
+        }
+        self.note_reach(&loss.value);
+        Ok(())
+    }
+
+    fn note_reach(&mut self, root: &Tensor) {
+        let users = root.earliest_users();
+        let last_visit = |param: &Trainable| param.leaves.iter().filter_map(|leaf| users.get(leaf)).min();
+        let visits: Vec<_> = self.params.iter().map(last_visit).collect();
+        self.order = (0..visits.len()).rev().filter(|&number| visits[number].is_some()).collect();
+        self.order.sort_by_key(|&number| Reverse(visits[number]));
+        self.reaches.push(Reach { params: visits.iter().map(Option::is_some).collect(), counts: self.counts.clone() });
     }
 
     /// The sum of the weights is not known yet, so a loss is scaled by `all_rows` for now. The mean of nothing is NaN,
@@ -78,7 +108,6 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
         let weight = loss.weight(rows)?;
         shard.lost_count().inspect(|count| self.losses.add_lost_count(count, rows));
         let mean = loss.value.cast(DType::F32);
-        self.rows += rows;
         let share = match weight {
             Weight::Known(0.0) => {
                 self.losses.depend_on(&mean);
@@ -95,7 +124,6 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
                 let counts = count.gt(0);
                 let share = mean * (&count / all_rows as f64);
                 self.losses.add(&counts.where_cond(share.detach(), 0.0), Some(count));
-                self.counts = matches!(weight, Weight::Counted(_)).then(|| counts.reshape(1).to(self.replica.device()));
                 share
             }
         };
@@ -108,15 +136,18 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
         self.rows += rows;
         let Some(value) = value else { return Ok(()) };
         self.losses.depend_on(&value);
+        self.note_reach(&value);
         self.start_pass(&value)
     }
 
     fn start_pass(&mut self, root: &Tensor) -> Result<()> {
         self.pass = root.is_tracked().then(|| root.backward_lazily()).transpose()?;
-        let is_reached =
-            |param: &Trainable| self.pass.iter().any(|pass| param.leaves.iter().any(|&leaf| pass.reaches(leaf)));
-        self.reaches.push(Reach { params: self.params.iter().map(is_reached).collect(), counts: self.counts.clone() });
         Ok(())
+    }
+
+    /// Keeps the device from going on with the latest backward pass until a token exists.
+    pub(super) fn pause_until(&mut self, token: &Tensor) {
+        self.pass.iter_mut().for_each(|pass| pass.pause_until(token));
     }
 
     /// Queues the latest backward pass as far as a parameter's gradient, which has the dtype of the computation.
@@ -143,6 +174,7 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
     /// Lets go of the latest backward pass, before the next batch.
     pub(super) fn end_pass(&mut self) {
         (self.pass, self.counts) = (None, None);
+        self.order.clear();
     }
 
     /// This replica's part of a bucket, if it has a gradient for any member.
@@ -154,4 +186,15 @@ impl<'a, M: Module + Clone> Worker<'a, M> {
         };
         Ok(self.add(pack(earlier), pack(latest)))
     }
+}
+
+/// The bucket of each replica that has a gradient for it; if none has, the first replica's zeros.
+pub(super) fn collect<M: Module + Clone>(bucket: &Bucket, workers: &mut [Worker<M>]) -> Result<Vec<Tensor>> {
+    let _span = tracing::debug_span!("backward").entered();
+    let mut parts =
+        workers.iter_mut().filter_map(|worker| worker.fill(bucket).transpose()).collect::<Result<Vec<_>>>()?;
+    if parts.is_empty() {
+        parts.push(bucket.pack(&workers[0].params, vec![None; bucket.0.len()], workers[0].replica.device()));
+    }
+    Ok(parts)
 }

@@ -185,3 +185,23 @@ fn one_of_several_tasks_never_trains_alone_in_silence() {
         run(&[("SLURM_STEP_NUM_TASKS", "1"), ("PMIX_RANK", "0")]).0 && run(&[("WORLD_SIZE", "1"), ("RANK", "0")]).0
     );
 }
+
+#[test]
+fn a_partitioned_run_follows_one_device_and_resumes_on_other_devices() {
+    let folder = tempfile::tempdir().unwrap();
+    let (want, summary) = crate::train(&folder, "--model cnn --steps 14 --devices cpu");
+    let mut got = Vec::new();
+    for (steps, flags) in
+        [(5, "cpu:0,cpu:1,cpu:2 --partition all"), (9, "cpu:0,cpu:1"), (14, "cpu:0,cpu:1 --partition state")]
+    {
+        let arguments =
+            format!("train --json --model cnn --steps {steps} --checkpoint run --validate --devices {flags}");
+        let output = String::from_utf8(crate::consort(folder.path(), &arguments).stdout).unwrap();
+        got.extend(output.lines().map(|line| line.parse::<serde_json::Value>().unwrap()));
+    }
+    assert_eq!(got.last().unwrap()["accuracy"], summary["accuracy"]);
+    let got: Vec<f64> = got.iter().filter_map(|line| line["loss"].as_f64()).collect();
+    assert!(got.len() == 14 && got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 1e-4), "{got:?} {want:?}");
+    let refusal = crate::consort(folder.path(), "train --partition all --elastic").stderr;
+    assert!(String::from_utf8(refusal).unwrap().contains("--elastic needs --checkpoint"));
+}

@@ -79,3 +79,12 @@ fn a_rank_that_is_bound_to_one_of_several_cores_says_so() {
         assert!(output.status.success() && message.contains("--bind-to none") == is_warned, "{message}");
     }
 }
+
+#[test]
+fn an_error_in_writing_the_output_ends_a_partitioned_run_with_its_own_message() {
+    let script =
+        format!("exec {:?} train --json --steps 30 --partition all --devices cpu >/dev/full", command().get_program());
+    let arguments = ["--allow-run-as-root", "--oversubscribe", "--timeout", "120", "-n", "2", "sh", "-c", &script];
+    let message = String::from_utf8(Command::new("mpirun").args(arguments).output().unwrap().stderr).unwrap();
+    assert!(message.contains("No space left") && !message.contains("out of step"), "{message}");
+}

@@ -191,3 +191,23 @@ fn the_commands_output_and_status_are_passed_on_and_a_bad_option_is_named() {
         assert_mentions(stderr(&output), &[cause]);
     }
 }
+
+#[test]
+fn collectives_span_processes_and_their_mistakes_are_caught() {
+    for (mishap, processes, options, outcome) in [
+        ("none", "01 23", "", "the results are right\nthe results are right"),
+        ("late", "0 0", "", "the results are right\nthe results are right"),
+        ("none", "0123", "--inject nccl-zeros", "the all-reduce is wrong"),
+        ("none", "01 2 3", "--inject nccl-error:3:2", "aborted after an error"),
+        ("other-kind", "01 23", "", "disagree on the kind"),
+        ("other-size", "01 23", "", "disagree on the size"),
+        ("other-root", "01 23", "", "disagree on the root"),
+        ("killed", "01 23", "", "aborted after a timeout"),
+    ] {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut command = emulator(&format!("--gpus 4 --patience 1 {options}"));
+        let script = format!(r#"exec "$EMULATED_CUDA_HOME/collectives" {mishap} {processes}"#);
+        let output = command.args(["sh", "-c", &script]).env("TMPDIR", scratch.path()).output().unwrap();
+        assert_mentions(format!("{}{}", String::from_utf8_lossy(&output.stdout), stderr(&output)), &[outcome]);
+    }
+}

@@ -18,6 +18,7 @@ mod libraries;
 mod listed;
 mod machine_code;
 mod memory;
+mod partitioned;
 #[path = "../support/program.rs"]
 mod program;
 mod training;

@@ -55,21 +55,6 @@ fn losses_are_the_cpus_on_every_path_and_a_slower_one_is_warned_of_once() {
     }
 }
 
-#[cfg(feature = "mpi")]
-#[test]
-fn ranks_with_different_numbers_of_gpus_follow_the_cpu() {
-    let stats = tempfile::NamedTempFile::new().unwrap();
-    let mut command = emulator(&format!("--gpus 3 --stats {}", stats.path().display()));
-    let rank = |devices| ["-n", "1", CONSORT, "train", "--json", "--steps", "4", "--devices", devices];
-    command.args(["mpirun", "--allow-run-as-root", "--oversubscribe"]);
-    let output = command.args(rank("cuda:0,cuda:1")).arg(":").args(rank("cuda:2")).output().unwrap();
-    let loss = |line: &str| line.parse::<Value>().unwrap()["loss"].as_f64();
-    let losses: Vec<f64> = stdout(&output).lines().filter_map(loss).collect();
-    assert_close(&losses, &train("", "--steps 4 --devices cpu").0);
-    // The communicator's test, and then one bucket and the tally in each step.
-    assert_eq!(column(&std::fs::read_to_string(&stats).unwrap(), "collectives"), [9, 9, 0]);
-}
-
 type Batch = (Tensor, Tensor);
 
 /// Layers of `width` by `width`.

@@ -26,6 +26,31 @@ fn dropout_and_padding_give_the_same_run_on_any_devices_in_parts_and_recomputed(
 }
 
 #[test]
+fn partitioned_runs_follow_one_device_and_save_the_same_model() {
+    let runs = [
+        ("gpt2", "chats.jsonl --validation data/chats.jsonl --accumulate 2"),
+        ("llama", "chats.jsonl --lora 2 --merge --recompute"),
+        ("distilbert", "classes.csv"),
+        ("vit", "images --augment"),
+    ];
+    for (model, data) in runs {
+        let workspace = Workspace::new(model);
+        let run = |flags: &str| {
+            let losses = workspace.losses(&format!("--data data/{data} --steps 3 --batch-size 5 --lr 1e-4{flags}"));
+            (losses, safetensors::load(workspace.path("out/model.safetensors"), CPU).unwrap())
+        };
+        let (want, wanted_weights) = run("");
+        for partition in ["state", "all"] {
+            let (got, weights) = run(&format!(" --devices cpu:0,cpu:1,cpu:2 --partition {partition}"));
+            assert!(distance(&got, &want) < 1e-4 && weights.keys().eq(wanted_weights.keys()), "{model} {partition}");
+            // Adam turns rounding in a gradient near zero into a whole step, so single weights may differ by that.
+            let gap = |(a, b): (&Tensor, &Tensor)| (a - b).abs().amax_all().item::<f32>().unwrap();
+            assert!(weights.values().zip(wanted_weights.values()).all(|pair| gap(pair) < 4e-4), "{model} {partition}");
+        }
+    }
+}
+
+#[test]
 fn half_types_follow_f32() {
     for (model, data) in
         [("llama", "chats.jsonl --lora 2"), ("mpnet", "classes.csv"), ("resnet", "images"), ("vit", "images --lora 2")]
@@ -217,4 +242,33 @@ fn a_run_that_has_diverged_saves_no_model() {
         workspace.command("finetune model --out out --data data/classes.csv --lr 1e30 --steps 4").output().unwrap();
     assert_has(stderr(&output), "try a smaller --lr");
     assert!(!output.status.success() && !workspace.path("out/model.safetensors").exists());
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn ranks_that_load_their_own_rows_follow_one_device() {
+    for (model, data) in
+        [("gpt2", "chats.jsonl --validation data/chats.jsonl --accumulate 2"), ("vit", "images --augment")]
+    {
+        let workspace = Workspace::new(model);
+        let flags = format!("--data data/{data} --steps 4 --batch-size 5 --lr 1e-3");
+        let want = workspace.losses(&flags);
+        for partition in ["none", "all"] {
+            let rank = workspace.command(&format!(
+                "finetune model {flags} --devices cpu --json --partition {partition} --out {partition}"
+            ));
+            let mut launcher = std::process::Command::new("mpirun");
+            launcher.args(["--allow-run-as-root", "--oversubscribe", "--timeout", "120", "-n", "3"]);
+            let output = launcher
+                .arg(rank.get_program())
+                .args(rank.get_args())
+                .current_dir(workspace.path(""))
+                .output()
+                .unwrap();
+            assert!(workspace.path(partition).join("model.safetensors").exists(), "{}", stderr(&output));
+            let lines: Vec<_> =
+                String::from_utf8(output.stdout).unwrap().lines().map(|line| line.parse().unwrap()).collect();
+            assert!(distance(&losses(&lines), &want) < 1e-4, "{model} {partition}");
+        }
+    }
 }

@@ -128,7 +128,7 @@ fn what_does_not_fit_is_refused_by_name_and_left_untouched() {
         &["another model", "0.weight is [8, 5]", "unexpected 1.bias"],
     );
     refused(&good, same(), Sgd::new(0.1).into(), &["AdamW, not SGD"]);
-    refused(&edited(version, b'2'), same(), adam(), &["version 2", "newer"]);
+    refused(&edited(version, b'3'), same(), adam(), &["version 3", "newer"]);
     refused(&edited(good.len() - 9, !good[good.len() - 9]), same(), adam(), &["damaged"]);
     refused(&good[..good.len() - 1], same(), adam(), &["cut off"]);
     same().save(&path).unwrap();

@@ -34,6 +34,8 @@ mod messages;
 mod mpi;
 mod open_trainer;
 mod optimizers;
+mod partitioned;
+mod partitioned_checkpoints;
 mod priorities;
 mod process;
 mod profiling;

@@ -179,7 +179,9 @@ impl<'e, E: Engine> Executor<'e, E> {
         let input = self.slots.input(input);
         match to {
             Destination::Device(device) => self.engine.export(&input, device),
-            Destination::AllReduce => Ok(Deferred::Now(Payload::OnDevice(self.engine.contribute(&input)?))),
+            Destination::Library { is_sum } => {
+                Ok(Deferred::Now(Payload::OnDevice(self.engine.contribute(&input, is_sum)?)))
+            }
         }
     }
 

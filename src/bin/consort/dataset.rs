@@ -30,8 +30,11 @@ impl Split {
         self.labels.numel()
     }
 
-    pub(crate) fn select(&self, rows: &Tensor) -> (Tensor, Tensor) {
-        (self.images.index_select(0, rows), self.labels.index_select(0, rows))
+    /// The images and the labels with these numbers.
+    pub(crate) fn rows(&self, numbers: &[usize]) -> (Tensor, Tensor) {
+        let numbers =
+            Tensor::from_vec(numbers.iter().map(|&row| row as i64).collect(), [numbers.len()], self.images.device());
+        (self.images.index_select(0, &numbers), self.labels.index_select(0, &numbers))
     }
 
     fn read(folder: &Path, prefixes: &[&str], device: Device) -> Outcome<Self> {
@@ -64,9 +67,8 @@ impl Dataset {
     pub(crate) fn digits(device: Device) -> Outcome<Self> {
         let all = Split { images: idx::read(DIGITS[0], device)?, labels: idx::read(DIGITS[1], device)? };
         let [train, test] = [false, true].map(|held_out| {
-            let rows: Vec<i64> =
-                (0..all.len()).filter(|row| (row % HELD_OUT == 0) == held_out).map(|row| row as i64).collect();
-            let (images, labels) = all.select(&Tensor::from_slice(&rows, [rows.len()], device));
+            let rows: Vec<usize> = (0..all.len()).filter(|row| (row % HELD_OUT == 0) == held_out).collect();
+            let (images, labels) = all.rows(&rows);
             Split { images, labels }
         });
         Self::new(train, test, 16)

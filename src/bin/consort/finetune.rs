@@ -3,9 +3,10 @@
 use std::io::{Write, stdout};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use consort::models::{Decay, FineTune, LoraOptions, Progress, Task};
-use consort::train::Cluster;
+use consort::train::{Cluster, Partition};
 use consort::{DType, Device, Scheme};
 
 use crate::Outcome;
@@ -98,6 +99,9 @@ pub(crate) struct Options {
     /// The seed of the order, of new weights, of dropout and of augmentation.
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Training")]
     seed: u64,
+    /// How long a device or a rank may hang before the run ends [default: 600]
+    #[arg(long, value_name = "SECONDS", value_parser = crate::train::seconds, help_heading = "Training")]
+    stall_limit: Option<Duration>,
     /// Turn the model's dropout off.
     #[arg(long, help_heading = "Training")]
     no_dropout: bool,
@@ -108,6 +112,9 @@ pub(crate) struct Options {
     /// Work through each batch in this many parts.
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = "Memory")]
     accumulate: usize,
+    /// What each device keeps only its part of: none, state (gradients and optimizer state), or all (the weights too).
+    #[arg(long, value_name = "WHAT", default_value_t, help_heading = "Memory")]
+    partition: Partition,
     /// Run each block again in the backward pass, in place of keeping its activations.
     #[arg(long, help_heading = "Memory")]
     recompute: bool,
@@ -186,6 +193,8 @@ impl Options {
         run.shuffle = !self.no_shuffle;
         run.devices.clone_from(&self.devices);
         run.cluster = cluster.clone();
+        run.partition = self.partition;
+        run.stall_limit = self.stall_limit;
         run.epochs = self.epochs;
         run.steps = self.steps;
         run.batch_size = self.batch_size;

@@ -94,7 +94,7 @@ pub(super) trait Driver {
     }
 
     /// Makes a contiguous view of `f32` a part of an all-reduce, whose result gets `capacity` bytes.
-    fn contribute(&self, _view: &View, _capacity: usize) -> Result<OnDevice> {
+    fn contribute(&self, _view: &View, _capacity: Option<usize>) -> Result<OnDevice> {
         Err(error!(Engine, "this engine has no library for all-reduces"))
     }
 

@@ -162,8 +162,8 @@ impl Engine for CubeEngine {
         Ok(self.download(input)?.map(Payload::Host))
     }
 
-    fn contribute(&self, input: &Input<Buffer>) -> Result<OnDevice> {
-        self.gpu.driver.contribute(&self.contiguous(input)?, padded(input.spec().bytes()))
+    fn contribute(&self, input: &Input<Buffer>, is_sum: bool) -> Result<OnDevice> {
+        self.gpu.driver.contribute(&self.contiguous(input)?, is_sum.then(|| padded(input.spec().bytes())))
     }
 
     fn import(&self, placed: OnDevice, spec: &Spec) -> Result<Buffer> {

@@ -103,7 +103,7 @@ impl Gpu {
         self.allocate_for(&self.compute, bytes)
     }
 
-    fn allocate_for(self: &Arc<Self>, stream: &Stream, bytes: usize) -> Result<Allocation> {
+    pub(super) fn allocate_for(self: &Arc<Self>, stream: &Stream, bytes: usize) -> Result<Allocation> {
         self.with_room(|| {
             Allocation::new(self, bytes, stream).map_err(|result| {
                 self.context.judge(&format!("allocate {bytes} bytes"), result).expect_err("it is not a success")
@@ -205,6 +205,7 @@ impl Drop for Allocation {
 }
 
 /// Some of an allocation's bytes, which this keeps alive.
+#[derive(Clone)]
 pub(in crate::devices) struct Span {
     pub(super) allocation: Arc<Allocation>,
     pub(super) address: CUdeviceptr,

@@ -1,12 +1,12 @@
 //! NVIDIA's driver and libraries, behind safe types. They are loaded at run time, so a program starts without them.
 //!
 //! A [`Gpu`] is an open device: its `context`, its `stream`s and a `pool` of memory. `staging` copies to and from the
-//! host, `peers` between GPUs, and `all_reduce` sums over them through `nccl`. `compiler` turns source into a
+//! host, `peers` between GPUs, and `collectives` joins them through `nccl`. `compiler` turns source into a
 //! `function`, through `nvrtc`, and `cublaslt` multiplies matrices. `locate` finds the libraries. Nothing here knows of
 //! tensors: `cube::cuda` puts the engine's kernels on top.
 
-mod all_reduce;
 mod cache;
+mod collectives;
 mod compiler;
 mod context;
 mod cublaslt;
@@ -23,7 +23,7 @@ mod stream;
 
 use std::sync::LazyLock;
 
-pub(super) use all_reduce::{Part, communicator};
+pub(super) use collectives::{Part, collectives, communicator, communicator_id};
 pub(super) use compiler::Compiler;
 pub(super) use cublaslt::{CublasLt, Gemm, Matrices};
 pub(super) use cudnn::{Attention, Convolution, Cudnn, Dropout, Gradients, Operand, Pass, describe as describe_cudnn};

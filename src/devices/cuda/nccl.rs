@@ -15,6 +15,10 @@ use super::locate;
 const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
 /// `ncclFloat32`.
 const FLOAT32: c_int = 7;
+/// `ncclUint8`.
+const UINT8: c_int = 1;
+/// `ncclUnhandledCudaError`.
+const CUDA_ERROR: Status = 1;
 /// `ncclSum`.
 const SUM: c_int = 0;
 /// How long the end of the process waits for calls that are running.
@@ -31,22 +35,46 @@ pub(super) struct Comm(*mut c_void);
 // SAFETY: any thread may use a communicator, one at a time.
 unsafe impl Send for Comm {}
 
+/// `ncclUniqueId`: what the processes of one communicator have in common.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct UniqueId(pub [u8; 128]);
+
+type Input = *const c_void;
+type Output = *mut c_void;
+
 pub(super) struct Nccl {
     get_error_string: unsafe extern "C" fn(Status) -> *const c_char,
     comm_init_all: unsafe extern "C" fn(*mut Comm, c_int, *const c_int) -> Status,
+    get_unique_id: unsafe extern "C" fn(*mut UniqueId) -> Status,
+    comm_init_rank: unsafe extern "C" fn(*mut Comm, c_int, UniqueId, c_int) -> Status,
     comm_get_async_error: unsafe extern "C" fn(Comm, *mut Status) -> Status,
     comm_abort: unsafe extern "C" fn(Comm) -> Status,
     group_start: unsafe extern "C" fn() -> Status,
     group_end: unsafe extern "C" fn() -> Status,
-    all_reduce: unsafe extern "C" fn(*const c_void, *mut c_void, usize, c_int, c_int, Comm, CUstream) -> Status,
+    all_reduce: unsafe extern "C" fn(Input, Output, usize, c_int, c_int, Comm, CUstream) -> Status,
+    reduce_scatter: unsafe extern "C" fn(Input, Output, usize, c_int, c_int, Comm, CUstream) -> Status,
+    reduce: unsafe extern "C" fn(Input, Output, usize, c_int, c_int, c_int, Comm, CUstream) -> Status,
+    all_gather: unsafe extern "C" fn(Input, Output, usize, c_int, Comm, CUstream) -> Status,
+    broadcast: unsafe extern "C" fn(Input, Output, usize, c_int, c_int, Comm, CUstream) -> Status,
     _library: Library,
 }
 
-/// One GPU's share of an all-reduce.
+/// What a collective does. The lists have an entry for each place in the communicator.
+pub(super) enum Pattern {
+    /// A sum of this many floats.
+    Sum(usize),
+    /// A sum of floats, of which each place gets the next so many.
+    Scatter(Vec<usize>),
+    /// Each place gives this many bytes, and all get them joined.
+    Gather(Vec<usize>),
+}
+
+/// One GPU's share of a collective. An address is 0 if there are no elements.
 pub(super) struct Share {
     pub comm: Comm,
-    pub addend: CUdeviceptr,
-    pub sum: CUdeviceptr,
+    pub input: CUdeviceptr,
+    pub output: CUdeviceptr,
     pub stream: CUstream,
 }
 
@@ -81,11 +109,17 @@ impl Nccl {
             Ok(Self {
                 get_error_string: *library.get("ncclGetErrorString")?,
                 comm_init_all: *library.get("ncclCommInitAll")?,
+                get_unique_id: *library.get("ncclGetUniqueId")?,
+                comm_init_rank: *library.get("ncclCommInitRank")?,
                 comm_get_async_error: *library.get("ncclCommGetAsyncError")?,
                 comm_abort: *library.get("ncclCommAbort")?,
                 group_start: *library.get("ncclGroupStart")?,
                 group_end: *library.get("ncclGroupEnd")?,
                 all_reduce: *library.get("ncclAllReduce")?,
+                reduce_scatter: *library.get("ncclReduceScatter")?,
+                reduce: *library.get("ncclReduce")?,
+                all_gather: *library.get("ncclAllGather")?,
+                broadcast: *library.get("ncclBroadcast")?,
                 _library: library,
             })
         }
@@ -116,20 +150,76 @@ impl Nccl {
         Ok(comms)
     }
 
-    /// Launches a sum of `count` floats on all GPUs together.
+    pub(super) fn unique_id(&self, context: &Context) -> Result<UniqueId, String> {
+        let mut id = UniqueId([0; 128]);
+        // SAFETY: the call writes one id.
+        self.call(context, || unsafe { (self.get_unique_id)(&raw mut id) })?;
+        Ok(id)
+    }
+
+    /// These GPUs' ends of a communicator with so many `places`, from the place `first` on. It waits for the other processes.
+    pub(super) fn join(
+        &self,
+        contexts: &[&Context],
+        id: UniqueId,
+        first: usize,
+        places: usize,
+    ) -> Result<Vec<Comm>, String> {
+        let mut comms = vec![Comm(std::ptr::null_mut()); contexts.len()];
+        self.group(contexts[0], |statuses| {
+            for (place, (comm, context)) in (first..).zip(comms.iter_mut().zip(contexts)) {
+                // SAFETY: the call writes one handle, at the latest when the group ends.
+                let init = || unsafe { (self.comm_init_rank)(comm, places as c_int, id, place as c_int) };
+                statuses.push(context.within(init).unwrap_or(CUDA_ERROR));
+            }
+        })?;
+        atexit(end_calls);
+        Ok(comms)
+    }
+
+    /// Makes some calls as one, each of which adds its status to the list.
+    fn group(&self, context: &Context, calls: impl FnOnce(&mut Vec<Status>)) -> Result<(), String> {
+        self.call(context, || {
+            // SAFETY: the group is ended below, on this thread.
+            let mut statuses = vec![unsafe { (self.group_start)() }];
+            calls(&mut statuses);
+            // SAFETY: as above.
+            statuses.push(unsafe { (self.group_end)() });
+            statuses.into_iter().find(|&status| status != 0).unwrap_or(0)
+        })
+    }
+
+    /// Launches a collective on all of this process's GPUs together. With pieces of unequal size, it is a call for each.
     ///
     /// # Safety
     ///
-    /// There is a share for each end of a live communicator, whose memory stays allocated until the sum has ended.
-    pub(super) unsafe fn all_reduce(&self, context: &Context, shares: &[Share], count: usize) -> Result<(), String> {
+    /// There is a share for each of this process's ends of a live communicator. Its memory has the sizes that the pattern
+    /// gives, and stays allocated until the collective has ended.
+    pub(super) unsafe fn launch(&self, context: &Context, shares: &[Share], pattern: &Pattern) -> Result<(), String> {
+        let are_equal = |sizes: &[usize]| sizes.iter().all(|&size| size == sizes[0]);
         // SAFETY: the caller's promise is the one that these ask for.
-        self.call(context, || unsafe {
-            let mut statuses = vec![(self.group_start)()];
-            for Share { comm, addend, sum, stream } in shares {
-                statuses.push((self.all_reduce)(*addend as _, *sum as _, count, FLOAT32, SUM, *comm, *stream));
+        self.group(context, |statuses| unsafe {
+            for &Share { comm, input, output, stream } in shares {
+                let (from, to) = (input as Input, output as Output);
+                match pattern {
+                    Pattern::Sum(count) => {
+                        statuses.push((self.all_reduce)(from, to, *count, FLOAT32, SUM, comm, stream))
+                    }
+                    Pattern::Scatter(counts) if are_equal(counts) => {
+                        statuses.push((self.reduce_scatter)(from, to, counts[0], FLOAT32, SUM, comm, stream));
+                    }
+                    Pattern::Scatter(counts) => statuses.extend(pieces(counts).map(|(root, start, count)| {
+                        let from = from.wrapping_byte_add(start * size_of::<f32>());
+                        (self.reduce)(from, to, count, FLOAT32, SUM, root, comm, stream)
+                    })),
+                    Pattern::Gather(bytes) if are_equal(bytes) => {
+                        statuses.push((self.all_gather)(from, to, bytes[0], UINT8, comm, stream));
+                    }
+                    Pattern::Gather(bytes) => statuses.extend(pieces(bytes).map(|(root, start, count)| {
+                        (self.broadcast)(from, to.wrapping_byte_add(start), count, UINT8, root, comm, stream)
+                    })),
+                }
             }
-            statuses.push((self.group_end)());
-            statuses.into_iter().find(|&status| status != 0).unwrap_or(0)
         })
     }
 
@@ -156,4 +246,10 @@ impl Nccl {
         // SAFETY: the caller's promise is the one that this asks for.
         self.call(context, || unsafe { (self.comm_abort)(comm) })
     }
+}
+
+/// The place, the start and the size of each piece that is not empty.
+fn pieces(sizes: &[usize]) -> impl Iterator<Item = (c_int, usize, usize)> {
+    let starts = sizes.iter().scan(0, |end, size| Some(std::mem::replace(end, *end + size)));
+    (0..).zip(starts).zip(sizes).map(|((place, start), &size)| (place, start, size)).filter(|piece| piece.2 > 0)
 }

@@ -6,11 +6,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
 
 use super::context::{describe, is_sticky};
 use super::gpu::{Allocation, Gpu, Span};
-use super::stream::Event;
+use super::stream::{Event, Stream};
 use crate::devices::{Deferred, FALLBACK};
 use crate::{Device, Result};
 
@@ -58,7 +58,7 @@ impl Gpu {
     }
 
     /// Some machines drop copies between GPUs with no error, so each link first carries known data.
-    fn has_link_to(self: &Arc<Self>, receiver: &Arc<Gpu>) -> Result<bool> {
+    pub(super) fn has_link_to(self: &Arc<Self>, receiver: &Arc<Gpu>) -> Result<bool> {
         if BROKEN.load(Ordering::Relaxed) {
             return Ok(false);
         }
@@ -107,6 +107,25 @@ impl Gpu {
     }
 }
 
+/// Queues a copy to an address on `receiver`, on a stream of either GPU.
+///
+/// # Safety
+///
+/// There is room at `to`, and the memory at both ends stays allocated until the copy has ended.
+pub(super) unsafe fn copy(source: &Span, receiver: &Gpu, to: CUdeviceptr, stream: &Stream) -> CUresult {
+    let Span { address: from, bytes, .. } = *source;
+    let sender = &source.allocation.gpu;
+    // SAFETY: the caller's promise is the one that these ask for.
+    stream.context.attempt(|| unsafe {
+        // With the pool shared, a plain copy is direct. The driver may stage the other kind even then.
+        if sender.index() == receiver.index() || can_reach(sender.index(), receiver.index()) {
+            sys::cuMemcpyDtoDAsync_v2(to, from, bytes, stream.raw())
+        } else {
+            sys::cuMemcpyPeerAsync(to, receiver.context.raw(), from, sender.context.raw(), bytes, stream.raw())
+        }
+    })
+}
+
 /// What the test of a link has found.
 enum Verdict {
     Works,
@@ -136,17 +155,8 @@ impl PeerCopy {
             Ok(target) => target,
             Err(result) => return Ok(Err(result)),
         };
-        let Span { address: from, bytes, .. } = source;
         // SAFETY: both ranges lie within allocations, which are held until `copied` is reached.
-        let result = sender.context.attempt(|| unsafe {
-            // With the pool shared, a plain copy is direct. The driver may stage the other kind even then.
-            if can_reach(sender.index(), receiver.index()) {
-                sys::cuMemcpyDtoDAsync_v2(target.address, from, bytes, stream.raw())
-            } else {
-                let contexts = [receiver.context.raw(), sender.context.raw()];
-                sys::cuMemcpyPeerAsync(target.address, contexts[0], from, contexts[1], bytes, stream.raw())
-            }
-        });
+        let result = unsafe { copy(&source, receiver, target.address, stream) };
         let copy = Self { source, target: Some(target), copied };
         stream.record(&copy.copied)?;
         Ok(if result == CUresult::CUDA_SUCCESS { Ok(copy) } else { Err(result) })

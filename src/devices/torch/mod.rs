@@ -180,10 +180,10 @@ impl Engine for TorchEngine {
         Ok(self.download(input)?.map(Payload::Host))
     }
 
-    fn contribute(&self, input: &Input<Buffer>) -> Result<OnDevice> {
+    fn contribute(&self, input: &Input<Buffer>, is_sum: bool) -> Result<OnDevice> {
         let gpu = self.gpu.as_ref().ok_or_else(|| error!(Engine, "this device has no library for all-reduces"))?;
         let addend = bridge::lend(gpu, &view(input)?, Some(memory(input).lend()))?;
-        Ok(Box::new(Part::new(addend, input.spec().bytes())?))
+        Ok(Box::new(Part::new(addend, is_sum.then(|| input.spec().bytes()))?))
     }
 
     fn import(&self, placed: OnDevice, spec: &Spec) -> Result<Buffer> {

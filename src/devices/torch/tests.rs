@@ -104,7 +104,7 @@ fn emulated_gpus_copy_and_sum_libtorchs_memory_without_the_host() -> Result<()> 
     assert_eq!(read(&gpus[1], copy, 12)?, [1.0, 2.0, 3.0]);
 
     let mut communicator = communicator(&devices).unwrap();
-    let part = |tensor: &Foreign| Ok(Box::new(Part::new(tensor.lend(), 12)?) as OnDevice);
+    let part = |tensor: &Foreign| Ok(Box::new(Part::new(tensor.lend(), Some(12))?) as OnDevice);
     communicator.start(tensors.iter().map(part).collect::<Result<_>>()?);
     assert!(tensors.iter().all(Foreign::is_lent));
     let sums = loop {

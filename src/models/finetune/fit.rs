@@ -10,7 +10,7 @@ use super::trained::{Rows, Trained};
 use super::{FineTune, Progress, Summary, Validation};
 use crate::models::Pretrained;
 use crate::models::errors::in_file;
-use crate::train::{Checkpoints, DataLoader, DataParallel, Interrupt, Position, Shard};
+use crate::train::{Checkpoints, DataLoader, DataParallel, Interrupt, Partition, Portion, Position, Shard};
 use crate::{DType, Error, ErrorKind, Result};
 
 pub(super) fn run(run: &FineTune, watch: Watch) -> Result<Summary> {
@@ -29,6 +29,10 @@ fn ways_to_save_memory(run: &FineTune) -> String {
     let ways = [
         (rows > 1, accumulate.as_str()),
         (!run.recompute, "--recompute, for the same results"),
+        (
+            run.partition != Partition::All && run.devices.len() * run.cluster.size() > 1,
+            "--partition all, for the same results",
+        ),
         (run.dtype == DType::F32, "--dtype bf16"),
         (rows > 1, "a smaller --batch-size"),
         (!has_images, "a smaller --context"),
@@ -47,21 +51,20 @@ fn train(run: &FineTune, watch: Watch) -> Result<Summary> {
     let output = Output::prepare(run, &pretrained)?;
     let Plan { model, identity, data, validation } = Plan::new(run, pretrained)?;
 
-    let mut loader = data.loader(run.batch_size, run.augment)?;
-    if run.shuffle {
-        loader = loader.shuffle(run.seed);
-    }
-    let steps = run.steps.unwrap_or(run.epochs.saturating_mul(loader.batches_per_epoch() as u64));
+    let steps = run.steps.unwrap_or(run.epochs.saturating_mul(data.len().div_ceil(run.batch_size) as u64));
     let description = Description::new(run, identity, data.fingerprint.clone());
-    let plan = (steps, run.accumulate, run.checkpoint_every, run.validation.len(), loader.position());
-    run.cluster.require_same("the run", format!("{}\n{plan:?}", description.text()))?;
+    let order = run.shuffle.then_some(run.seed);
+    let plan = (steps, run.accumulate, run.checkpoint_every, run.validation.len(), order);
+    run.cluster.require_same("the run", format!("{}\n--partition {}\n{plan:?}", description.text(), run.partition))?;
 
     crate::seed(run.seed);
-    let mut trainer = DataParallel::new(model, optimizer(run, steps), &run.devices)?;
+    let mut trainer =
+        DataParallel::partitioned(model, optimizer(run, steps), &run.devices, run.partition, &run.cluster)?;
     if run.dtype != DType::F32 {
         trainer = trainer.compute_dtype(run.dtype)?;
     }
-    let trainer = trainer.across(&run.cluster)?;
+    let trainer = run.stall_limit.into_iter().try_fold(trainer, DataParallel::stall_limit)?;
+    let loader = order.into_iter().fold(data.training_loader(run, trainer.rank_share())?, DataLoader::shuffle);
     let checkpoints = Checkpoints::new(&run.out).trainable_only();
     let mut training = Training { run, trainer, loader, validation, checkpoints, description };
     let summary = match training.resume(steps)? {
@@ -81,11 +84,12 @@ fn train(run: &FineTune, watch: Watch) -> Result<Summary> {
     };
     if !summary.is_finished {
         note(run, &format!("interrupted; step {} is saved, and the same command goes on from it", summary.steps));
-    } else if run.cluster.rank() == 0 {
+    } else if run.partition != Partition::None {
+        training.trainer.with_whole_model(|trainer| output.write(run, trainer.model(), summary.steps))?;
+    } else {
         let model = training.trainer.model().clone();
         drop(training.trainer);
-        output.write(run, &model)?;
-        note(run, &format!("wrote {} at step {}", run.out.display(), summary.steps));
+        output.write(run, &model, summary.steps)?;
     }
     Ok(summary)
 }
@@ -93,7 +97,7 @@ fn train(run: &FineTune, watch: Watch) -> Result<Summary> {
 struct Training<'a> {
     run: &'a FineTune,
     trainer: DataParallel<Trained>,
-    loader: DataLoader<Rows>,
+    loader: DataLoader<Vec<Portion<Rows>>>,
     validation: Option<Data>,
     checkpoints: Checkpoints,
     description: Description,
@@ -155,8 +159,7 @@ impl Training<'_> {
         // Each step is queued while the one before it still runs.
         while queued < steps && !stops {
             let next_epoch = self.loader.position().epoch + 1;
-            let Some(batch) = self.loader.next().transpose()? else { break };
-            let parts = batch.chunks(run.accumulate);
+            let Some(parts) = self.loader.next().transpose()? else { break };
             if let Some(step) =
                 self.trainer.step_accumulating_deferred(&parts, |model, shard| model.loss(&shard.batch))?
             {
@@ -164,7 +167,10 @@ impl Training<'_> {
             }
             queued += 1;
             epoch = next_epoch;
-            stops = run.cluster.any(report.wants_stop || exit_code().is_some())?;
+            if report.wants_stop || exit_code().is_some() {
+                self.trainer.request_stop();
+            }
+            stops = self.trainer.should_stop();
             let saves = stops || queued == steps || queued.is_multiple_of(run.checkpoint_every);
             let validates =
                 self.validation.is_some() && !stops && (queued == steps || self.loader.position().epoch == epoch);
@@ -194,10 +200,15 @@ impl Training<'_> {
 
     /// Gives nothing if there is no data for it, on other ranks than the first, or once `is_interrupted`.
     fn validate(&self, is_interrupted: &dyn Fn() -> bool) -> Result<Option<Validation>> {
-        let Some(data) = self.validation.as_ref().filter(|_| self.run.cluster.rank() == 0) else { return Ok(None) };
+        let Some(data) = &self.validation else { return Ok(None) };
+        let leads = self.run.cluster.rank() == 0;
+        self.trainer.with_whole_model(|_| if leads { self.measure(data, is_interrupted) } else { Ok(None) })
+    }
+
+    fn measure(&self, data: &Data, is_interrupted: &dyn Fn() -> bool) -> Result<Option<Validation>> {
         let mut sums = [0.0; 2];
         let mut weight = 0;
-        for batch in data.loader(self.run.batch_size.div_ceil(self.run.accumulate), false)?.epochs(1) {
+        for batch in data.loader(self.run.batch_size.div_ceil(self.run.accumulate))?.epochs(1) {
             if is_interrupted() {
                 return Ok(None);
             }

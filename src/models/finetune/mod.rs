@@ -12,13 +12,14 @@ mod trained;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use self::optimizer::Decay;
 use self::optimizer::OwnOptimizer;
 pub use self::report::{Progress, Summary, Validation};
 use super::LoraOptions;
 use super::errors::require;
-use crate::train::{Cluster, Optimizer};
+use crate::train::{Cluster, Optimizer, Partition};
 use crate::{DType, Device, Result, Scheme};
 
 /// What a model is trained to do.
@@ -76,6 +77,10 @@ pub struct FineTune {
     pub devices: Vec<Device>,
     /// The ranks that train together; this process alone, unless set.
     pub cluster: Cluster,
+    /// What each device keeps only its part of; nothing, unless set.
+    pub partition: Partition,
+    /// How long a device or a rank may hang before the run ends; ten minutes, unless set.
+    pub stall_limit: Option<Duration>,
     /// Passes over the data; 3, unless set.
     pub epochs: u64,
     /// The step to stop at, however many epochs that takes.
@@ -142,6 +147,8 @@ impl FineTune {
             augment: false,
             devices: vec![Device::default()],
             cluster: Cluster::default(),
+            partition: Partition::None,
+            stall_limit: None,
             epochs: 3,
             steps: None,
             batch_size: 8,

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use super::FineTune;
+use super::report::note;
 use super::trained::Trained;
 use crate::Result;
 use crate::models::errors::in_file;
@@ -52,10 +53,14 @@ impl Output {
         Ok(Self { companions })
     }
 
-    pub(super) fn write(&self, run: &FineTune, model: &Trained) -> Result<()> {
+    /// Only rank 0 writes.
+    pub(super) fn write(&self, run: &FineTune, model: &Trained, steps: u64) -> Result<()> {
+        if run.cluster.rank() > 0 {
+            return Ok(());
+        }
         let mut model = model.clone();
         if run.merge {
-            lora::merge(model.model_mut());
+            lora::merge_lazily(model.model_mut());
         }
         // This run may have ended before with or without --merge. The checkpoint can give those files again.
         let has_adapter = model.model().settings().lora.is_some();
@@ -64,6 +69,8 @@ impl Output {
             stale.exists().then(|| fs::remove_file(&stale)).transpose().map_err(|cause| in_file(&stale, cause))?;
         }
         model.save(&run.out)?;
-        self.companions.iter().try_for_each(|(name, text)| files::write(&run.out.join(name), text))
+        self.companions.iter().try_for_each(|(name, text)| files::write(&run.out.join(name), text))?;
+        note(run, &format!("wrote {} at step {steps}", run.out.display()));
+        Ok(())
     }
 }

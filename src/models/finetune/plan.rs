@@ -8,6 +8,7 @@ use crate::models::errors::require;
 use crate::models::family::Family;
 use crate::models::{Pretrained, formats, lora};
 use crate::nn::{Module, Param};
+use crate::train::Partition;
 use crate::{DType, Result};
 
 /// The rows of a language model's data are this long at most, unless the run says otherwise.
@@ -121,6 +122,9 @@ fn load(run: &FineTune, mut pretrained: Pretrained, task: Task) -> Result<(Train
     if let Some(scheme) = run.quantize {
         pretrained = pretrained.quantize(scheme)?;
     }
+    if run.partition != Partition::None {
+        pretrained = pretrained.lazy();
+    }
     let config = pretrained.config().clone();
     let device = run.devices[0];
     crate::seed(run.seed);
@@ -135,7 +139,8 @@ fn load(run: &FineTune, mut pretrained: Pretrained, task: Task) -> Result<(Train
     }?;
 
     match (&run.lora, model.model().settings().lora.clone()) {
-        (None, _) => lora::merge(model.model_mut()),
+        (None, _) if run.partition == Partition::None => lora::merge(model.model_mut()),
+        (None, _) => lora::merge_lazily(model.model_mut()),
         (Some(asked), None) => lora::add(model.model_mut(), asked)?,
         (Some(asked), Some(own)) => {
             let is_same = asked.rank == own.rank
@@ -152,6 +157,9 @@ fn load(run: &FineTune, mut pretrained: Pretrained, task: Task) -> Result<(Train
         if !param.is_frozen() && param.dtype() != DType::F32 {
             *param = Param::new(param.cast(DType::F32));
         }
+    }
+    if run.partition == Partition::All && model.parameters().iter().any(|(_, param)| param.scheme().is_some()) {
+        note(run, "quantized weights are not partitioned: every device has all of them");
     }
     *model.model_mut().recomputes() = run.recompute;
     if !run.freeze_batch_norm {

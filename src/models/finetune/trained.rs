@@ -58,15 +58,6 @@ impl Rows {
         let Self::Language(tokens) = self else { return self.len() };
         (0..self.len()).flat_map(|row| tokens.counted(row)).filter(|&place| place > 0).count()
     }
-
-    /// At most `count` parts, which stay on the host.
-    pub(super) fn chunks(&self, count: usize) -> Vec<Self> {
-        let size = self.len().div_ceil(count);
-        (0..self.len())
-            .step_by(size)
-            .map(|start| self.part(start..self.len().min(start + size), Device::Cpu(0)))
-            .collect()
-    }
 }
 
 impl Trained {

@@ -1,11 +1,13 @@
 //! Filling a model from a weights file, one tensor at a time.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use super::{Format, gguf, names, timm};
 use crate::library::FileLibrary;
 use crate::models::errors::invalid;
+use crate::models::family::Family;
 use crate::models::model::{Architecture, Head, initialize, is_classifier, is_pooler};
 use crate::models::text::Settings;
 use crate::nn::LoadOptions;
@@ -24,11 +26,12 @@ pub(in crate::models) struct Plan {
     pub scheme: Option<Scheme>,
     pub dequantizes: bool,
     pub has_new_head: bool,
+    pub is_lazy: bool,
 }
 
 impl Plan {
     pub(in crate::models) fn new(format: Format) -> Self {
-        Self { format, dtype: DType::F32, scheme: None, dequantizes: false, has_new_head: false }
+        Self { format, dtype: DType::F32, scheme: None, dequantizes: false, has_new_head: false, is_lazy: false }
     }
 
     fn packed(&self, name: &str, x: Tensor) -> Tensor {
@@ -41,6 +44,27 @@ impl Plan {
             None if self.dequantizes => x.dequantize(),
             None => x,
         }
+    }
+}
+
+/// From a file's tensors to the model's.
+#[derive(Clone)]
+struct Conversion {
+    plan: Plan,
+    family: Family,
+    /// The width of a head, if the file interleaves the halves that RoPE turns.
+    interleaved_width: Option<usize>,
+}
+
+impl Conversion {
+    fn apply(&self, name: &str, mut x: Tensor) -> Tensor {
+        if self.plan.format == Format::Transformers && names::is_transposed(self.family, name) && x.rank() == 2 {
+            x = x.dequantize().transpose(0, 1);
+        }
+        if let Some(width) = self.interleaved_width.filter(|_| name.contains(".q_proj.") || name.contains(".k_proj.")) {
+            x = gguf::in_halves(x, width);
+        }
+        self.plan.packed(name, x)
     }
 }
 
@@ -64,6 +88,7 @@ pub(in crate::models) fn load(model: &mut dyn Architecture, weights: &FileLibrar
     // A file of tied weights may have only their other name.
     let absent_table = TABLES.into_iter().find(|table| own.contains(*table) && !own.contains(names::OUTPUT));
     let absent_table = absent_table.filter(|_| plan.format == Format::Transformers && table_in(weights).is_none());
+    let stored_names = RefCell::new(HashMap::new());
     let rename = |stored: String| {
         let name = match plan.format {
             Format::Transformers => names::from_file(config.family, &stored),
@@ -71,6 +96,7 @@ pub(in crate::models) fn load(model: &mut dyn Architecture, weights: &FileLibrar
             Format::Timm => timm::own_name(&stored),
         };
         let name = absent_table.filter(|_| name == names::OUTPUT).map_or(name, String::from);
+        stored_names.borrow_mut().insert(name.clone(), stored);
         let is_replaced = plan.has_new_head && is_classifier(&name);
         (!is_replaced && (own.contains(&name) || !names::is_spare(head, &name))).then_some(name)
     };
@@ -80,15 +106,17 @@ pub(in crate::models) fn load(model: &mut dyn Architecture, weights: &FileLibrar
         _ => None,
     };
     let samples = RefCell::new(Vec::new());
-    let transform = |name: &str, mut x: Tensor| {
+    let conversion = Conversion { plan: plan.clone(), family: config.family, interleaved_width };
+    let library = Arc::new(weights.clone());
+    let transform = |name: &str, x: Tensor| {
         samples.borrow_mut().extend(sample(&x));
-        if plan.format == Format::Transformers && names::is_transposed(config.family, name) && x.rank() == 2 {
-            x = x.dequantize().transpose(0, 1);
+        let x = conversion.apply(name, x);
+        if !plan.is_lazy || x.scheme().is_some() {
+            return x;
         }
-        if let Some(head_width) = interleaved_width.filter(|_| name.contains(".q_proj.") || name.contains(".k_proj.")) {
-            x = gguf::in_halves(x, head_width);
-        }
-        plan.packed(name, x)
+        let stored = stored_names.borrow().get(name).map_or(name, String::as_str).to_owned();
+        let (conversion, library, name) = (conversion.clone(), library.clone(), name.to_owned());
+        Tensor::lazy(x.shape(), x.dtype(), x.device(), move || Ok(conversion.apply(&name, library.tensor(&stored)?)))
     };
 
     let mut report =

@@ -3,7 +3,7 @@
 use super::flat_module;
 use crate::models::Config;
 use crate::models::errors::invalid;
-use crate::nn::{LayerNorm, Linear, Lora, RmsNorm};
+use crate::nn::{LayerNorm, Linear, Lora, Module, Param, RmsNorm};
 use crate::{Device, Result, Tensor};
 
 #[derive(Clone, Copy, Debug)]
@@ -97,9 +97,19 @@ impl Projection {
         }
     }
 
-    pub(in crate::models) fn merge(&mut self) {
-        if let Self::Adapted(layer) = self {
+    /// With `is_lazy`, the weight is computed only when it is used, and the adapter is kept for that.
+    pub(in crate::models) fn merge(&mut self, is_lazy: bool) {
+        let Self::Adapted(layer) = self else { return };
+        if !is_lazy {
             *self = Self::Plain(layer.merged());
+            return;
         }
+        let adapted = layer.clone();
+        let merged = move || Ok(adapted.merged().weight.detach());
+        let params = layer.parameters();
+        let find = |wanted: &str| params.iter().find(|(name, _)| name == wanted).map(|&(_, param)| param);
+        let base = find("weight").expect("a linear layer has a weight");
+        let weight = Param::new(Tensor::lazy(base.shape(), base.dtype(), base.device(), merged));
+        *self = Self::Plain(Linear::from_weights(weight, find("bias").cloned()));
     }
 }

@@ -43,6 +43,11 @@ impl Tokens {
     ///
     /// If there is no text, or one has no tokens.
     pub fn new(texts: &[Encoding], device: Device) -> Result<Self> {
+        Self::padded(texts, 0, device)
+    }
+
+    /// The same, with rows of at least this length.
+    pub(in crate::models) fn padded(texts: &[Encoding], length: usize, device: Device) -> Result<Self> {
         require!(!texts.is_empty(), "a batch needs at least one text");
         for (number, Encoding { ids, types, counted, .. }) in texts.iter().enumerate() {
             require!(!ids.is_empty(), "text {number} has no tokens");
@@ -50,7 +55,7 @@ impl Tokens {
             require!(fit, "the `types` and `counted` of text {number} must be empty, or as long as its ids");
         }
         let lengths: Vec<usize> = texts.iter().map(|text| text.ids.len()).collect();
-        let length = lengths.iter().copied().max().unwrap_or(0);
+        let length = lengths.iter().copied().fold(length, usize::max);
         let padded = |value: &dyn Fn(&Encoding, usize) -> Option<i64>| {
             let values = texts.iter().flat_map(|text| (0..length).map(move |place| value(text, place).unwrap_or(0)));
             Tensor::from_vec(values.collect(), [texts.len(), length], device)

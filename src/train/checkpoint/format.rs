@@ -1,17 +1,19 @@
 //! What a checkpoint holds, and how its parts go into it and come back. docs/checkpoints.md describes the format.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::parts::{Commit, Part, PartMut, Tensors, TrainerState};
 use super::progress::Progress;
 use crate::error::{Site, ensure, error};
-use crate::library::checkpoint::{self, Section};
+use crate::library::checkpoint::{self, Checkpoint, Manifest, Piece, Section};
 use crate::library::safetensors::{Contents, Snapshot};
 use crate::nn::Param;
+use crate::train::cluster::Failure;
 use crate::train::{Optimizer, optimizer};
-use crate::{Client, Device, Error, Generator, Result, get_client};
+use crate::{Client, Device, Error, Generator, Result, Tensor, get_client};
 
 /// The state of a trainer that is saved by itself.
 #[derive(Serialize, Deserialize)]
@@ -85,46 +87,66 @@ fn plain_devices(parts: &[(&str, Part)]) -> Result<Vec<Client>> {
 }
 
 /// The state of some parts at one moment, on its way to the host. Training may go on meanwhile.
-pub(super) struct Captured(Snapshot, String);
+pub(super) struct Captured {
+    whole: Snapshot,
+    state: String,
+    /// This process's pieces of the tensors that are partitioned.
+    pub pieces: Vec<Piece>,
+}
 
 impl Captured {
-    pub(super) fn new(parts: &[(&str, Part)], trainable_only: bool, progress: Progress) -> Result<Self> {
+    pub(super) fn new(parts: &[(&str, Part)], trainable_only: bool, progress: Progress) -> Result<Self, Failure> {
         let generators = plain_devices(parts)?.iter().map(|client| client.generator().clone()).collect();
         let mut state = State { parts: BTreeMap::new(), generators, progress };
-        let mut tensors = Tensors::new();
+        let (mut tensors, mut pieces) = (Tensors::new(), Vec::new());
         for &(name, part) in parts {
-            let weights = part.saved_weights(parts, trainable_only);
-            let (own, moments) = match part {
+            let mut weights = part.saved_weights(parts, trainable_only);
+            let (own, moments, moment_pieces) = match part {
                 Part::Trainer(trainer) => {
-                    let (own, moments) = trainer.export(trainable_only);
-                    (PartState::Trainer(own), moments)
+                    let (own, moments, pieces) = trainer.export(trainable_only)?;
+                    (PartState::Trainer(own), moments, pieces)
                 }
-                Part::Module(_) => (PartState::Module { trainable_only }, Tensors::new()),
+                Part::Module(_) => (PartState::Module { trainable_only }, Tensors::new(), Vec::new()),
                 Part::Optimizer(optimizer) => {
                     let (own, moments) = optimizer.export(&module_params(parts));
-                    (PartState::Optimizer(own), moments)
+                    (PartState::Optimizer(own), moments, Vec::new())
                 }
             };
             state.parts.insert(name.into(), own);
-            for (section, members) in [(Section::Model, weights), (Section::Optimizer, moments)] {
+            let is_partitioned = part.trainer().is_some_and(|trainer| trainer.is_partitioned());
+            let weight_pieces = weights.extract_if(.., |_, weight| is_partitioned && weight.source().is_some());
+            let weight_pieces = weight_pieces.flat_map(|(name, weight)| pieces_of(&name, &weight)).collect();
+            for (section, members, own) in
+                [(Section::Model, weights, weight_pieces), (Section::Optimizer, moments, moment_pieces)]
+            {
                 let prefix = section.prefix(name);
                 tensors.extend(members.into_iter().map(|(name, tensor)| (format!("{prefix}{name}"), tensor)));
+                pieces.extend(
+                    own.into_iter().map(|piece: Piece| Piece { name: format!("{prefix}{}", piece.name), ..piece }),
+                );
             }
         }
         let state = state.into_json().map_err(|cause| error!(Invalid, "{cause}"))?;
-        Ok(Self(Snapshot::of(&tensors, Site::here("checkpoint"))?, state))
+        Ok(Self { whole: Snapshot::of(&tensors, Site::here("checkpoint"))?, state, pieces })
     }
 
-    pub(super) fn wait(self) -> Result<Contents> {
-        let mut contents = self.0.wait()?;
-        checkpoint::seal(&mut contents, self.1);
+    /// The checkpoint's own file.
+    pub(super) fn wait(self, parts: Option<&Manifest>) -> Result<Contents> {
+        let mut contents = self.whole.wait()?;
+        checkpoint::seal(&mut contents, self.state, parts);
         Ok(contents)
     }
+}
+
+fn pieces_of(name: &str, weight: &Tensor) -> Vec<Piece> {
+    let pieces = weight.source().map(|source| source.pieces()).unwrap_or_default().into_iter();
+    pieces.map(|(start, values)| Piece { name: name.into(), shape: weight.spec().shape, start, values }).collect()
 }
 
 /// Refuses parts that a checkpoint would not hold whole: an optimizer that trains something else, or a module that has
 /// failed. Unlike a trainer, a module does not move off a device that is lost.
 pub(super) fn require_whole(parts: &[(&str, Part)]) -> Result<()> {
+    parts.iter().filter_map(|(_, part)| part.trainer()).try_for_each(|trainer| trainer.require_undamaged())?;
     let params = module_params(parts);
     for (name, param) in &params {
         param.check().map_err(|cause| Error::new(cause.kind(), format!("{name} cannot be saved: {cause}")))?;
@@ -156,16 +178,18 @@ fn ties(parts: &[(&str, Part)], contents: &Contents) -> Vec<[String; 2]> {
 
 /// A checkpoint that is whole, and of a format that this release reads.
 pub(super) struct Verified {
-    contents: Contents,
+    checkpoint: Checkpoint,
     state: State,
-    checksum: String,
 }
 
 impl Verified {
-    pub(super) fn new(contents: Contents) -> Result<Self> {
-        let [state, checksum] = checkpoint::verify(&contents)?;
-        let state = State::from_json(state).map_err(|cause| error!(File, "its state is invalid: {cause}"))?;
-        Ok(Self { state, checksum: checksum.into(), contents })
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let checkpoint = Checkpoint::open(path)?;
+        let state = State::from_json(&checkpoint.state);
+        Ok(Self {
+            state: state.map_err(|cause| Error::file(path, format!("its state is invalid: {cause}")))?,
+            checkpoint,
+        })
     }
 
     pub(super) fn progress(&self) -> &Progress {
@@ -175,18 +199,28 @@ impl Verified {
     /// The same for two copies of one checkpoint.
     pub(super) fn identity(&self) -> String {
         let steps = |part: &PartState| if let PartState::Trainer(trainer) = part { trainer.steps } else { 0 };
-        format!("step {} with checksum {}", self.state.parts.values().map(steps).max().unwrap_or(0), self.checksum)
+        format!(
+            "step {} with checksum {}",
+            self.state.parts.values().map(steps).max().unwrap_or(0),
+            self.checkpoint.checksum
+        )
     }
 
-    /// Changes nothing if it fails.
-    pub(super) fn restore(self, parts: &mut [(&str, PartMut)]) -> Result<()> {
-        let Self { contents, state: State { parts: mut states, generators, .. }, .. } = self;
+    /// Reads and checks all that this rank needs. Nothing changes until the result is called.
+    pub(super) fn prepare<'a>(self, parts: &'a mut [(&str, PartMut)]) -> Result<Commit<'a>> {
+        let Self { checkpoint, state: State { parts: mut states, generators, .. }, .. } = self;
         let shared: Vec<(&str, Part)> = parts.iter().map(|(name, part)| (*name, part.shared())).collect();
         require_same_names(&shared, &states)?;
         let clients = plain_devices(&shared)?;
         let first_param = shared.iter().find_map(|(_, part)| Some(part.model()?.parameters().first()?.1.device()));
-        let ties = ties(&shared, &contents);
-        let mut tensors = contents.into_tensors(first_param.unwrap_or_default())?;
+        let ties = ties(&shared, &checkpoint.contents);
+        // A partitioned trainer reads only its own pieces.
+        let partitioned =
+            shared.iter().filter(|(_, part)| part.trainer().is_some_and(|trainer| trainer.is_partitioned()));
+        let prefixes: Vec<String> =
+            partitioned.flat_map(|(name, _)| [Section::Model.prefix(name), Section::Optimizer.prefix(name)]).collect();
+        let is_lazy = |name: &str| prefixes.iter().any(|prefix| name.starts_with(prefix));
+        let mut tensors = checkpoint.into_tensors(first_param.unwrap_or_default(), is_lazy)?;
         ties.into_iter().for_each(|[name, first]| _ = tensors.insert(name, tensors[&first].clone()));
         let of_part = |name: &str, cause: Error| match name {
             "" => cause,
@@ -217,9 +251,10 @@ impl Verified {
             };
             commits.push(commit.map_err(|cause| of_part(name, cause))?);
         }
-        commits.into_iter().for_each(|commit| commit());
-        clients.iter().zip(generators).for_each(|(client, saved)| client.generator().follow(saved));
-        Ok(())
+        Ok(Box::new(move || {
+            commits.into_iter().for_each(|commit| commit());
+            clients.iter().zip(generators).for_each(|(client, saved)| client.generator().follow(saved));
+        }))
     }
 }
 

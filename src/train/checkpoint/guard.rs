@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::parts::Part;
 use crate::error::{ensure, error};
 use crate::nn::ParamId;
-use crate::{Result, Tensor};
+use crate::{Device, Result, Tensor};
 
 /// Tells one model from another. Training, freezing, moving and loading leave it as it is.
 #[derive(Debug)]
@@ -49,14 +49,22 @@ pub(super) fn qualified(part: &str, name: &str) -> String {
     if part.is_empty() { name.into() } else { format!("{part}.{name}") }
 }
 
-/// The names of those weights that have a NaN or an infinity.
+/// The names of those weights that have a NaN or an infinity. Of a partitioned one, this process's pieces are checked.
 pub(super) fn not_finite(weights: &BTreeMap<String, Tensor>) -> Result<BTreeSet<String>> {
-    let is_checked = |x: &Tensor| x.dtype().is_float() && x.scheme().is_none();
-    let (names, values): (Vec<&String>, Vec<&Tensor>) = weights.iter().filter(|(_, x)| is_checked(x)).unzip();
-    let Some(device) = values.first().map(|first| first.device()) else { return Ok(BTreeSet::new()) };
-    let values: Vec<Tensor> = values.iter().map(|x| x.to(device)).collect();
-    let squares = Tensor::sum_squares(&values).to_vec::<f32>()?;
-    // The second row of sums is scaled down so that it never overflows.
-    let sums = names.iter().zip(&squares[names.len()..]);
-    Ok(sums.filter(|(_, sum)| !sum.is_finite()).map(|(&name, _)| name.clone()).collect())
+    let mut by_device = BTreeMap::<Device, (Vec<&String>, Vec<Tensor>)>::new();
+    for (name, weight) in weights.iter().filter(|(_, x)| x.dtype().is_float() && x.scheme().is_none()) {
+        for (_, values) in weight.source().map_or_else(|| vec![(0, weight.clone())], |source| source.pieces()) {
+            let (names, all) = by_device.entry(values.device()).or_default();
+            names.push(name);
+            all.push(values);
+        }
+    }
+    let mut spoilt = BTreeSet::new();
+    for (names, values) in by_device.values() {
+        let squares = Tensor::sum_squares(values).to_vec::<f32>()?;
+        // The second row of sums is scaled down so that it never overflows.
+        let sums = names.iter().zip(&squares[names.len()..]);
+        spoilt.extend(sums.filter(|(_, sum)| !sum.is_finite()).map(|(&name, _)| name.clone()));
+    }
+    Ok(spoilt)
 }

@@ -26,7 +26,6 @@ use super::cluster::Failure;
 use super::{Cluster, DataParallel};
 use crate::error::{Site, ensure, error};
 use crate::library::checkpoint::FILE;
-use crate::library::safetensors;
 use crate::nn::Module;
 use crate::tensor::on_behalf_of;
 use crate::{Error, ErrorKind, Result};
@@ -36,6 +35,8 @@ use crate::{Error, ErrorKind, Result};
 /// several trainers, modules and plain optimizers together.
 ///
 /// Settings stay the program's own. In a cluster every rank makes the same calls and reads the folder; rank 0 writes.
+/// A [partitioned](DataParallel::partitioned) trainer is saved in parts instead, one from each rank, and `save` waits for them.
+/// Either form resumes with any partitioning.
 ///
 /// ```
 /// use consort::nn::Linear;
@@ -96,6 +97,7 @@ impl Checkpoints {
     }
 
     /// Leaves out frozen parameters that were never trained. The model that resumes must then have their values already.
+    /// An elastic trainer still saves those that are partitioned, since it would lose them with a device.
     #[must_use]
     pub fn trainable_only(mut self) -> Self {
         self.trainable_only = true;
@@ -164,15 +166,17 @@ impl Checkpoints {
                 self.claim()
                     .map_err(|cause| Error::file(&self.folder, format!("cannot keep checkpoints there: {cause}")))?;
             }
-            let contents =
-                fs::exists(&path).map_err(|cause| Error::file(&path, cause))?.then(|| safetensors::read(&path));
-            let found = contents.transpose()?.map(Verified::new).transpose().map_err(named)?;
+            let exists = fs::exists(&path).map_err(|cause| Error::file(&path, cause))?;
+            let found = exists.then(|| Verified::open(&path)).transpose()?;
             cluster.compare("the checkpoint", found.as_ref().map_or("none".into(), Verified::identity))?;
             let progress = found.as_ref().map(|found| found.progress().value()).transpose();
             let progress =
                 progress.map_err(|cause| Error::file(&path, format!("another program saved it: {cause}")))?;
-            found.map(|found| found.restore(&mut bundle.0)).transpose().map_err(named)?;
-            cluster.exchange("the end of resuming", ()).map(|_| progress)
+            let commit = found.map(|found| found.prepare(&mut bundle.0)).transpose().map_err(named)?;
+            // Each rank has checked only its own pieces.
+            cluster.exchange("the end of resuming", ())?;
+            commit.into_iter().for_each(|commit| commit());
+            Ok(progress)
         };
         let progress =
             cluster.settle(attempt()).inspect_err(|_| self.lock = self.lock.take().filter(|_| self.resumed))?;
@@ -211,7 +215,8 @@ impl Checkpoints {
     /// That earlier save's, unless elastic training lost the device that it was reading; this one goes ahead all the
     /// same. Or if the folder has not been [resumed](Self::resume) from, and so may hold another's work;
     /// or if a deferred step has not been [finished](DataParallel::finish_step). The folder's checkpoint is never
-    /// replaced by one of another model, or whose weights are not finite.
+    /// replaced by one of another model, or whose weights are not finite. A save in parts returns its own error, with the same
+    /// exception for a lost device.
     #[track_caller]
     pub fn save<M: Module + Clone>(&mut self, trainer: &DataParallel<M>, progress: &impl Serialize) -> Result<()> {
         self.write(&[("", Part::Trainer(trainer))], progress)
@@ -230,28 +235,48 @@ impl Checkpoints {
         ensure!(self.resumed, Invalid, "call `resume` before `save`, even if {} is new", self.folder.display());
         parts.iter().try_for_each(|(_, part)| part.require_finished())?;
         format::require_whole(parts)?;
-        let progress = Progress::of(progress)?;
-        let identity = Identity::of(parts);
-        on_behalf_of(Site::here("save"), || self.check_worth_saving(parts, &identity))?;
-        self.holder = Some(identity);
         let trainers = || parts.iter().filter_map(|(_, part)| part.trainer());
-        let earlier = self.wait().or_else(|error| {
-            let survivable = trainers().any(|trainer| trainer.is_elastic()) && error.kind() == ErrorKind::DeviceLost;
+        let optimizers = parts.iter().filter_map(|(_, part)| part.optimizer());
+        let steps =
+            trainers().map(|trainer| trainer.steps()).chain(optimizers.map(|optimizer| optimizer.steps())).max();
+        let keeping = Keeping { last: self.keep_last, steps, score };
+        // The next step of elastic training deals with a lost device.
+        let unless_survivable = |error: Error| {
             tracing::warn!(%error, "a checkpoint was not saved");
-            if survivable { Ok(()) } else { Err(error) }
-        });
-        if cluster_of(parts).rank() == 0 {
-            let optimizers = parts.iter().filter_map(|(_, part)| part.optimizer());
-            let steps =
-                trainers().map(|trainer| trainer.steps()).chain(optimizers.map(|optimizer| optimizer.steps())).max();
-            let keeping = Keeping { last: self.keep_last, steps, score };
-            let captured = Captured::new(parts, self.trainable_only, progress)?;
+            let is_survivable = trainers().any(|trainer| trainer.is_elastic()) && error.kind() == ErrorKind::DeviceLost;
+            if is_survivable { Ok(()) } else { Err(error) }
+        };
+        let cluster = cluster_of(parts);
+        if trainers().any(|trainer| trainer.is_partitioned()) {
+            // The next update could not overwrite pieces that were still being written, and would need their memory again.
+            let mut attempt = || {
+                let progress = self.check(parts, progress)?;
+                self.wait()?;
+                let captured = Captured::new(parts, self.trainable_only, progress)?;
+                folder::write_in_parts(&self.folder, captured, &keeping, &cluster)
+            };
+            return cluster.settle(attempt()).or_else(unless_survivable);
+        }
+        let progress = self.check(parts, progress)?;
+        let earlier = self.wait().or_else(unless_survivable);
+        if cluster.rank() == 0 {
+            let captured = Captured::new(parts, self.trainable_only, progress).map_err(Failure::into_error)?;
             let folder = self.folder.clone();
-            let write = move || folder::write(&folder, captured, &keeping);
+            let write = move || folder::write(&folder, captured, &keeping, None);
             let writer = std::thread::Builder::new().name("checkpoint".into()).spawn(write);
             self.writer = Some(writer.map_err(|cause| error!(File, "cannot start a thread to save: {cause}"))?);
         }
         earlier
+    }
+
+    /// Refuses what must not be saved. The folder is then this model's.
+    #[track_caller]
+    fn check(&mut self, parts: &[(&str, Part)], progress: &impl Serialize) -> Result<Progress> {
+        let progress = Progress::of(progress)?;
+        let identity = Identity::of(parts);
+        on_behalf_of(Site::here("save"), || self.check_worth_saving(parts, &identity))?;
+        self.holder = Some(identity);
+        Ok(progress)
     }
 
     /// The weights that a checkpoint of these parts holds.

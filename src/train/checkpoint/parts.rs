@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::error::error;
+use crate::library::checkpoint::Piece;
 use crate::nn::{Module, Param};
+use crate::train::cluster::Failure;
 use crate::train::loss_scale::LossScale;
 use crate::train::{Cluster, DataParallel, Optimizer, optimizer};
 use crate::{Generator, Result, Tensor};
@@ -106,8 +108,11 @@ pub(super) trait Trainer {
     fn require_finished(&self) -> Result<()>;
     /// Whether training or an edit has changed a parameter.
     fn has_changed(&self, param: &Param) -> bool;
-    /// Its state, and its optimizer's tensors.
-    fn export(&self, trainable_only: bool) -> (TrainerState, Tensors);
+    fn is_partitioned(&self) -> bool;
+    fn require_undamaged(&self) -> Result<()>;
+    /// Its state, its optimizer's whole tensors, and this process's pieces of the others. If it is partitioned, every rank
+    /// calls this.
+    fn export(&self, trainable_only: bool) -> Result<(TrainerState, Tensors, Vec<Piece>), Failure>;
     fn prepare(&mut self, state: TrainerState, weights: &Tensors, moments: &Tensors) -> Result<Commit<'_>>;
 }
 
@@ -117,7 +122,7 @@ impl<M: Module + Clone> Trainer for DataParallel<M> {
     }
 
     fn cluster(&self) -> &Cluster {
-        &self.cluster
+        DataParallel::cluster(self)
     }
 
     fn steps(&self) -> u64 {
@@ -133,31 +138,69 @@ impl<M: Module + Clone> Trainer for DataParallel<M> {
     }
 
     fn has_changed(&self, param: &Param) -> bool {
-        self.survivor().optimizer.has_updated(param) || self.edited.contains(&param.id())
+        // An elastic trainer could not get a frozen weight back from anywhere else, once it has lost a piece of it.
+        let may_be_lost = self.elastic && param.source().is_some();
+        let is_updated = self.replicas.iter().any(|replica| replica.optimizer.has_updated(param));
+        is_updated || may_be_lost || self.edited.contains(&param.id())
     }
 
-    fn export(&self, trainable_only: bool) -> (TrainerState, Tensors) {
+    fn is_partitioned(&self) -> bool {
+        self.partitioned.is_some() && self.mesh.places() > 1
+    }
+
+    fn require_undamaged(&self) -> Result<()> {
+        DataParallel::require_undamaged(self)
+    }
+
+    fn export(&self, trainable_only: bool) -> Result<(TrainerState, Tensors, Vec<Piece>), Failure> {
         let replica = self.survivor();
-        let (optimizer, moments) = replica.optimizer.export(&replica.model.parameters());
+        let cut_of = |param: &Param| self.partitioned.as_ref()?.cuts.get(&param.id());
+        let (cut, whole): (Vec<_>, Vec<_>) =
+            replica.model.parameters().into_iter().partition(|(_, param)| cut_of(param).is_some());
+        let (mut optimizer, moments) = replica.optimizer.export(&whole);
+        let (mut pieces, mut seen) = (Vec::new(), HashSet::new());
+        for named in cut.iter().filter(|(_, param)| seen.insert(param.id())) {
+            let cut = cut_of(named.1).expect("it is partitioned");
+            for (replica, range) in self.replicas.iter().zip(self.mesh.ranges(&cut.lengths)) {
+                let (progress, own) = replica.optimizer.export(std::slice::from_ref(named));
+                optimizer = optimizer.merged(progress);
+                pieces.extend(own.into_iter().map(|(name, values)| match cut.has_one_owner {
+                    true => Piece { name, shape: values.spec().shape, start: 0, values },
+                    false => Piece { name, shape: cut.shape, start: range.start, values },
+                }));
+            }
+        }
+        if self.is_partitioned() {
+            self.cluster().compare("the checkpoint", format!("step {}", self.steps))?;
+            let ranks = self.cluster().exchange("the optimizer's progress", optimizer)?;
+            optimizer = ranks.into_iter().reduce(optimizer::Progress::merged).expect("there is a rank");
+        }
         let Self { steps, skipped, seed, loss_scale, .. } = *self;
         let generators = self.replicas.iter().map(|replica| replica.client.generator().clone()).collect();
-        (TrainerState { steps, skipped, seed, generators, trainable_only, optimizer, loss_scale }, moments)
+        Ok((TrainerState { steps, skipped, seed, generators, trainable_only, optimizer, loss_scale }, moments, pieces))
     }
 
     fn prepare(&mut self, state: TrainerState, weights: &Tensors, moments: &Tensors) -> Result<Commit<'_>> {
-        let survivor = self.survivor();
-        let model = loaded(&survivor.model, weights, state.trainable_only)?;
+        // A damaged trainer has lazy stand-ins for the weights that it has lost.
+        let params = self.whole_model().parameters();
+        let given: HashSet<_> =
+            params.iter().filter(|(name, _)| weights.contains_key(name)).map(|(_, param)| param.id()).collect();
+        let is_lost = |param: &Param| self.needs_resume() && param.is_stored() && !given.contains(&param.id());
+        if let Some((name, _)) = params.iter().find(|(_, param)| is_lost(param)) {
+            return Err(error!(File, "it has left out {name}, which the trainer has lost; resume with a new trainer"));
+        }
+        let mut model = loaded(self.whole_model(), weights, state.trainable_only)?;
         let params = model.parameters();
-        let optimizer = survivor.optimizer.import(&params, &state.optimizer, moments)?;
-        let replicas =
-            self.replicas.iter().map(|replica| replica.renewed(&model, &optimizer)).collect::<Result<_>>()?;
-        // What this checkpoint had to hold, the next ones must too.
+        let optimizer = self.survivor().optimizer.import(&params, &state.optimizer, moments)?;
+        // Frozen weights that are in this checkpoint must be in later ones too.
         let held = params.iter().filter(|(name, _)| state.trainable_only && weights.contains_key(name));
         let held: Vec<_> = held.map(|(_, param)| param.id()).collect();
+        let split = self.split(&mut model, false).map_err(Failure::into_error)?;
+        let replicas = self.replicas_of(&model, &split, Some(&optimizer))?;
         Ok(Box::new(move || {
-            self.replicas = replicas;
-            self.edited.extend(held);
             self.steps = state.steps;
+            self.install(replicas, split);
+            self.edited.extend(held);
             self.skipped = state.skipped;
             self.seed = state.seed;
             self.loss_scale = state.loss_scale;

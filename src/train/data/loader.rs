@@ -13,6 +13,7 @@ use super::order::Order;
 use super::{AHEAD, guarded};
 use crate::actors::fork;
 use crate::error::{ensure, error};
+use crate::train::{Portion, RankShare};
 use crate::{Generator, Result};
 
 const MAX_WORKERS: usize = 256;
@@ -220,6 +221,21 @@ impl<B: Send + 'static> DataLoader<B> {
         self.stop();
         self.workers = workers.min(MAX_WORKERS);
         self
+    }
+
+    /// Has this rank fetch and collate only its own rows of each batch. Every rank needs the same data set and settings.
+    /// Each gets random numbers of its own for collating, so augmentation depends on the ranks.
+    #[must_use]
+    pub fn portions(self, share: RankShare) -> DataLoader<Portion<B>> {
+        let whole = self.collate.clone();
+        let collate = Arc::new(move |indices: Vec<usize>, generator: &Generator| {
+            share.load(indices.len(), |rows| match rows.start {
+                0 => whole(indices[rows].to_vec(), generator),
+                start => whole(indices[rows].to_vec(), &Generator::stream(generator.next_seed(), start as u64)),
+            })
+        });
+        let Self { plan, position, workers, .. } = self;
+        DataLoader { collate, order: self.order.clone(), plan, position, workers, running: Default::default() }
     }
 
     /// How many batches a whole pass has.

@@ -63,6 +63,13 @@ pub trait Algorithm: fmt::Debug + Send + Sync + 'static {
         Ok(())
     }
 
+    /// Whether each element's update depends on that element alone, as in Adam or Lion and not in Muon. A
+    /// [partitioned](crate::train::DataParallel::partitioned) trainer then gives each device an equal range of a parameter's
+    /// elements, as a vector. Otherwise one device updates the whole parameter, which is right for any algorithm.
+    fn is_elementwise(&self) -> bool {
+        false
+    }
+
     /// A parameter's state before its first update: any number of tensors on its device, of any shapes. They are kept as
     /// `f32`.
     fn initial_state(&self, weights: &Tensor) -> Vec<Tensor>;
@@ -70,7 +77,8 @@ pub trait Algorithm: fmt::Debug + Send + Sync + 'static {
     /// Returns a parameter's new values, and replaces its `state` by tensors of the same shapes.
     ///
     /// It is called on every replica, and may be called for a step that is then not taken. So keep all that changes in
-    /// `state`. In a trainer, draws from a default generator are the same on every replica.
+    /// `state`. In a trainer, draws from a default generator are the same on every replica. Each piece of a
+    /// partitioned parameter gets draws of its own.
     fn update(&self, update: &Update, state: &mut [Tensor]) -> Result<Tensor>;
 }
 

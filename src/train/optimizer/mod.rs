@@ -1,6 +1,7 @@
 //! An optimizer's settings and state, and the forms of step that a user calls.
 
 mod composed;
+mod partitioned;
 mod saved;
 mod update;
 
@@ -52,6 +53,9 @@ pub struct Optimizer {
     strays: HashSet<u64>,
     /// The parameters that had gradients in the last step.
     latest: Vec<ParamId>,
+    /// The parameters of which its device has only a piece, and the seed of an algorithm's draws for those.
+    pub(super) pieces: HashSet<ParamId>,
+    pub(super) seed_of_pieces: u64,
 }
 
 /// A step that has been queued, and not confirmed.
@@ -98,12 +102,20 @@ pub(super) const NO_GRADIENTS: &str = "no parameter has a gradient: all are froz
 /// A gradient for each parameter that has one.
 pub(super) type ByParam = BTreeMap<ParamId, Tensor>;
 
+/// Each parameter that an update was given, with its new leaf.
+pub(super) type Leaves = Vec<(ParamId, Option<LeafHandle>)>;
+
 /// A step that has been queued on one device.
 #[derive(Clone, Debug)]
 pub(super) struct Queued {
-    /// Each with its new leaf.
-    params: Vec<(ParamId, Option<LeafHandle>)>,
+    params: Leaves,
     pub receipt: Receipt,
+}
+
+impl Queued {
+    pub(super) fn new(params: Leaves, receipt: &Tensor, site: Site) -> Self {
+        Self { params, receipt: Receipt::of(receipt, site) }
+    }
 }
 
 impl Optimizer {
@@ -126,6 +138,8 @@ impl Optimizer {
             unfinished: None,
             strays: HashSet::new(),
             latest: Vec::new(),
+            pieces: HashSet::new(),
+            seed_of_pieces: 0,
         }
     }
 

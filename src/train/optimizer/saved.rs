@@ -97,7 +97,9 @@ fn state_shapes(method: &Method, param: &Param) -> Result<Vec<Dims>> {
     Ok(match method.plan(0) {
         Plan::Kernel(rule) => vec![param.spec().shape; rule.tensors() - 1],
         Plan::Composed { algorithm, .. } => {
-            composed::initial_state(algorithm, param)?.iter().map(|state| state.spec().shape).collect()
+            // The parameter itself may be partitioned, or not yet read.
+            let stand_in = Tensor::zeros(param.shape(), DType::F32, param.device());
+            composed::initial_state(algorithm, &stand_in)?.iter().map(|state| state.spec().shape).collect()
         }
     })
 }
@@ -114,4 +116,13 @@ pub(in crate::train) struct Progress {
     /// The algorithm of each parameter whose group has another.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     algorithms: BTreeMap<String, String>,
+}
+
+impl Progress {
+    /// Adds what another device knows, which has updated other parameters.
+    pub(in crate::train) fn merged(mut self, other: Self) -> Self {
+        self.steps.extend(other.steps);
+        self.algorithms.extend(other.algorithms);
+        self
+    }
 }

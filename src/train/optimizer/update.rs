@@ -10,17 +10,17 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use super::{ByParam, NO_GRADIENTS, Optimizer, Queued, State, Unfinished, Update, composed};
+use super::{ByParam, Leaves, NO_GRADIENTS, Optimizer, Queued, State, Unfinished, Update, composed};
 use crate::error::{Site, ensure};
 use crate::nn::{Module, Param, ParamId};
 use crate::ops::UpdateRule;
-use crate::tensor::{LeafHandle, LeafIds, Role, operation};
+use crate::tensor::{LeafIds, Role, operation};
 use crate::train::algorithms::{Method, Plan};
+use crate::train::objective::alike_everywhere;
 use crate::train::params::Trainable;
-use crate::train::receipt::Receipt;
 use crate::train::verdict::{self, nothing_of};
 use crate::warning::warn_once;
-use crate::{DType, Device, Gradients, Result, Tensor};
+use crate::{DType, Device, Generator, Gradients, Result, Tensor};
 
 impl Optimizer {
     pub(super) fn start(&mut self, model: &mut impl Module, grads: &Gradients, site: Site) -> Result<()> {
@@ -51,8 +51,10 @@ impl Optimizer {
         if by_device.len() > 1 {
             verdict = verdict.map(|verdict| self.rehearse(model, &by_device, verdict));
         }
-        let queue =
-            |(&device, grads)| self.queue(model, grads, verdict.as_ref().map(|all| all.to(device)).as_ref(), site);
+        let queue = |(&device, grads)| {
+            let (receipt, params) = self.enqueue(model, grads, verdict.as_ref().map(|all| all.to(device)).as_ref());
+            Queued::new(params, &receipt, site)
+        };
         let updates = by_device.iter().map(queue).collect();
         let measured = by_device.values().flat_map(|grads| params.iter().filter(|param| grads.contains_key(&param.id)));
         let names = measured.map(|param| param.name.clone()).collect();
@@ -99,8 +101,7 @@ impl Optimizer {
     fn rehearse(&mut self, model: &mut impl Module, by_device: &BTreeMap<Device, ByParam>, verdict: Tensor) -> Tensor {
         let mut parts = vec![verdict.clone()];
         for (&device, grads) in by_device {
-            let refusal = Tensor::full(verdict.shape(), -1, DType::F32, device);
-            parts.push(nothing_of(&self.update(model, grads, Some(&refusal)).0).to(verdict.device()));
+            parts.push(self.rehearsal(model, grads, verdict.shape(), device).to(verdict.device()));
         }
         Tensor::cat(&parts, 0)
     }
@@ -123,28 +124,21 @@ impl Optimizer {
         self.state.retain(|id, state| state.steps > 0 || !grads.contains_key(id));
     }
 
-    /// `grads` and the verdict are on one device, and [unconfirmed](Self::forget_unconfirmed) state is gone.
-    pub(in crate::train) fn queue(
+    /// Queues an update, and returns its receipt and the parameters' new leaves. `grads` and the verdict are on one device, and
+    /// [unconfirmed](Self::forget_unconfirmed) state is gone.
+    pub(in crate::train) fn enqueue(
         &mut self,
         model: &mut impl Module,
         grads: &ByParam,
         verdict: Option<&Tensor>,
-        site: Site,
-    ) -> Queued {
-        let (receipt, params) = match verdict {
+    ) -> (Tensor, Leaves) {
+        match verdict {
             Some(verdict) if grads.is_empty() => (verdict.clone(), Vec::new()),
             _ => self.update(model, grads, verdict),
-        };
-        Queued { params, receipt: Receipt::of(&receipt, site) }
+        }
     }
 
-    /// Queues the instruction. Returns its receipt, and the parameters' new leaves.
-    fn update(
-        &mut self,
-        model: &mut impl Module,
-        grads: &ByParam,
-        verdict: Option<&Tensor>,
-    ) -> (Tensor, Vec<(ParamId, Option<LeafHandle>)>) {
+    fn update(&mut self, model: &mut impl Module, grads: &ByParam, verdict: Option<&Tensor>) -> (Tensor, Leaves) {
         let mut places = BTreeMap::<ParamId, (String, Vec<&mut Param>)>::new();
         for (name, param) in model.parameters_mut().into_iter().filter(|(_, param)| grads.contains_key(&param.id())) {
             places.entry(param.id()).or_insert_with(|| (name, Vec::new())).1.push(param);
@@ -212,7 +206,14 @@ impl Optimizer {
             learning_rate,
             weight_decay,
         };
-        let values = composed::new_values(algorithm, &update, &state.tensors)?;
+        let new_values = || composed::new_values(algorithm, &update, &state.tensors);
+        // Devices have different pieces. Those must draw different numbers, and leave the same ones to whole parameters.
+        let values = if self.pieces.contains(&id) {
+            let seed = name.bytes().fold(self.seed_of_pieces, |seed, byte| Generator::mix(seed, byte.into()));
+            alike_everywhere(Generator::stream(seed, state.steps), new_values)?
+        } else {
+            new_values()?
+        };
         Ok(values.into_iter().map(|new| (UpdateRule::Assign, new)).collect())
     }
 

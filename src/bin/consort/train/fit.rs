@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use consort::ErrorKind;
 use consort::models::small::Classifier;
 use consort::nn::Module;
-use consort::train::{Checkpoints, Cluster, DataLoader, DataParallel, Interrupt, Position};
-use consort::{ErrorKind, Tensor};
+use consort::train::{Checkpoints, Cluster, DataLoader, DataParallel, Interrupt, Partition, Position};
 
 use super::report::{Report, remedy};
 use super::{Options, fingerprint, logits};
@@ -41,14 +41,14 @@ pub(super) fn fit(
     let mut checkpoints = options.checkpoint.as_ref().map(Checkpoints::new);
     let interrupt = (checkpoints.is_some() || options.trace.is_some()).then(Interrupt::catch).transpose()?;
     let images = checkpoints.as_ref().map(|_| fingerprint(data)).transpose()?.unwrap_or_default();
-    if let Some((checkpoints, folder)) = checkpoints.as_mut().zip(options.checkpoint.as_ref())
-        && let Some((saved_images, position)) = checkpoints.resume::<_, (String, Position)>(trainer)?
+    let is_partitioned = options.partition != Partition::None;
+    // An elastic run must have a checkpoint to go back to.
+    let rewinds = options.elastic && is_partitioned;
+    if let Some(checkpoints) = &mut checkpoints
+        && !resume(checkpoints, trainer, &mut loader, &images, options)?
+        && rewinds
     {
-        let refuse = |cause: &dyn fmt::Display| format!("{} is of another run: {cause}", folder.display());
-        loader.seek(position).map_err(|cause| refuse(&cause))?;
-        if saved_images != images {
-            return Err(refuse(&format!("it was trained on {saved_images}, not on {images}")).into());
-        }
+        checkpoints.save(trainer, &(&images, loader.position()))?;
     }
     let planned = options.steps.unwrap_or(epochs.saturating_mul(loader.batches_per_epoch() as u64));
     let mut report = Report::new(options, cluster, trainer, data, planned)?;
@@ -57,14 +57,29 @@ pub(super) fn fit(
     // Each step is queued while the one before it still runs.
     let mut queued = trainer.steps();
     let mut between_epochs = Duration::ZERO;
-    while queued < options.steps.unwrap_or(u64::MAX) && stop.is_none() && report.written.is_ok() {
+    while queued < options.steps.unwrap_or(u64::MAX) && !trainer.should_stop() {
         let epoch = loader.position().epoch + 1;
-        let Some(batch) = loader.next().transpose()? else { break };
+        let Some(rows) = loader.next().transpose()? else { break };
+        let batch = trainer.rank_share().load(rows.len(), |own| Ok(data.train.rows(&rows[own])))?;
         let previous = trainer
             .step_deferred(&batch, |model, shard| logits(model, &shard.batch.0, data).cross_entropy(&shard.batch.1));
+        if let (Err(cause), Some(checkpoints)) = (&previous, &mut checkpoints)
+            && rewinds
+            && trainer.needs_resume()
+        {
+            match resume(checkpoints, trainer, &mut loader, &images, options) {
+                Ok(true) => report.rewind(trainer, cause)?,
+                Ok(false) => return Err(format!("{cause}\nthere is no checkpoint to go back to").into()),
+                Err(refusal) => {
+                    return Err(format!("{cause}\ngoing back to the checkpoint has failed: {refusal}").into());
+                }
+            }
+            (queued, saved) = (trainer.steps(), trainer.steps());
+            continue;
+        }
         report.outcome(previous, trainer.devices())?;
         (queued, report.epoch) = (queued + 1, epoch);
-        samples += batch.1.numel();
+        samples += rows.len();
         let is_due = checkpoints.is_some() && queued.is_multiple_of(options.checkpoint_every);
         if loader.position().epoch == epoch && (options.validate || options.log.is_some()) {
             let last = trainer.finish_step();
@@ -75,13 +90,19 @@ pub(super) fn fit(
             report.outcome(trainer.finish_step(), trainer.devices())?;
         }
         if let Some(checkpoints) = checkpoints.as_mut().filter(|_| is_due) {
-            require_finite(trainer, report.updates)?;
+            // A partitioned save checks each piece where it lies.
+            if !is_partitioned {
+                require_finite(trainer, report.updates)?;
+            }
             checkpoints.save(trainer, &(&images, loader.position()))?;
             saved = queued;
         }
-        if let Some(interrupt) = &interrupt {
-            stop = cluster.any(interrupt.exit_code().is_some())?.then(|| interrupt.exit_code().unwrap_or(1));
+        let exit_code = interrupt.as_ref().and_then(Interrupt::exit_code);
+        if exit_code.is_some() || report.written.is_err() {
+            trainer.request_stop();
         }
+        // With no signal and no error of its own, this rank stops for another's.
+        stop = exit_code.or(report.written.is_ok().then_some(1)).filter(|_| trainer.should_stop());
     }
     report.outcome(trainer.finish_step(), trainer.devices())?;
     let seconds = (start.elapsed() - between_epochs).as_secs_f64();
@@ -103,13 +124,30 @@ pub(super) fn fit(
     Err(Interrupted(code).into())
 }
 
-fn loader(options: &Options, data: &Dataset) -> Outcome<DataLoader<(Tensor, Tensor)>> {
-    let split = data.train.clone();
-    let loader = DataLoader::new(0..split.len(), options.batch_size, move |rows: Vec<usize>, _: &_| {
-        let rows: Vec<i64> = rows.into_iter().map(|row| row as i64).collect();
-        Ok(split.select(&Tensor::from_slice(&rows, [rows.len()], split.images.device())))
-    })?;
-    // A batch is two operations, which an actor runs: a thread for them would only take a core from the replicas.
+/// Restores the trainer and the position in the data, and returns whether there was a checkpoint.
+fn resume(
+    checkpoints: &mut Checkpoints,
+    trainer: &mut DataParallel<Classifier>,
+    loader: &mut DataLoader<Vec<usize>>,
+    images: &str,
+    options: &Options,
+) -> Outcome<bool> {
+    let Some((saved_images, position)) = checkpoints.resume::<_, (String, Position)>(trainer)? else {
+        return Ok(false);
+    };
+    let folder = options.checkpoint.clone().unwrap_or_default();
+    let refuse = |cause: &dyn fmt::Display| format!("{} is of another run: {cause}", folder.display());
+    loader.seek(position).map_err(|cause| refuse(&cause))?;
+    if saved_images != images {
+        return Err(refuse(&format!("it was trained on {saved_images}, not on {images}")).into());
+    }
+    Ok(true)
+}
+
+/// The numbers of each batch's rows.
+fn loader(options: &Options, data: &Dataset) -> Outcome<DataLoader<Vec<usize>>> {
+    let loader = DataLoader::new(0..data.train.len(), options.batch_size, |rows, _: &_| Ok(rows))?;
+    // A thread for so little would only take a core from the replicas.
     Ok(if options.no_shuffle { loader } else { loader.shuffle(options.seed) }.workers(0))
 }
 

@@ -10,13 +10,13 @@ use std::io::{Write, stdout};
 
 use consort::models::small::Classifier;
 use consort::nn::Module;
-use consort::train::{AdamW, Cluster, DataParallel, Optimizer};
+use consort::train::{AdamW, Cluster, DataParallel, Optimizer, Partition};
 use consort::{DType, Device, Tensor};
 use serde_json::json;
 
 pub(crate) use self::fit::Interrupted;
 use self::options::Model;
-pub(crate) use self::options::Options;
+pub(crate) use self::options::{Options, seconds};
 pub(crate) use self::outputs::{is_same_file, require_distinct};
 use crate::Outcome;
 use crate::dataset::Dataset;
@@ -26,6 +26,11 @@ const MAX_DEVICES: usize = 1024;
 pub(crate) fn run(options: &Options, cluster: &Cluster) -> Outcome {
     if options.devices.len() > MAX_DEVICES {
         return Err(format!("{} devices are more than the limit of {MAX_DEVICES}", options.devices.len()).into());
+    }
+    if options.elastic && options.partition != Partition::None && options.checkpoint.is_none() {
+        return Err(
+            "with --partition, a lost device takes part of the model with it, so --elastic needs --checkpoint".into()
+        );
     }
     for &device in &options.devices {
         consort::get_client(device)?;
@@ -55,6 +60,14 @@ fn require_same_run(options: &Options, data: &Dataset, cluster: &Cluster) -> Out
         format!("--no-shuffle {no_shuffle}"),
         checkpoint.as_ref().map_or("no --checkpoint".into(), |_| format!("--checkpoint-every {checkpoint_every}")),
         format!("--trace {}", options.trace.is_some()),
+        match options.partition {
+            Partition::None => "--partition none".into(),
+            // Every rank must lend its pieces to whatever rank 0 does after an epoch.
+            partition => format!(
+                "--partition {partition} with --validate or --log {}",
+                options.validate || options.log.is_some()
+            ),
+        },
         fingerprint(data)?,
     ];
     Ok(cluster.require_same("the run", run.join("\n"))?)
@@ -80,7 +93,11 @@ fn trainer(options: &Options, data: &Dataset, cluster: &Cluster) -> Outcome<Data
     let mut model = make(data.image, data.classes, options.devices[0]);
     options.init.as_ref().map(|path| model.load(path)).transpose()?;
     let optimizer = options.clip_norm.into_iter().fold(AdamW::new(options.lr).into(), Optimizer::clip_norm);
-    let trainer = DataParallel::new(model, optimizer, &options.devices)?.sharding(options.shards.clone())?;
+    let trainer = match options.partition {
+        Partition::None => DataParallel::new(model, optimizer, &options.devices)?,
+        partition => DataParallel::partitioned(model, optimizer, &options.devices, partition, cluster)?,
+    };
+    let trainer = trainer.sharding(options.shards.clone())?;
     let trainer =
         options.stall_limit.into_iter().try_fold(trainer.elastic(options.elastic), DataParallel::stall_limit)?;
     Ok(if options.nccl { trainer.nccl()? } else { trainer }.across(cluster)?)
@@ -89,12 +106,12 @@ fn trainer(options: &Options, data: &Dataset, cluster: &Cluster) -> Outcome<Data
 fn train(options: &Options, data: &Dataset, cluster: &Cluster) -> Outcome {
     let mut trainer = trainer(options, data, cluster)?;
     let (samples, seconds) = fit::fit(&mut trainer, options, data, cluster)?;
-    if cluster.rank() > 0 {
-        return Ok(());
-    }
-    options.save.as_ref().map(|path| trainer.model().save(path)).transpose()?;
-
-    let accuracy = validation::validate(&trainer, data)?.accuracy;
+    let finish = |trainer: &DataParallel<Classifier>| {
+        options.save.as_ref().map(|path| trainer.model().save(path)).transpose()?;
+        validation::validate(trainer, data)
+    };
+    let validation = trainer.with_whole_model(|trainer| (cluster.rank() == 0).then(|| finish(trainer))).transpose()?;
+    let Some(validation::Validation { accuracy, .. }) = validation else { return Ok(()) };
     let rate = samples as f64 / seconds.max(f64::MIN_POSITIVE);
     let (steps, devices, ranks) = (trainer.steps(), trainer.devices(), cluster.size());
     if options.json {

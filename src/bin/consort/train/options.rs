@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use consort::Device;
-use consort::train::Sharding;
+use consort::train::{Partition, Sharding};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub(super) enum Model {
@@ -72,10 +72,13 @@ pub(crate) struct Options {
     /// How each batch is shared out: even, measured (by speed), or a weight for each device, as in 3,1.
     #[arg(long, value_name = "HOW", default_value = "even", value_parser = sharding)]
     pub(super) shards: Sharding,
-    /// Go on without a device that is lost or stalls.
+    /// What each device keeps only its part of: none, state (gradients and optimizer state), or all (the weights too).
+    #[arg(long, value_name = "WHAT", default_value_t)]
+    pub(super) partition: Partition,
+    /// Go on without a device that is lost or stalls. With --partition, that is from the last checkpoint.
     #[arg(long)]
     pub(super) elastic: bool,
-    /// How long a device may take over its queue before it counts as lost [default: 600]
+    /// How long a device may take over its queue before it counts as lost, and a rank may hang [default: 600]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     pub(super) stall_limit: Option<Duration>,
     /// Fail unless gradients can be summed through NCCL. Otherwise CUDA GPUs use it if it is installed.
@@ -101,6 +104,6 @@ fn sharding(text: &str) -> Result<Sharding, &'static str> {
     }
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("write a number of seconds")
 }

@@ -26,8 +26,8 @@ pub(super) fn check_writable(path: &Path) -> Outcome {
 pub(crate) fn require_distinct(options: &Options) -> Outcome {
     let mut taken: Vec<(&str, PathBuf)> = Vec::new();
     if let Some(folder) = &options.checkpoint {
-        let own = [folder.clone(), folder.join("checkpoint.safetensors"), folder.join("checkpoint.partial")];
-        taken.extend(own.map(|path| ("--checkpoint", path)));
+        let own = ["checkpoint.safetensors", "checkpoint.partial", "checkpoint.parts"].map(|name| folder.join(name));
+        taken.extend([folder.clone()].into_iter().chain(own).map(|path| ("--checkpoint", path)));
     }
     taken.extend(options.log.clone().map(|folder| ("--log", folder)));
     taken.extend(options.data.iter().flat_map(|folder| dataset::files(folder)).map(|path| ("--data", path)));

@@ -84,6 +84,16 @@ impl Report {
         if self.speaks { Ok(self.bar.suspend(|| writeln!(stderr(), "{text}"))?) } else { Ok(()) }
     }
 
+    /// Reports that training has gone back to a checkpoint.
+    pub(super) fn rewind(&mut self, trainer: &DataParallel<Classifier>, cause: &consort::Error) -> Outcome {
+        let done = trainer.steps();
+        self.devices = trainer.devices().to_vec();
+        self.updates = self.updates.min(done);
+        self.bar.set_position(done);
+        self.log.iter_mut().try_for_each(|log| log.purge_from(done + 1))?;
+        self.note(&format!("{cause}\ngoing on from the checkpoint of step {done}"))
+    }
+
     /// Reports a step that has finished, or returns its error.
     pub(super) fn outcome(&mut self, outcome: consort::Result<Option<Step>>, devices: &[Device]) -> Outcome {
         match outcome {
@@ -109,11 +119,11 @@ impl Report {
             weights
                 .try_for_each(|(name, weights)| log.add_histogram(&format!("weights/{name}"), weights, trainer.steps()))
         };
-        let examined: consort::Result<()> = if last.is_ok() { examine() } else { Ok(()) };
+        let examined: consort::Result<()> = if last.is_ok() { trainer.with_whole_model(|_| examine()) } else { Ok(()) };
         self.outcome(last, trainer.devices())?;
         match examined {
             // The next step, or the end of the run, deals with these.
-            Err(error) if matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::NonFinite) => {
+            Err(error) if matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::Device | ErrorKind::NonFinite) => {
                 self.note(&format!("the end of epoch {} is not fully reported: {error}", self.epoch))?;
             }
             Err(error) if self.written.is_ok() => self.written = Err(error.into()),

@@ -193,7 +193,7 @@ impl Driver for CudaDriver {
         Ok(copy.map(|copy| copy.map(|memory| Box::new(memory) as OnDevice)))
     }
 
-    fn contribute(&self, view: &View, capacity: usize) -> Result<OnDevice> {
+    fn contribute(&self, view: &View, capacity: Option<usize>) -> Result<OnDevice> {
         Ok(Box::new(Part::new(span(view), capacity)?))
     }
 

@@ -8,6 +8,7 @@ use crate::models::errors::{at, in_file};
 use crate::models::finetune::report::note;
 use crate::models::vision::AUGMENTATION_DRAWS;
 use crate::models::{FineTune, ImageProcessor};
+use crate::train::Cluster;
 use crate::{Generator, Result, Tensor};
 
 const ENDINGS: [&str; 6] = ["jpg", "jpeg", "jfif", "png", "webp", "bmp"];
@@ -103,14 +104,15 @@ pub(super) fn read(run: &FineTune, folders: &[PathBuf], processor: &ImageProcess
     if let Some(first) = others.first() {
         note(run, &format!("{} of the files are not images and will not be used, such as {first:?}", others.len()));
     }
-    let size = check(&files, processor)?;
+    let size = check(&files, processor, &run.cluster)?;
     let summary = format!("{} images", files.len());
     let fingerprint = format!("{summary} with checksum {:08x}", checksum.sum());
     Ok(Data::new(Examples::Images(Images { files, processor: processor.clone(), size }), labels, fingerprint, summary))
 }
 
-/// Decodes every image once, on all cores, so that a damaged one does not end the run later. Returns the inputs' size.
-fn check(files: &[(PathBuf, Label)], processor: &ImageProcessor) -> Result<[usize; 2]> {
+/// Decodes every image once, on all cores, so that a damaged one does not end the run later. Each rank takes its share.
+/// Returns the inputs' size.
+fn check(files: &[(PathBuf, Label)], processor: &ImageProcessor, cluster: &Cluster) -> Result<[usize; 2]> {
     let size_of =
         |path: &Path| processor.output_size(processor.decode(path)?.size).map_err(|cause| at(path.display(), &cause));
     let size = size_of(&files[0].0)?;
@@ -120,7 +122,8 @@ fn check(files: &[(PathBuf, Label)], processor: &ImageProcessor) -> Result<[usiz
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| {
-        let parts = files.chunks(files.len().div_ceil(cores));
+        let own = files.chunks(files.len().div_ceil(cluster.size())).nth(cluster.rank()).unwrap_or_default();
+        let parts = own.chunks(own.len().div_ceil(cores).max(1));
         let threads: Vec<_> =
             parts.map(|part| (&part[0].0, scope.spawn(|| part.iter().try_for_each(check_one)))).collect();
         let outcomes: Vec<_> = threads.into_iter().map(|(first, thread)| (first, thread.join())).collect();
@@ -130,21 +133,25 @@ fn check(files: &[(PathBuf, Label)], processor: &ImageProcessor) -> Result<[usiz
     Ok(size)
 }
 
+/// The random numbers that decide how an image is changed.
+pub(super) type Augmentation = [f32; AUGMENTATION_DRAWS];
+
+pub(super) fn augmentations(images: usize, generator: &Generator) -> Result<Vec<Augmentation>> {
+    Ok(generator.rand([images, AUGMENTATION_DRAWS], HOST).to_vec::<f32>()?.as_chunks().0.into())
+}
+
 impl Images {
     pub(super) fn len(&self) -> usize {
         self.files.len()
     }
 
-    /// With a generator, the images are augmented.
-    pub(super) fn batch(&self, numbers: &[usize], generator: Option<&Generator>) -> Result<(Tensor, Vec<Label>)> {
+    /// The images are augmented if there are `draws`.
+    pub(super) fn batch(&self, numbers: &[usize], draws: &[Augmentation]) -> Result<(Tensor, Vec<Label>)> {
         let shape = [numbers.len(), self.processor.channels(), self.size[0], self.size[1]];
-        let draws =
-            generator.map(|generator| generator.rand([numbers.len(), AUGMENTATION_DRAWS], HOST).to_vec::<f32>());
-        let draws = draws.transpose()?.unwrap_or_default();
         let mut values = Vec::with_capacity(shape.iter().product());
         for (row, &number) in numbers.iter().enumerate() {
             let image = self.processor.decode(&self.files[number].0)?;
-            values.extend(self.processor.values(&image, draws.as_chunks().0.get(row).copied())?);
+            values.extend(self.processor.values(&image, draws.get(row).copied())?);
         }
         Ok((Tensor::from_vec(values, shape, HOST), numbers.iter().map(|&number| self.files[number].1).collect()))
     }

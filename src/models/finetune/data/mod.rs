@@ -16,7 +16,7 @@ mod texts;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use self::images::Images;
+use self::images::{Augmentation, Images};
 pub(super) use self::labels::listed;
 use self::labels::{Label, Labels};
 use self::spool::Spool;
@@ -24,7 +24,7 @@ use self::texts::TextReader;
 use super::trained::Rows;
 use super::{FineTune, Task};
 use crate::models::{ImageProcessor, Pretrained, Tokens};
-use crate::train::DataLoader;
+use crate::train::{DataLoader, Portion, RankShare};
 use crate::{Device, Generator, Result, Tensor};
 
 /// Batches are made here, and the trainer sends each device its shard.
@@ -101,31 +101,75 @@ impl Data {
         matches!(self.targets, Targets::Classes(_))
     }
 
-    pub(super) fn loader(&self, batch_size: usize, augments: bool) -> Result<DataLoader<Rows>> {
+    pub(super) fn len(&self) -> usize {
+        match &*self.examples {
+            Examples::Texts(spool) => spool.len(),
+            Examples::Images(images) => images.len(),
+        }
+    }
+
+    /// Whole batches, as they are.
+    pub(super) fn loader(&self, batch_size: usize) -> Result<DataLoader<Rows>> {
+        let (examples, targets) = (self.examples.clone(), self.targets.clone());
+        self.loading(batch_size, move |numbers: Vec<usize>, _: &_| examples.rows(&numbers, &targets, 0, &[]))
+    }
+
+    /// This rank's rows of each of the parts that a step accumulates.
+    pub(super) fn training_loader(&self, run: &FineTune, share: RankShare) -> Result<DataLoader<Vec<Portion<Rows>>>> {
+        let (examples, targets) = (self.examples.clone(), self.targets.clone());
+        let (parts, augments) = (run.accumulate, run.augment);
+        self.loading(run.batch_size, move |numbers: Vec<usize>, generator: &Generator| {
+            // Dropout and augmentation must not depend on how the batch is shared out.
+            let length = examples.longest(&numbers)?;
+            let draws = if augments { images::augmentations(numbers.len(), generator)? } else { Vec::new() };
+            let size = numbers.len().div_ceil(parts);
+            let load = |start: usize| {
+                share.load(size.min(numbers.len() - start), |own| {
+                    let own = start + own.start..start + own.end;
+                    examples.rows(&numbers[own.clone()], &targets, length, draws.get(own).unwrap_or_default())
+                })
+            };
+            (0..numbers.len()).step_by(size).map(load).collect()
+        })
+    }
+
+    fn loading<B: Send + 'static>(
+        &self,
+        batch_size: usize,
+        collate: impl Fn(Vec<usize>, &Generator) -> Result<B> + Send + Sync + 'static,
+    ) -> Result<DataLoader<B>> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let (count, workers) = match &*self.examples {
-            Examples::Texts(spool) => (spool.len(), 1),
-            Examples::Images(images) => (images.len(), (cores / 2).clamp(1, MAX_IMAGE_WORKERS)),
-        };
-        let examples = self.examples.clone();
-        let targets = self.targets.clone();
-        let collate = move |numbers: Vec<usize>, generator: &Generator| match &*examples {
-            Examples::Texts(spool) => {
+        let workers =
+            if matches!(*self.examples, Examples::Images(_)) { (cores / 2).clamp(1, MAX_IMAGE_WORKERS) } else { 1 };
+        Ok(DataLoader::new(0..self.len(), batch_size, collate)?.workers(workers))
+    }
+}
+
+impl Examples {
+    /// The most tokens that any of these has.
+    fn longest(&self, numbers: &[usize]) -> Result<usize> {
+        let Self::Texts(spool) = self else { return Ok(0) };
+        numbers.iter().try_fold(0, |longest, &number| Ok(spool.tokens(number)?.max(longest)))
+    }
+
+    /// Texts are padded to at least `length`. Images are augmented if there are `draws`.
+    fn rows(&self, numbers: &[usize], targets: &Targets, length: usize, draws: &[Augmentation]) -> Result<Rows> {
+        match self {
+            Self::Texts(spool) => {
                 let (texts, labels): (Vec<_>, Vec<_>) =
                     numbers.iter().map(|&number| spool.get(number)).collect::<Result<_>>()?;
-                let tokens = Tokens::new(&texts, HOST)?;
+                let tokens = Tokens::padded(&texts, length, HOST)?;
                 Ok(if matches!(targets, Targets::None) {
                     Rows::Language(tokens)
                 } else {
                     Rows::Texts((tokens, targets.of(&labels)))
                 })
             }
-            Examples::Images(images) => {
-                let (pixels, labels) = images.batch(&numbers, augments.then_some(generator))?;
+            Self::Images(images) => {
+                let (pixels, labels) = images.batch(numbers, draws)?;
                 Ok(Rows::Images((pixels, targets.of(&labels))))
             }
-        };
-        Ok(DataLoader::new(0..count, batch_size, collate)?.workers(workers))
+        }
     }
 }
 

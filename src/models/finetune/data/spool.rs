@@ -11,6 +11,8 @@ use crate::Result;
 use crate::models::Encoding;
 use crate::models::errors::in_file;
 
+/// A record starts with its label.
+const LABEL_WORDS: usize = 2;
 /// A token is one word: its id, which is below 2²⁴, then its type, and a bit that is set if it does not count.
 const TYPE_SHIFT: u32 = 24;
 const UNCOUNTED: u32 = 1 << 31;
@@ -83,7 +85,7 @@ impl Spool {
 
     pub(super) fn get(&self, number: usize) -> Result<(Encoding, Label)> {
         let words = self.words(number).map_err(|cause| failure(&self.folder, &cause))?;
-        let tokens = &words[2..];
+        let tokens = &words[LABEL_WORDS..];
         let text = Encoding {
             ids: tokens.iter().map(|token| token & ((1 << TYPE_SHIFT) - 1)).collect(),
             types: tokens.iter().map(|token| ((token & !UNCOUNTED) >> TYPE_SHIFT) as u8).collect(),
@@ -93,11 +95,23 @@ impl Spool {
         Ok((text, Label { id: words[0], number: f32::from_bits(words[1]) }))
     }
 
-    fn words(&self, number: usize) -> io::Result<Vec<u32>> {
-        let [records, offsets] = &mut *self.files.lock();
+    /// How many tokens an example has, without reading them.
+    pub(super) fn tokens(&self, number: usize) -> Result<usize> {
+        let [start, end] = self.span(number).map_err(|cause| failure(&self.folder, &cause))?;
+        Ok((end - start) as usize / size_of::<u32>() - LABEL_WORDS)
+    }
+
+    /// Where an example's record starts and ends.
+    fn span(&self, number: usize) -> io::Result<[u64; 2]> {
+        let [_, offsets] = &mut *self.files.lock();
         let mut span = [0u64; 2];
         offsets.seek(SeekFrom::Start((number * size_of::<u64>()) as u64))?;
-        offsets.read_exact(bytemuck::cast_slice_mut(&mut span))?;
+        offsets.read_exact(bytemuck::cast_slice_mut(&mut span)).map(|()| span)
+    }
+
+    fn words(&self, number: usize) -> io::Result<Vec<u32>> {
+        let span = self.span(number)?;
+        let [records, _] = &mut *self.files.lock();
         let mut words = vec![0u32; (span[1] - span[0]) as usize / size_of::<u32>()];
         records.seek(SeekFrom::Start(span[0]))?;
         records.read_exact(bytemuck::cast_slice_mut(&mut words))?;
