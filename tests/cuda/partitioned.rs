@@ -135,3 +135,13 @@ fn a_gpu_that_dies_at_any_point_around_a_validation_takes_no_other_with_it() {
         assert!(losses(&output).len() == 4 && stderr(&output).contains("going on from"), "{}", stderr(&output));
     }
 }
+
+#[test]
+fn a_faulting_kernel_loses_only_its_own_gpu() {
+    for kernel in (200..240).step_by(4) {
+        let folder = tempfile::tempdir().unwrap();
+        let flags = format!("--steps 8 --partition all --elastic --checkpoint {}", folder.path().display());
+        let (output, _) = train(&format!("--inject fault:1:{kernel}"), &["cuda:0,cuda:1,cuda:2"], &flags);
+        assert!(stdout(&output).contains(r#""devices":["cuda:0","cuda:2"]"#), "{}", stderr(&output));
+    }
+}

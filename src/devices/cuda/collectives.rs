@@ -92,6 +92,8 @@ struct NcclCommunicator {
     last_look: (Instant, bool),
     /// Why a collective could not be queued.
     failure: Option<Error>,
+    /// What other GPUs had allocated for that collective. It may be freed only once their streams have got that far.
+    unused: Vec<Allocation>,
 }
 
 /// A communicator over open GPUs that has summed known numbers rightly; or why there is none.
@@ -162,6 +164,7 @@ fn connect(devices: &[Device], membership: Option<Membership>) -> Result<NcclCom
         launched: 0,
         last_look: (Instant::now(), false),
         failure: None,
+        unused: Vec::new(),
     };
     communicator.test().map_err(|error| format!("a test of NCCL failed: {error}"))?;
     Ok(communicator)
@@ -249,12 +252,19 @@ impl NcclCommunicator {
     /// Memory of so many bytes on each GPU, for its communication stream. Without it, the communicator breaks down: the other
     /// processes are about to launch their shares.
     fn allocate(&mut self, bytes: impl Fn(usize) -> usize) -> Option<Vec<Option<Allocation>>> {
-        let allocate = |(number, Member { gpu, stream, .. }): (usize, &Member)| {
+        let mut outputs = Vec::new();
+        for (number, Member { gpu, stream, .. }) in self.members.iter().enumerate() {
             let bytes = bytes(number).next_multiple_of(PADDING);
-            (bytes > 0).then(|| gpu.allocate_for(stream, bytes)).transpose()
-        };
-        let outputs = self.members.iter().enumerate().map(allocate).collect::<Result<_>>();
-        outputs.map_err(|error| self.failure = Some(error)).ok()
+            match (bytes > 0).then(|| gpu.allocate_for(stream, bytes)).transpose() {
+                Ok(output) => outputs.push(output),
+                Err(error) => {
+                    self.failure = Some(error);
+                    self.unused.extend(outputs.into_iter().flatten());
+                    return None;
+                }
+            }
+        }
+        Some(outputs)
     }
 
     fn advance(&mut self, waker: &Waker) -> Result<Option<Vec<Option<Allocation>>>> {
@@ -351,7 +361,7 @@ impl NcclCommunicator {
     /// returned, any GPU's kernel may still write to any part, so each thread holds them all.
     fn abort(&mut self) {
         let nccl = self.nccl;
-        let unfinished = Arc::new(std::mem::take(&mut self.queue));
+        let unfinished = Arc::new((std::mem::take(&mut self.queue), std::mem::take(&mut self.unused)));
         for member in self.members.drain(..) {
             let held = unfinished.clone();
             let name = format!("abort<{}>", member.gpu.device());

@@ -106,11 +106,13 @@ impl Whole {
 
     fn values(&self, index: usize, replica: usize) -> Tensor {
         let held = |window: &Window| window.held.iter().rev().find(|held| held.0 == index).map(|held| held.1.clone());
-        if let Some(values) = held(&self.windows[replica].lock()).filter(|values| values.known_failure().is_none()) {
+        let offer = *self.offer.lock();
+        // Within a step, a gather that has failed fails the step, however early that is known.
+        let serves = |values: &Tensor| offer.is_some() || values.known_failure().is_none();
+        if let Some(values) = held(&self.windows[replica].lock()).filter(serves) {
             return values;
         }
         let _span = tracing::debug_span!("all_gather", elements = self.spec(index).shape.elements()).entered();
-        let offer = *self.offer.lock();
         if let Some(offer) = offer.filter(|_| self.keeps_all) {
             let request = self.mesh.request(Work::Gather { offer, index, replica: 0 });
             let copies = self.mesh.results(request, "all_gather", |_| Some(self.spec(index)));

@@ -16,6 +16,8 @@ use crate::dataset::Dataset;
 /// The digits are few, so they take more passes than a data set from a folder.
 const DIGIT_EPOCHS: u64 = 40;
 const FOLDER_EPOCHS: u64 = 3;
+/// How often an elastic run goes back to one checkpoint. A failure that comes again and again is no accident.
+const MAX_REWINDS: u32 = 8;
 
 /// A signal has ended the run. It holds the exit code.
 #[derive(Debug)]
@@ -57,6 +59,7 @@ pub(super) fn fit(
     // Each step is queued while the one before it still runs.
     let mut queued = trainer.steps();
     let mut between_epochs = Duration::ZERO;
+    let mut rewinds_left = MAX_REWINDS;
     while queued < options.steps.unwrap_or(u64::MAX) && !trainer.should_stop() {
         let epoch = loader.position().epoch + 1;
         let Some(rows) = loader.next().transpose()? else { break };
@@ -65,8 +68,10 @@ pub(super) fn fit(
             .step_deferred(&batch, |model, shard| logits(model, &shard.batch.0, data).cross_entropy(&shard.batch.1));
         if let (Err(cause), Some(checkpoints)) = (&previous, &mut checkpoints)
             && rewinds
+            && rewinds_left > 0
             && trainer.needs_resume()
         {
+            rewinds_left -= 1;
             match resume(checkpoints, trainer, &mut loader, &images, options) {
                 Ok(true) => report.rewind(trainer, cause)?,
                 Ok(false) => return Err(format!("{cause}\nthere is no checkpoint to go back to").into()),
@@ -95,7 +100,7 @@ pub(super) fn fit(
                 require_finite(trainer, report.updates)?;
             }
             checkpoints.save(trainer, &(&images, loader.position()))?;
-            saved = queued;
+            (saved, rewinds_left) = (queued, MAX_REWINDS);
         }
         let exit_code = interrupt.as_ref().and_then(Interrupt::exit_code);
         if exit_code.is_some() || report.written.is_err() {
