@@ -177,6 +177,16 @@ impl FileLibrary {
         }
     }
 
+    /// Every [`tensor`](Self::tensor), by its name.
+    #[track_caller]
+    pub(super) fn all_tensors(&self) -> Result<BTreeMap<String, Tensor>> {
+        let mut tensors = BTreeMap::new();
+        for name in self.homes.keys() {
+            tensors.insert(name.clone(), self.tensor(name)?);
+        }
+        Ok(tensors)
+    }
+
     #[track_caller]
     fn upload(&self, shard: &Shard, name: &str, parts: [Option<(Spec, HostBuffer)>; 2]) -> Result<Tensor> {
         let mut tensors = [None, None];

@@ -45,11 +45,7 @@ const DTYPES: [(DType, Dtype); 8] = [
 /// Names the file and the cause, if it is missing, cut off or of another format, or has a tensor that cannot be read.
 #[track_caller]
 pub fn load(path: impl AsRef<Path>, device: Device) -> Result<BTreeMap<String, Tensor>> {
-    let (library, mut tensors) = (FileLibrary::open(path, device)?, BTreeMap::new());
-    for info in library.tensors() {
-        tensors.insert(info.name.clone(), library.tensor(&info.name)?);
-    }
-    Ok(tensors)
+    FileLibrary::open(path, device)?.all_tensors()
 }
 
 /// Writes tensors to a file, quantized ones as they are packed. It is written beside `path`, flushed to disk and then

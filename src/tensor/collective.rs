@@ -24,7 +24,7 @@ impl Tensor {
             let mut sums = reducer.sum(addends.iter().map(operand).collect::<Option<_>>()?, site)?;
             let mut receive = |device: Device| {
                 let sum = sums.remove(&device).expect("each device has one part");
-                scope::creation("all_reduce", device, || Ok(Self::receive(addends[0].spec(), device, || Ok(sum))))
+                Self::awaiting(sum, addends[0].spec(), device, "all_reduce")
             };
             Some(parts.iter().map(|part| receive(part.device()).cast(part.dtype())).collect())
         })

@@ -210,17 +210,21 @@ impl Group {
         self.devices.iter().map(joined).collect()
     }
 
-    /// All devices must take part, so one that has no part gives zeros.
     #[track_caller]
     fn through_nccl(&self, parts: &[Tensor]) -> Option<Vec<Tensor>> {
         let first = &parts[0];
         let suitable = first.dtype().is_float() && first.numel() > 0 && !parts.iter().any(Tensor::is_tracked);
         let reducer = self.reducer.as_ref().filter(|reducer| suitable && reducer.is_running())?;
+        Tensor::all_reduce(&self.on_every_device(parts), reducer)
+    }
+
+    /// A part for each device, in order. NCCL needs all of them to take part, so one that has none gives zeros.
+    pub(super) fn on_every_device(&self, parts: &[Tensor]) -> Vec<Tensor> {
         let part_on = |&device: &Device| match parts.iter().find(|part| part.device() == device) {
             Some(part) => part.clone(),
-            None => Tensor::zeros(first.shape(), first.dtype(), device),
+            None => Tensor::zeros(parts[0].shape(), parts[0].dtype(), device),
         };
-        Tensor::all_reduce(&self.devices.iter().map(part_on).collect::<Vec<_>>(), reducer)
+        self.devices.iter().map(part_on).collect()
     }
 }
 

@@ -258,12 +258,8 @@ impl Mesh {
     /// NCCL needs a part from every device. For MPI they are added up first.
     fn with_addends(&self, work: Work, parts: Vec<Tensor>, turn: usize) -> Request {
         let (site, is_sum) = (Site::here("all_reduce"), matches!(work, Work::Sum(_)));
-        let part_on = |&device: &Device| match parts.iter().find(|part| part.device() == device) {
-            Some(part) => part.clone(),
-            None => Tensor::zeros(parts[0].shape(), DType::F32, device),
-        };
         let addends = match self.has_library() {
-            true => self.devices().iter().map(part_on).collect(),
+            true => self.group.on_every_device(&parts),
             false if self.group.uses_nccl() => {
                 vec![self.group.sum(parts, turn).swap_remove(turn % self.devices().len())]
             }

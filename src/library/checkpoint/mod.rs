@@ -137,8 +137,7 @@ pub(crate) fn weights(path: &Path, name: Option<&str>, is_lazy: bool) -> Result<
     let library = FileLibrary::open(latest.as_deref().unwrap_or(path), Device::default())?;
     if name.is_none() && !library.metadata_keys().contains(&VERSION_KEY) {
         let library = if is_lazy { library.lazy() } else { library };
-        let tensors = library.tensors().map(|info| Ok((info.name.clone(), library.tensor(&info.name)?)));
-        return Ok(Weights { tensors: tensors.collect::<Result<_>>()?, lacks_frozen: false });
+        return Ok(Weights { tensors: library.all_tensors()?, lacks_frozen: false });
     }
     model_in(Checkpoint::open(library.path())?, name, is_lazy).map_err(|cause| Error::file(library.path(), cause))
 }

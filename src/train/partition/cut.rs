@@ -14,7 +14,7 @@ use crate::train::mesh::Mesh;
 const WHOLE_SHARE: usize = 16;
 
 /// How one parameter is shared out.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub(in crate::train) struct Cut {
     pub shape: Dims,
     /// How many consecutive elements each place has.

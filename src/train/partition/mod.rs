@@ -74,7 +74,6 @@ pub(super) struct Partitioned<M> {
 }
 
 /// The partitioned parameters of some views.
-#[derive(Clone)]
 struct Weights {
     whole: Arc<Whole>,
     indices: HashMap<ParamId, usize>,
