@@ -144,7 +144,7 @@ impl<V: Vectors> Product<'_, V> {
                 None => pack::strips(self.cpu, &a.rows(source), pairs, memory),
             };
             for rows in ranges(part.len(), ROWS) {
-                let ahead = Ahead::rows(a, first + rows.end, pairs);
+                let ahead = Ahead::rows(a, first + rows.end, pairs, width.div_ceil(panel_width::<V>()));
                 let mut out = out.part(part.start + rows.start..part.start + rows.end, 0..width);
                 kernel::pass(self.cpu, &mut out, &strips.rows(rows), b, scaling, ahead);
             }

@@ -44,7 +44,7 @@ pub(super) struct Panels<'a> {
 impl<'a> Panels<'a> {
     #[inline(always)]
     pub(super) fn fit_in_place<V: Vectors>(b: &Matrix) -> bool {
-        b.lies_by_rows() && (b.is_padded || b.shape[1].is_multiple_of(V::LANES))
+        b.lies_by_rows() && !b.is_listed_half() && (b.is_padded || b.shape[1].is_multiple_of(V::LANES))
     }
 
     #[inline(always)]
@@ -77,20 +77,26 @@ pub(super) struct Ahead {
     /// In bytes.
     row_stride: usize,
     term_stride: usize,
+    /// How many of them are left, and how many are fetched with each panel. Memory could not keep up with all at once.
+    rows: usize,
+    rows_per_panel: usize,
 }
 
 impl Ahead {
-    pub(super) const NOTHING: Self = Self { start: std::ptr::null(), row_stride: 0, term_stride: 0 };
+    pub(super) const NOTHING: Self =
+        Self { start: std::ptr::null(), row_stride: 0, term_stride: 0, rows: 0, rows_per_panel: 0 };
 
-    /// The rows of `a` from `first` on, which need not exist.
+    /// The rows of `a` from `first` on, which need not exist, during a pass over so many panels.
     #[inline(always)]
-    pub(super) fn rows(a: &Matrix, first: usize, pairs: bool) -> Self {
+    pub(super) fn rows(a: &Matrix, first: usize, pairs: bool, panels: usize) -> Self {
         let size = a.dtype.size();
         match a.offsets {
             [Offsets::Strided(stride), Offsets::Strided(1)] => Self {
                 start: a.bytes.as_ptr().wrapping_add(first * stride * size),
                 row_stride: stride * size,
                 term_stride: size << usize::from(pairs),
+                rows: ROWS,
+                rows_per_panel: ROWS.div_ceil(panels),
             },
             _ => Self::NOTHING,
         }
@@ -159,7 +165,8 @@ impl<V: Vectors, const M: usize> Pass<'_, V, M> {
                 2.. => self.multiply::<T, 2, PAIRS>(out, first, offset),
                 _ => self.multiply::<T, 1, PAIRS>(out, first, offset),
             };
-            self.ahead.row_stride = 0;
+            self.ahead.start = self.ahead.start.wrapping_add(self.ahead.rows_per_panel * self.ahead.row_stride);
+            self.ahead.rows = self.ahead.rows.saturating_sub(self.ahead.rows_per_panel);
         }
     }
 
@@ -201,11 +208,12 @@ impl<V: Vectors, const M: usize> Pass<'_, V, M> {
         offset: impl Fn(usize) -> usize,
     ) -> [[V::Vector; W]; M] {
         let panel = self.b.bytes.as_ptr().cast::<T>().wrapping_add(first / panel_width::<V>() * self.b.stride);
-        let Ahead { start, row_stride, term_stride } = self.ahead;
+        let Ahead { start, row_stride, term_stride, rows, rows_per_panel } = self.ahead;
+        let prefetched_rows = rows.min(rows_per_panel);
         let depth = self.b.shape[0];
         let mut sums = [[self.cpu.splat(0.0); W]; M];
-        for terms in ranges(depth, if row_stride == 0 { depth } else { PREFETCHED }) {
-            for row in 0..if row_stride == 0 { 0 } else { M } {
+        for terms in ranges(depth, if prefetched_rows == 0 { depth } else { PREFETCHED }) {
+            for row in 0..prefetched_rows {
                 let start = start.wrapping_add(row * row_stride + terms.start * term_stride);
                 prefetch(start, 0..PREFETCHED * size_of::<f32>());
             }

@@ -109,8 +109,13 @@ impl<'a> Matrix<'a> {
     /// Rows that start at these places in `data`, and may overlap. `data` should be in the cache.
     #[inline]
     pub(super) fn listed(data: &'a [f32], starts: &'a [usize], columns: usize) -> Self {
-        let offsets = [Offsets::Listed(starts), Offsets::Strided(1)];
-        Self::new(cast_slice(data), DType::F32, [starts.len(), columns], offsets)
+        Self::listed_in(cast_slice(data), DType::F32, starts, columns)
+    }
+
+    /// The same, in any float dtype.
+    #[inline]
+    pub(super) fn listed_in(bytes: &'a [u8], dtype: DType, starts: &'a [usize], columns: usize) -> Self {
+        Self::new(bytes, dtype, [starts.len(), columns], [Offsets::Listed(starts), Offsets::Strided(1)])
     }
 
     /// Notes that the values were widened from `dtype`, so that a product may narrow them again.
@@ -149,6 +154,12 @@ impl<'a> Matrix<'a> {
     #[inline(always)]
     fn lies_by_rows(&self) -> bool {
         matches!(self.offsets[1], Offsets::Strided(stride) if stride == 1 || self.shape[1] == 1)
+    }
+
+    /// The kernel is compiled for listed rows of `f32` alone.
+    #[inline(always)]
+    fn is_listed_half(&self) -> bool {
+        matches!(self.offsets[0], Offsets::Listed(_)) && self.dtype != DType::F32
     }
 
     /// Whether the kernel can read its rows as they are.

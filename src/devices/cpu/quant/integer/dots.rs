@@ -25,7 +25,7 @@ struct Dots<'a, I: Instructions> {
 }
 
 impl<I: Instructions> Sink<I> for Dots<'_, I> {
-    const STRIPS: usize = 1;
+    const PREFETCHES: bool = true;
 
     #[inline(always)]
     fn group<const QUADS: usize>(&mut self, quads: [I::Words; QUADS], scale: I::Floats, minimum: Option<I::Floats>) {

@@ -1,4 +1,6 @@
 //! The product for several rows of input. A panel of weights is unpacked once, into the nearest cache, for all of them.
+//!
+//! The next panel is prefetched during the multiplication. Unpacking is too quick to hide the time that memory takes.
 
 use bytemuck::{Zeroable, cast_slice_mut};
 
@@ -7,12 +9,15 @@ use super::rounded::{BAND, Summary, add_group};
 use super::strips::Sink;
 use super::{Tile, write};
 use crate::Result;
+use crate::devices::cpu::simd::prefetch;
 use crate::devices::cpu::view::Scratch;
 
 /// So many strips lie side by side in a panel.
 pub(super) const STRIPS: usize = 2;
 /// The steps in a panel. They are whole blocks of any of GGUF's formats.
 const DEPTH: usize = 64;
+/// The prefetching of the next panel is spread over at most this many bands.
+const PREFETCHING_BANDS: usize = 4;
 
 /// The weights of each strip for one step.
 type Weights<I> = [[<I as Instructions>::Words; PARTS]; STRIPS];
@@ -30,22 +35,29 @@ pub(super) fn multiply<I: Instructions>(cpu: I, Tile { x, weights, mut out, inpu
     let totals: &mut [Totals<I>] = cast_slice_mut(totals);
     let grouping = weights.grouping;
     let depth = DEPTH / grouping.steps();
+    let prefetching_bands = inputs.len().div_ceil(BAND).min(PREFETCHING_BANDS);
+    let panel_bytes = STRIPS * I::LANES * weights.rows.stride;
+    let share = panel_bytes.div_ceil(grouping.count * prefetching_bands);
     for first_row in rows.clone().step_by(STRIPS * I::LANES) {
         totals.fill(Zeroable::zeroed());
+        let mut ahead = weights.rows.bytes.as_ptr().wrapping_add(first_row * weights.rows.stride + panel_bytes);
         for first_group in (0..grouping.count).step_by(depth) {
             let groups = first_group..grouping.count.min(first_group + depth);
             for strip in 0..STRIPS {
                 let filling = Filling { cpu, strip, steps: &mut *steps, factors: &mut *factors };
                 weights.read(cpu, first_row + strip * I::LANES, groups.clone(), filling);
             }
-            let panel = Panel {
-                cpu,
-                steps,
-                factors: &factors[..groups.len()],
-                steps_in_group: grouping.steps(),
-                has_minimums: weights.rows.scheme.has_minimums(),
-            };
-            for (row, totals) in inputs.clone().step_by(BAND).zip(totals.chunks_mut(BAND)) {
+            for (band, (row, totals)) in inputs.clone().step_by(BAND).zip(totals.chunks_mut(BAND)).enumerate() {
+                let panel = Panel {
+                    cpu,
+                    steps,
+                    factors: &factors[..groups.len()],
+                    steps_in_group: grouping.steps(),
+                    has_minimums: weights.rows.scheme.has_minimums(),
+                    ahead,
+                    share: if band < prefetching_bands { share } else { 0 },
+                };
+                ahead = ahead.wrapping_add(groups.len() * panel.share);
                 match totals.len() {
                     1 => panel.multiply::<1>(x.band(row, first_group), totals),
                     2 => panel.multiply::<2>(x.band(row, first_group), totals),
@@ -71,7 +83,7 @@ struct Filling<'a, I: Instructions> {
 }
 
 impl<I: Instructions> Sink<I> for Filling<'_, I> {
-    const STRIPS: usize = STRIPS;
+    const PREFETCHES: bool = false;
 
     #[inline(always)]
     fn group<const QUADS: usize>(&mut self, quads: [I::Words; QUADS], scale: I::Floats, minimum: Option<I::Floats>) {
@@ -94,6 +106,9 @@ struct Panel<'a, I: Instructions> {
     factors: &'a [Factors<I>],
     steps_in_group: usize,
     has_minimums: bool,
+    /// What to prefetch, and how many bytes of it with each group.
+    ahead: *const u8,
+    share: usize,
 }
 
 impl<I: Instructions> Panel<'_, I> {
@@ -104,7 +119,10 @@ impl<I: Instructions> Panel<'_, I> {
         let totals: &mut [Totals<I>; ROWS] = totals.try_into().expect("each row has its totals");
         enabled!(cpu, {
             let mut steps = self.steps.iter().zip(band.0);
+            let mut ahead = self.ahead;
             for (factors, summaries) in self.factors.iter().zip(band.1) {
+                prefetch(ahead, 0..self.share);
+                ahead = ahead.wrapping_add(self.share);
                 let mut sums = [[cpu.start(0); STRIPS]; ROWS];
                 for row in 0..ROWS {
                     sums[row] = [cpu.start(summaries[row][0]); STRIPS];

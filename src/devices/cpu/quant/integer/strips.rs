@@ -13,8 +13,8 @@ pub(super) const AHEAD: usize = 2048;
 
 /// What takes a strip's weights, a group at a time.
 pub(super) trait Sink<I: Instructions> {
-    /// How many strips are read together, and so how far off the next rows are.
-    const STRIPS: usize;
+    /// Whether the next strip is prefetched as this one is read.
+    const PREFETCHES: bool;
 
     /// A weight is `(code - zero) * scale - minimum`, with the zero of its scheme's [`Grouping`](super::Grouping).
     fn group<const QUADS: usize>(&mut self, quads: [I::Words; QUADS], scale: I::Floats, minimum: Option<I::Floats>);
@@ -48,8 +48,10 @@ impl<'a, I: Instructions> Strip<'a, I> {
     /// Prefetches a share of the next rows, in memory order. The share is that of `len` bytes from `at` in the current rows.
     #[inline(always)]
     pub(super) fn prefetch<S: Sink<I>>(self, at: usize, len: usize) {
-        let next = self.first.wrapping_add(S::STRIPS * I::LANES * self.stride + AHEAD);
-        prefetch(next.wrapping_add(I::LANES * at), 0..I::LANES * len);
+        if S::PREFETCHES {
+            let next = self.first.wrapping_add(I::LANES * self.stride + AHEAD);
+            prefetch(next.wrapping_add(I::LANES * at), 0..I::LANES * len);
+        }
     }
 
     #[inline(always)]
