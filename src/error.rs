@@ -64,7 +64,7 @@ pub struct Shortage {
     pub asked_bytes: usize,
     /// What was live on the device.
     pub live_bytes: usize,
-    /// The budget.
+    /// The budget, without the [reserve](crate::Client::set_memory_reserve) unless the work was of `High` priority.
     pub budget_bytes: usize,
 }
 

@@ -20,7 +20,7 @@
 //! A [`Job`] gives work a priority and a timeout, and a [`Scheduler`] spreads an application's jobs over devices.
 //! [`nn`] has modules and layers, [`train`] has optimizers and [`DataParallel`](train::DataParallel),
 //! [`library`] reads and writes files, [`custom`] adds operations of your own, and [`profile`] shows where the time went.
-//! With the cargo feature of that name, `models` has pretrained models and fine-tunes them.
+//! With the cargo features of those names, `models` has pretrained models and fine-tunes them, and `serve` is an HTTP server.
 //!
 //! Public names keep working from one release to the next. The exception is what takes or gives the types of wgpu and
 //! tch, whose versions follow the engines'.
@@ -56,7 +56,10 @@ pub use error::{Error, ErrorKind, Result, Shortage};
 pub use half::{bf16, f16};
 pub use ops::{DType, Element, RopeLayout, Scalar};
 pub use quant::Scheme;
-pub use scheduler::{Batcher, Batching, Replica, ReplicaStatus, Scheduler, SchedulerOptions, WhenFull};
+pub use scheduler::{
+    ActiveRequest, Batcher, Batching, Replica, ReplicaStatus, Scheduler, SchedulerOptions, Session, StepBatcher,
+    StepBatching, StepStream, Stepper, WhenFull,
+};
 /// The version of tch whose `Device` converts to and from ours.
 #[cfg(feature = "tch")]
 pub use tch;

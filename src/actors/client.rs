@@ -116,6 +116,18 @@ impl Client {
         self.0.set_budget(bytes.into().unwrap_or(usize::MAX));
     }
 
+    /// Keeps this many bytes of the budget for [`High`](Priority::High) work, and for what that waits for. Other work
+    /// fails at the budget less the reserve. It overrides `CONSORT_MEMORY_RESERVE`, and does nothing without a budget.
+    pub fn set_memory_reserve(&self, bytes: usize) {
+        self.0.set_reserve(bytes);
+    }
+
+    /// Whether the jobs of one priority take turns of 2 ms, so that a short one does not wait for all of a long one.
+    /// Otherwise their work runs in the order in which it was queued. It is off at first, unless `CONSORT_TAKE_TURNS` is `on`.
+    pub fn set_take_turns(&self, on: bool) {
+        self.0.set_take_turns(on);
+    }
+
     /// Sets how many messages, and how many bytes of incoming data, each priority may have queued before its senders
     /// are held back. It overrides `CONSORT_QUEUE_MESSAGES` and `CONSORT_QUEUE_BYTES`.
     pub fn set_queue_bounds(&self, messages: usize, bytes: usize) -> Result<()> {
@@ -134,6 +146,11 @@ impl Client {
     /// work.
     pub fn trim(&self) {
         self.0.notify(Control::Trim);
+    }
+
+    /// Tells the engine that the tensors that are live now are likely to stay.
+    pub(crate) fn note_long_lived(&self) {
+        self.0.notify(Control::LongLived);
     }
 
     pub(super) fn barrier(&self, site: Site) -> Pending<Memory> {
@@ -253,7 +270,8 @@ impl Client {
             // A cancelled job should return soon, so it waits only at the hard cap. Its operations are still queued,
             // because it may have shared their results.
             let has_ended = context::check().is_err();
-            let times = if has_ended { OVERSHOOT } else { 1 };
+            let calls = context::job().map_or(u64::MAX, |job| job.calls());
+            let times = if has_ended { OVERSHOOT } else { self.0.queue_factor(calls) };
             if let Some(guard) = mailbox.enter(lane, times) {
                 return Ok(guard);
             }
@@ -304,7 +322,7 @@ impl Client {
 
     /// Waits until the queue has room at this priority.
     pub(crate) async fn room(&self, priority: Priority) {
-        self.0.room(priority).await;
+        self.0.room(priority, 0).await;
     }
 
     /// The messages that are queued or running.

@@ -21,4 +21,6 @@ pub(super) enum Control {
     Recheck,
     /// Run the tasks that are held, and give back the memory that is kept for reuse.
     Trim,
+    /// The tensors that are live now are likely to stay, since a replica has just been built.
+    LongLived,
 }

@@ -12,7 +12,7 @@ use super::control::Control;
 use super::gauges::Gauges;
 use super::generator::Generator;
 use super::life::Life;
-use super::limits::Limits;
+use super::limits::{HEAD_START, Limits};
 use super::mailbox::Mailbox;
 use super::message::{Message, Origin, Task};
 use super::primitives::ignore_panic;
@@ -33,7 +33,9 @@ pub(super) struct ActorHandle {
     pub gauges: CachePadded<Gauges>,
     pub generator: Arc<Generator>,
     budget: AtomicUsize,
+    reserve: AtomicUsize,
     look_ahead: AtomicBool,
+    takes_turns: AtomicBool,
     /// The slots that hold an error, for checks that do not wait.
     failed: CachePadded<Mutex<HashMap<Slot, Error>>>,
 }
@@ -47,7 +49,9 @@ impl ActorHandle {
             gauges: CachePadded::default(),
             generator,
             budget: limits.budget.into(),
+            reserve: limits.reserve.into(),
             look_ahead: limits.look_ahead.into(),
+            takes_turns: limits.takes_turns.into(),
             failed: CachePadded::default(),
         }))
     }
@@ -58,7 +62,29 @@ impl ActorHandle {
     }
 
     pub(super) fn limits(&self) -> Limits {
-        Limits { budget: self.budget(), queue: self.mailbox.limit(), look_ahead: self.looks_ahead() }
+        Limits {
+            budget: self.budget(),
+            reserve: self.reserve(),
+            queue: self.mailbox.limit(),
+            look_ahead: self.looks_ahead(),
+            takes_turns: self.takes_turns(),
+        }
+    }
+
+    pub(super) fn takes_turns(&self) -> bool {
+        self.takes_turns.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_take_turns(&self, on: bool) {
+        self.takes_turns.store(on, Ordering::Relaxed);
+    }
+
+    pub(super) fn reserve(&self) -> usize {
+        self.reserve.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_reserve(&self, bytes: usize) {
+        self.reserve.store(bytes, Ordering::Relaxed);
     }
 
     pub(super) fn looks_ahead(&self) -> bool {
@@ -83,15 +109,20 @@ impl ActorHandle {
         if self.life.is_gone() { 0 } else { self.mailbox.posted().saturating_sub(dequeued) as usize }
     }
 
+    /// How many times its bounds the queue may hold before a job that has made this many calls must wait.
+    pub(super) fn queue_factor(&self, calls: u64) -> usize {
+        if self.takes_turns() && calls < self.mailbox.limit().messages as u64 { HEAD_START } else { 1 }
+    }
+
     /// Comes when the mailbox has had room, for a sender that may not block.
     ///
     /// After its first wait, it waits again only while twice the bound is queued. Blocking senders stop at the bound, so
     /// they cannot starve it, but a crowd of async senders that were woken together is still held back.
-    pub(super) async fn room(&self, priority: Priority) {
-        let mut times = 1;
+    pub(super) async fn room(&self, priority: Priority, calls: u64) {
+        let mut times = self.queue_factor(calls);
         while let Some(room) = self.mailbox.room(priority as usize, times) {
             room.await;
-            times = 2;
+            times = times.max(2);
         }
     }
 

@@ -189,7 +189,7 @@ impl JobHandle {
                 let (progress, crowded) =
                     or(async { Err(job.until_ended().await) }, async { Ok(poll_fn(&mut step).await) }).await?;
                 for actor in crowded {
-                    or(actor.room(job.priority), async { drop(job.until_ended().await) }).await;
+                    or(actor.room(job.priority, job.calls()), async { drop(job.until_ended().await) }).await;
                 }
                 match progress {
                     Poll::Ready(outcome) => break outcome,

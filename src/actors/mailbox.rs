@@ -272,11 +272,11 @@ impl<M, N> Mailbox<M, N> {
         drop(queue);
     }
 
-    /// Whether there is mail that should not wait until the actor has worked through `lane`. If frees matter, any mail may
-    /// bring some.
+    /// Whether there is mail that should not wait until the actor has worked through `lane`. With `any_mail`, all
+    /// of it counts.
     #[inline(always)]
-    pub(super) fn interrupts(&self, lane: usize, frees_matter: bool) -> bool {
-        let ignored = if frees_matter { 0 } else { 1 << lane | PRESSING | FREES };
+    pub(super) fn interrupts(&self, lane: usize, any_mail: bool) -> bool {
+        let ignored = if any_mail { 0 } else { 1 << lane | PRESSING | FREES };
         self.signal.load(Ordering::Relaxed) & !ignored != 0
     }
 

@@ -84,6 +84,10 @@ impl RunningJob {
         Caller { owner: self.owner, call: self.calls.fetch_add(1, Ordering::Relaxed) }
     }
 
+    pub(super) fn calls(&self) -> u64 {
+        self.calls.load(Ordering::Relaxed)
+    }
+
     pub(super) fn note_reached(&self, actor: &'static ActorHandle) {
         include(&mut self.reached.lock(), actor);
     }

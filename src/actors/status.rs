@@ -30,6 +30,8 @@ pub struct Status {
     pub peak_bytes: usize,
     /// The limit on the live bytes.
     pub budget_bytes: Option<usize>,
+    /// The part of the budget that is kept for `High` work.
+    pub reserve_bytes: usize,
     /// How many operations it has dealt with, those that failed or that nobody could read included.
     pub operations: u64,
     /// How many failures have arisen on it, not counting those that were only inherited.
@@ -70,6 +72,7 @@ impl Status {
             live_bytes: if holds_anything { readings.live_bytes } else { 0 },
             peak_bytes: readings.peak_bytes,
             budget_bytes: Some(actor.budget()).filter(|&bytes| bytes < usize::MAX),
+            reserve_bytes: actor.reserve(),
             operations: readings.operations,
             failures: actor.gauges.failures(),
             cancelled: readings.cancelled,

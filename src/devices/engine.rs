@@ -120,6 +120,9 @@ pub(crate) trait Engine {
     fn trim_all(&self) {
         self.trim(0);
     }
+
+    /// Notes that these buffers will be read again and again, as a model's weights are.
+    fn note_long_lived(&self, _buffers: &[&Self::Buffer]) {}
 }
 
 /// It may be called on a thread of the driver's, so it must be quick, and must not use the device.

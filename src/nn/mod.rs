@@ -11,6 +11,7 @@ mod layers;
 mod lora;
 mod module;
 mod norms;
+mod paged;
 mod parts;
 mod quantize;
 mod recurrent;
@@ -26,6 +27,7 @@ pub use layers::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Dropout, Embe
 pub use lora::Lora;
 pub use module::Module;
 pub use norms::{GroupNorm, LayerNorm, RmsNorm};
+pub use paged::{KvSequence, PagedKvCache, PagedKvOptions, PagedKvStatus, PagedStep};
 pub use parts::{Parts, PartsMut};
 pub use quantize::{QuantizationReport, QuantizedLayer};
 pub use recurrent::{Gru, Lstm, RnnOptions};

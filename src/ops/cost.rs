@@ -1,6 +1,6 @@
 //! How much arithmetic an operation does, and how much memory it must touch. `table.rs` names each one's function.
 
-use super::{DType, Layout, Program, Spec};
+use super::{DType, Layout, PagedOp, Program, Spec};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Cost {
@@ -96,6 +96,10 @@ pub(super) fn scatter_add(io: &Operands) -> Cost {
     Cost { flops: count(io.shape(2)), bytes: sum([1, 2, 2].map(|input| io.bytes_read(input))) }
 }
 
+pub(super) fn scatter_rows(io: &Operands) -> Cost {
+    Cost { flops: 0, ..scatter_add(io) }
+}
+
 pub(super) fn product(io: &Operands) -> Cost {
     let left = io.shape(0);
     io.multiply_adds(io.output_shape(), &left[left.len() - 1..])
@@ -119,6 +123,14 @@ pub(super) fn attention(io: &Operands) -> Cost {
 
 pub(super) fn attention_backward(io: &Operands) -> Cost {
     attention_products(io, 3, [3, 2])
+}
+
+/// It reads only the sequences' own keys and values.
+pub(super) fn paged_attention(settings: &PagedOp, io: &Operands) -> Cost {
+    let keys = settings.sequences.iter().map(|sequence| sequence.keys).sum();
+    let cached = count(&[keys, 2, io.shape(1)[2], io.shape(1)[4], io.inputs[1].0.size()]);
+    let flops = count(&[4, settings.scores(), io.shape(0)[1], io.shape(0)[2]]);
+    Cost { flops, bytes: sum([io.bytes_read(0), cached, io.bytes_written()]) }
 }
 
 /// `query` is the query's number. `products` is how many take the keys' width, and how many the values'.

@@ -14,6 +14,7 @@ mod fuse;
 mod layout;
 mod meta;
 mod op;
+mod paged;
 pub(crate) mod philox;
 mod program;
 mod rules;
@@ -37,6 +38,7 @@ pub(crate) use op::{
     AdamWStep, Append, AttentionOp, BinaryOp, Distribution, Draw, Dropout, GroupNormOp, NormOp, Op, PackedProduct,
     ReduceOp, SHRINK, SgdStep, UnaryOp, UpdateRule,
 };
+pub(crate) use paged::{PAGE_TOKENS, PagedOp, PagedSequence};
 pub(crate) use program::{Instruction, Operand, Program, Slot, Target};
 pub(crate) use shape::{Dims, MAX_RANK};
 pub(crate) use value_check::ValueCheck;

@@ -5,7 +5,7 @@
 //!
 //! Each variant has a row in `table.rs`, and holds whatever its outputs' shapes need beyond its inputs'.
 
-use super::{Conv, CustomCall, DType, Layout, Program, Regions, Scalar, Spec, Window};
+use super::{Conv, CustomCall, DType, Layout, PagedOp, Program, Regions, Scalar, Spec, Window};
 use crate::Scheme;
 
 /// 2⁻⁸⁰. Any number of finite `f32`, multiplied by this, have a finite sum of squares.
@@ -56,6 +56,9 @@ pub(crate) enum Op {
     ScatterAdd {
         dim: usize,
     },
+    /// A matrix, a list of different rows that it has, and new values for each. Gives the matrix with those rows
+    /// overwritten, and then an empty receipt that fails if the write did.
+    ScatterRows,
     /// Base and source: the base, with the source written to this part of it.
     Assign(Box<Layout>),
     /// A cache of tokens and new ones. The actor runs it as `Fill` and `Assign`, so no engine is given it.
@@ -183,6 +186,12 @@ pub(crate) enum Op {
         settings: Box<AttentionOp>,
         gives_scores: bool,
     },
+    /// Causal attention of queries `[tokens, heads, width]`, which are those of the sequences end to end.
+    ///
+    /// The second input is the dense cache, `[pages, 2, key heads, PAGE_TOKENS, width]`, with keys before values. The
+    /// third has a row of `i64` for each sequence: its number of keys, and then its pages, which must exist. Any further
+    /// input is there so that the output fails if it has.
+    PagedAttention(Box<PagedOp>),
     /// Input `[.., width]`, and cosines and sines that broadcast to `[.., width / 2]`.
     Rope(RopeLayout),
     /// Image, weight, and perhaps a bias.

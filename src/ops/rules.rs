@@ -4,7 +4,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{BinaryOp, Conv, DType, Dims, NormOp, PackedProduct, ReduceOp, Regions, Spec, UpdateRule, Window};
+use super::{BinaryOp, Conv, DType, Dims, NormOp, PackedProduct, PagedOp, ReduceOp, Regions, Spec, UpdateRule, Window};
 use crate::error::{ensure, error};
 use crate::{Result, Scheme};
 
@@ -55,6 +55,15 @@ pub(super) fn gather(source: &Spec, picks: &Spec) -> Result<Spec> {
 pub(super) fn scatter_add(base: &Spec, places: &Spec, source: &Spec) -> Result<Spec> {
     indices(places)?;
     same_dtype([base, source]).map(|()| *base)
+}
+
+pub(super) fn scatter_rows(inputs: &[Spec]) -> Result<Specs> {
+    indices(&inputs[1])?;
+    same_dtype([&inputs[0], &inputs[2]])?;
+    let [_, width] = sizes(&inputs[0])?;
+    let [count] = sizes(&inputs[1])?;
+    ensure!(*inputs[2].shape == [count, width], Shape, "the new rows must be [{count}, {width}]");
+    Ok(smallvec![inputs[0], in_f32(&[0])?])
 }
 
 pub(super) fn unfold(window: &Window, x: &Spec) -> Result<Spec> {
@@ -311,6 +320,16 @@ pub(super) fn attention(inputs: &[Spec]) -> Result<Specs> {
     }
     let output = by_token(&inputs[0], value_width)?;
     Ok(smallvec![output, in_f32(if output.shape.elements() == 0 { &[0] } else { &scores[..3] })?])
+}
+
+pub(super) fn paged_attention(settings: &PagedOp, inputs: &[Spec]) -> Result<Spec> {
+    floats(&inputs[..2])?;
+    let [tokens, heads, width] = sizes(&inputs[0])?;
+    let [_, _, key_heads, _, key_width] = sizes(&inputs[1])?;
+    let queries: usize = settings.sequences.iter().map(|sequence| sequence.queries).sum();
+    ensure!([tokens, width] == [queries, key_width], Shape, "the queries must be [{queries}, heads, {key_width}]");
+    ensure!(heads.is_multiple_of(key_heads), Shape, "{heads} query heads cannot share {key_heads} key heads evenly");
+    Ok(inputs[0])
 }
 
 /// `[batch, length, heads, width]`, for an `x` that starts with batch, heads and length.

@@ -1,7 +1,7 @@
 //! Every operation's properties, in one table. It has no default row, so an operation without one does not compile.
 
 use super::cost::{self, Cost, Operands};
-use super::decompose::{Term, attention, lstm, products, rows, update, windows};
+use super::decompose::{Term, attention, lstm, paged, products, rows, update, windows};
 use super::rules::{self, Specs, one};
 use super::value_check::Domain::{self, Any, Condition, Indices, KernelDecides, Labels};
 use super::{Dims, Op, Spec};
@@ -120,6 +120,7 @@ table! {
         Op::Gather { dim } => New, Indices { dim: *dim }, Never, cost::gather(io), one(rules::gather(&x[0], &x[1]));
         Op::ScatterAdd { dim } =>
             Edited, Indices { dim: *dim }, Never, cost::scatter_add(io), one(rules::scatter_add(&x[0], &x[1], &x[2]));
+        Op::ScatterRows => State(1), Any, Never, cost::scatter_rows(io), rules::scatter_rows(x);
         Op::Assign(_) => Edited, Any, Never, cost::assign(io), one(Ok(x[0]));
         Op::Append(append) => Edited, Any, Never, cost::assign(io), one(Ok(append.output));
         Op::Concat { dim } => New, Any, Never, cost::copy(io), one(rules::concat(x, *dim));
@@ -215,6 +216,9 @@ table! {
         Op::AttentionBackward { settings, gives_scores } =>
             New, Any, Never, cost::attention_backward(io), rules::attention_backward(*gives_scores, &x[0], &x[3..])
             => attention::backward(settings, t[0], &t[3..]);
+        Op::PagedAttention(settings) =>
+            New, Any, Never, cost::paged_attention(settings, io), one(rules::paged_attention(settings, x))
+            => vec![paged::attention(settings, t)];
         Op::Rope(layout) =>
             New, Any, Never, cost::per_element(io), one(rules::rope(x))
             => vec![attention::rope(*layout, t)];

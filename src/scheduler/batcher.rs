@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::pool::Pool;
+use super::pool::{Placement, Pool};
 use super::{Replica, Scheduler};
 use crate::actors::{FOREVER, context, may_block, reply};
 use crate::error::{catch_panic, ensure, error};
@@ -20,19 +20,27 @@ use crate::{ErrorKind, Job, JobHandle, Priority, Result};
 pub struct Batching {
     size: usize,
     delay: Duration,
+    retries: bool,
 }
 
 impl Batching {
     /// When it has `size` requests, or when its first has waited for `delay`.
     pub fn new(size: usize, delay: Duration) -> Self {
-        Self { size, delay: delay.min(FOREVER) }
+        Self { size, delay: delay.min(FOREVER), retries: true }
+    }
+
+    /// Runs each request at most once, for a function that changes state. If a batch fails, all its requests do; to fail
+    /// one alone, make the answers `Result`s.
+    #[must_use]
+    pub fn without_retries(self) -> Self {
+        Self { retries: false, ..self }
     }
 }
 
 /// Takes single requests, and has a [`Scheduler`] answer them in batches. Cheap to clone.
 ///
 /// Only requests of one priority share a batch. If a batch fails, its halves are tried, and so on down, so that a bad
-/// request fails alone. If its device is lost, it is tried once more on another.
+/// request fails alone. If its device is lost, it is tried once more on another. [`Batching::without_retries`] turns both off.
 ///
 /// ```
 /// use std::time::Duration;
@@ -99,7 +107,7 @@ impl<Q, A> Line<Q, A> {
     }
 
     /// The next batch, or `None` once the line is closed.
-    fn gather(&self, Batching { size, delay }: Batching) -> Option<(Vec<Q>, Vec<Caller<A>>)> {
+    fn gather(&self, Batching { size, delay, .. }: Batching) -> Option<(Vec<Q>, Vec<Caller<A>>)> {
         let mut waiting = self.waiting.lock();
         while !waiting.closed {
             match waiting.requests.first_key_value().map(|(_, (_, first))| first.arrived + delay) {
@@ -147,7 +155,8 @@ impl<A> Caller<A> {
 
 impl<S: Send + Sync + 'static> Scheduler<S> {
     /// A way in for single requests. `answer` gets a replica and a batch, and returns an answer for each request, in
-    /// order. It runs as a blocking job on a thread of the batcher's own, and may be given a request more than once.
+    /// order. It runs as a blocking job on a thread of the batcher's own, and may be given a request more than once,
+    /// unless [retries are off](Batching::without_retries).
     pub fn batcher<Q: Send + 'static, A: Send + 'static>(
         &self,
         batching: Batching,
@@ -235,9 +244,12 @@ impl<S, Q, A, F: Fn(&Replica<S>, &[Q]) -> Result<Vec<A>>> Worker<S, Q, A, F> {
         }
         let is_loss = |error: &crate::Error| error.kind() == ErrorKind::DeviceLost;
         let first = self.attempt(requests, callers);
-        match first.or_else(|error| if is_loss(&error) { self.attempt(requests, callers) } else { Err(error) }) {
+        let retries = self.batching.retries;
+        match first
+            .or_else(|error| if retries && is_loss(&error) { self.attempt(requests, callers) } else { Err(error) })
+        {
             Ok(answers) => callers.iter_mut().zip(answers).for_each(|(caller, answer)| caller.answer(Ok(answer))),
-            Err(error) if requests.len() == 1 || is_loss(&error) => {
+            Err(error) if requests.len() == 1 || is_loss(&error) || !retries => {
                 callers.iter_mut().for_each(|caller| caller.answer(Err(error.clone())));
             }
             Err(_) => {
@@ -258,7 +270,7 @@ impl<S, Q, A, F: Fn(&Replica<S>, &[Q]) -> Result<Vec<A>>> Worker<S, Q, A, F> {
                 .filter_map(|caller| caller.interest.upgrade())
                 .for_each(|slot| *slot.lock() = interest.clone());
             drop(interest);
-            let (replica, _lease) = context::block_on(self.pool.place())?;
+            let (replica, _lease) = context::block_on(self.pool.place(Placement::LeastLoaded))?;
             let (answers, asked) =
                 (catch_panic("answering a batch", || (self.answer)(&replica, requests))?, requests.len());
             ensure!(answers.len() == asked, Invalid, "a batch of {asked} requests was given {} answers", answers.len());

@@ -1,22 +1,27 @@
 //! Spreads an application's jobs over a pool of devices.
 //!
-//! The `pool` admits jobs and places them, a `supervisor` for each device keeps its replica built, and a `batcher`
-//! gathers single requests.
+//! The `pool` admits jobs and places them, and a `supervisor` for each device keeps its replica built. A `session` keeps
+//! state on one device, a `batcher` gathers single requests, and `steps` batches requests that take many steps.
 
 mod batcher;
 mod pool;
+mod session;
+mod steps;
 mod supervisor;
 
 use std::fmt;
 use std::ops::Deref;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::batcher::{Batcher, Batching};
-use self::pool::Pool;
+use self::pool::{Placement, Pool};
+pub use self::session::Session;
+pub use self::steps::{ActiveRequest, StepBatcher, StepBatching, StepStream, Stepper};
 use crate::actors::{context, may_block};
 use crate::error::ensure;
-use crate::{Device, Job, Result};
+use crate::{Client, Device, Job, Result};
 
 /// What a [`Scheduler`] does with a job that it has no room for, or no working device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -148,7 +153,7 @@ impl<S> Scheduler<S> {
         let scheduler = self.clone();
         job.run(async move {
             let (_entry, _seat) = scheduler.pool().admit().await?;
-            let (replica, _lease) = scheduler.pool().place().await?;
+            let (replica, _lease) = scheduler.pool().place(Placement::LeastLoaded).await?;
             work(replica).await
         })
     }
@@ -158,7 +163,7 @@ impl<S> Scheduler<S> {
         may_block()?;
         job.run_blocking(|| {
             let (_entry, _seat) = context::block_on(self.pool().admit())?;
-            let (replica, _lease) = context::block_on(self.pool().place())?;
+            let (replica, _lease) = context::block_on(self.pool().place(Placement::LeastLoaded))?;
             work(replica)
         })
     }
@@ -203,6 +208,9 @@ impl<S> fmt::Debug for Scheduler<S> {
 pub struct Replica<S> {
     state: Arc<S>,
     device: Device,
+    /// The actor that the state was built on, and the device's number in the pool.
+    client: Client,
+    index: usize,
 }
 
 impl<S> Replica<S> {
@@ -212,9 +220,13 @@ impl<S> Replica<S> {
     }
 }
 
+// A client is a reference to an actor, which a caller's panic cannot leave half changed.
+impl<S: RefUnwindSafe> UnwindSafe for Replica<S> {}
+impl<S: RefUnwindSafe> RefUnwindSafe for Replica<S> {}
+
 impl<S> Clone for Replica<S> {
     fn clone(&self) -> Self {
-        Self { state: self.state.clone(), device: self.device }
+        Self { state: self.state.clone(), client: self.client.clone(), ..*self }
     }
 }
 
@@ -236,6 +248,8 @@ pub struct ReplicaStatus {
     pub problem: Option<String>,
     /// The jobs and batches that it has now.
     pub jobs: usize,
+    /// The [sessions](Session) that were opened on it, and have not been dropped.
+    pub sessions: usize,
     /// How many times its replica has been built again.
     pub rebuilds: u64,
 }

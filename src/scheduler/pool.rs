@@ -13,15 +13,28 @@ use parking_lot::Mutex;
 use super::{Replica, ReplicaStatus, SchedulerOptions, WhenFull};
 use crate::actors::FOREVER;
 use crate::error::{ensure, error};
-use crate::{Client, Job, JobHandle, Priority, Result};
+use crate::{Client, Device, Job, JobHandle, Priority, Result};
 
 const SHUTTING_DOWN: &str = "the scheduler is shutting down";
+
+/// A job goes to the device that it prefers, unless that has over this many more jobs than another.
+const AFFINITY: usize = 4;
+
+/// Which device a job should go to.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Placement {
+    LeastLoaded,
+    Near(Device),
+    /// The one with the fewest sessions, and then the least loaded.
+    NewSession,
+}
 
 struct Member<S> {
     /// Its replica, or why it has none.
     replica: Result<(Client, Arc<S>), String>,
     /// The jobs that it has, of each priority.
     jobs: [usize; Priority::LEVELS.len()],
+    sessions: usize,
     builds: u64,
     /// When it was last chosen, so that equals take turns.
     chosen: u64,
@@ -56,7 +69,20 @@ pub(super) struct Pool<S> {
 pub(super) struct Entry<'a, S>(&'a Pool<S>, u64);
 
 /// A job's share of a device's load.
-pub(super) struct Lease<'a, S>(&'a Pool<S>, usize, Priority);
+pub(super) struct Lease<'a, S> {
+    pool: &'a Pool<S>,
+    index: usize,
+    priority: Priority,
+    /// It also counts as a session, which is about to be opened.
+    has_session: bool,
+}
+
+impl<S> Lease<'_, S> {
+    /// Leaves the session counted until [`Pool::close_session`].
+    pub(super) fn keep_session(&mut self) {
+        self.has_session = false;
+    }
+}
 
 fn current_job() -> JobHandle {
     Job::current().expect("the pool is entered only by jobs")
@@ -64,8 +90,13 @@ fn current_job() -> JobHandle {
 
 impl<S> Pool<S> {
     pub(super) fn new(options: SchedulerOptions) -> Self {
-        let member =
-            |_| Member { replica: Err("it is being built".into()), jobs: Default::default(), builds: 0, chosen: 0 };
+        let member = |_| Member {
+            replica: Err("it is being built".into()),
+            jobs: Default::default(),
+            sessions: 0,
+            builds: 0,
+            chosen: 0,
+        };
         let roll = Roll {
             members: options.devices.iter().map(member).collect(),
             jobs: HashMap::new(),
@@ -99,15 +130,15 @@ impl<S> Pool<S> {
     }
 
     /// Gives the current job a device that has room for it.
-    pub(super) async fn place(&self) -> Result<(Replica<S>, Lease<'_, S>)> {
+    pub(super) async fn place(&self, placement: Placement) -> Result<(Replica<S>, Lease<'_, S>)> {
         let job = current_job();
         loop {
             let change = self.changed.listen();
-            ensure!(!self.stopped.is_initialized(), Cancelled, "{SHUTTING_DOWN}");
-            match self.choose(job.priority()) {
-                Ok((client, replica, lease)) => {
-                    client.room(job.priority()).await;
-                    if client.loss().is_none() {
+            ensure!(!self.is_stopped(), Cancelled, "{SHUTTING_DOWN}");
+            match self.choose(job.priority(), placement) {
+                Ok((replica, lease)) => {
+                    replica.client.room(job.priority()).await;
+                    if replica.client.loss().is_none() {
                         return Ok((replica, lease));
                     }
                 }
@@ -117,13 +148,34 @@ impl<S> Pool<S> {
         }
     }
 
+    /// Counts the current job on this replica's device, and waits for room there.
+    pub(super) async fn place_on(&self, replica: &Replica<S>) -> Lease<'_, S> {
+        let priority = current_job().priority();
+        self.roll.lock().members[replica.index].jobs[priority as usize] += 1;
+        let lease = Lease { pool: self, index: replica.index, priority, has_session: false };
+        replica.client.room(priority).await;
+        lease
+    }
+
+    pub(super) fn close_session(&self, replica: &Replica<S>) {
+        self.roll.lock().members[replica.index].sessions -= 1;
+    }
+
     /// The least loaded device has the fewest jobs that this one would wait for, and then the shortest queue.
-    fn choose(&self, priority: Priority) -> Result<(Client, Replica<S>, Lease<'_, S>)> {
+    fn choose(&self, priority: Priority, placement: Placement) -> Result<(Replica<S>, Lease<'_, S>)> {
+        let has_session = placement == Placement::NewSession;
         let Roll { members, clock, .. } = &mut *self.roll.lock();
         let load = |(index, member): (usize, &Member<S>)| {
             let ((client, state), ahead) =
                 (member.working().ok()?, member.jobs[priority as usize..].iter().sum::<usize>());
-            Some(((ahead, client.backlog(), member.chosen), index, client.clone(), state.clone()))
+            let sessions = if has_session { member.sessions } else { 0 };
+            let handicap = if placement == Placement::Near(client.device()) { 0 } else { AFFINITY };
+            Some((
+                (sessions, ahead + handicap, handicap, client.backlog(), member.chosen),
+                index,
+                client.clone(),
+                state.clone(),
+            ))
         };
         let Some((_, index, client, state)) = members.iter().enumerate().filter_map(load).min_by_key(|found| found.0)
         else {
@@ -140,7 +192,11 @@ impl<S> Pool<S> {
         *clock += 1;
         members[index].chosen = *clock;
         members[index].jobs[priority as usize] += 1;
-        Ok((client.clone(), Replica { state, device: client.device() }, Lease(self, index, priority)))
+        members[index].sessions += usize::from(has_session);
+        Ok((
+            Replica { state, device: client.device(), client, index },
+            Lease { pool: self, index, priority, has_session },
+        ))
     }
 
     /// Gives a device its replica, or takes it away.
@@ -157,6 +213,7 @@ impl<S> Pool<S> {
             device,
             problem: member.working().err().map(Into::into),
             jobs: member.jobs.iter().sum(),
+            sessions: member.sessions,
             rebuilds: member.builds.saturating_sub(1),
         };
         self.roll.lock().members.iter().zip(&self.options.devices).map(status).collect()
@@ -187,6 +244,10 @@ impl<S> Pool<S> {
         (0..self.options.devices.len()).for_each(|index| self.install(index, Err(SHUTTING_DOWN.into())));
     }
 
+    pub(super) fn is_stopped(&self) -> bool {
+        self.stopped.is_initialized()
+    }
+
     pub(super) async fn until_stopped(&self) {
         self.stopped.wait().await;
     }
@@ -205,6 +266,8 @@ impl<S> Drop for Entry<'_, S> {
 
 impl<S> Drop for Lease<'_, S> {
     fn drop(&mut self) {
-        self.0.roll.lock().members[self.1].jobs[self.2 as usize] -= 1;
+        let member = &mut self.pool.roll.lock().members[self.index];
+        member.jobs[self.priority as usize] -= 1;
+        member.sessions -= usize::from(self.has_session);
     }
 }

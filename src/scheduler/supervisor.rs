@@ -73,6 +73,7 @@ impl<S> Supervisor<S> {
             let state = catch_panic("building a replica", || (self.build)(self.device))?;
             sync_all().map(|()| state)
         })?;
+        client.note_long_lived();
         self.pool.install(self.index, Ok((client.clone(), Arc::new(state))));
         tracing::info!(device = %self.device, "a replica is ready");
         Ok((client, watchdog))

@@ -28,6 +28,7 @@ mod loss;
 mod matmul;
 mod normalize;
 mod operators;
+mod paged;
 mod pooling;
 mod quantized;
 mod random;

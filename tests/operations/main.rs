@@ -26,6 +26,7 @@ mod layouts;
 mod listed;
 mod look_ahead;
 mod modules;
+mod paged_cache;
 mod products;
 #[path = "../support/program.rs"]
 mod program;

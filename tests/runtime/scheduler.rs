@@ -224,3 +224,14 @@ fn a_shutdown_refuses_new_jobs_drains_the_old_and_cancels_the_late() {
         assert_eq!(block_on(late).unwrap_err().kind(), ErrorKind::Cancelled);
     });
 }
+
+#[test]
+fn without_retries_a_request_runs_once_even_beside_a_bad_one() {
+    watched(|| {
+        let pool = tables(SchedulerOptions::new(&fresh::<1>()));
+        let (batcher, seen) = lookups(&pool, Batching::new(4, LONG).without_retries());
+        let answers = block_on(futures_util::future::join_all([1, 2, 99, 3].map(|id| batcher.submit(&Job::new(), id))));
+        assert!(answers.into_iter().all(|answer| answer.unwrap_err().kind() == ErrorKind::Index));
+        assert_eq!(*seen.lock().unwrap(), [[1, 2, 99, 3]]);
+    });
+}

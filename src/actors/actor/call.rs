@@ -138,7 +138,7 @@ impl<B: Clone> Call<B> {
         engine.allocate(&outputs[0].meta.spec)?;
         let mut scratch = Box::new(Slots::new());
         scratch.live_bytes = slots.live_bytes + slots.pending_bytes;
-        scratch.budget = slots.budget;
+        scratch.budget = slots.limit();
         self.scratch = Some(scratch);
         self.output_bytes = outputs[0].meta.bytes;
         slots.pending_bytes += self.output_bytes;

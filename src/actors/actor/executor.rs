@@ -213,7 +213,7 @@ impl<'e, E: Engine> Executor<'e, E> {
         (budget < usize::MAX).then(|| ScratchBudget {
             scratch_bytes: self.scratch_bytes.clone(),
             tensor_bytes: live_bytes + pending_bytes,
-            budget_bytes: budget,
+            budget_bytes: self.slots.limit(),
         })
     }
 

@@ -54,7 +54,7 @@ impl Inbox {
     /// Whether there is mail that should not wait until the work at this priority is done.
     #[inline(always)]
     pub(super) fn is_interrupted(&self, priority: Priority) -> bool {
-        self.handle.mailbox.interrupts(priority as usize, self.queue.has_cancelled())
+        self.handle.mailbox.interrupts(priority as usize, self.queue.has_cancelled() || self.queue.takes_turns)
     }
 
     /// See [`LookAhead::expects_more`].
@@ -72,6 +72,8 @@ impl Inbox {
         self.reported_load = self.queue.load();
         self.handle.mailbox.take(&mut batch, &mut slots.released, self.reported_load);
         slots.budget = self.handle.budget();
+        slots.reserve = self.handle.reserve();
+        self.queue.takes_turns = self.handle.takes_turns();
         self.look_ahead.is_on = self.handle.looks_ahead();
         self.taken += batch.messages.len() as u64;
         self.queue.reserve(batch.messages.len());
@@ -156,6 +158,7 @@ impl Inbox {
             Control::Finished(owner) => self.look_ahead.close(&mut self.queue, slots, owner),
             Control::FenceDone => self.in_flight.fence_done(),
             Control::Recheck => self.queue.wake_named(),
+            Control::LongLived => executor.engine.note_long_lived(&slots.buffers()),
             Control::Trim => {
                 self.look_ahead.close_all(&mut self.queue, slots);
                 self.queue.shrink(Duration::ZERO);

@@ -4,6 +4,7 @@
 // From the bottom up, as in the folder above.
 mod completion;
 mod in_flight;
+mod time_slices;
 mod turns;
 
 mod run_queue;
@@ -47,7 +48,8 @@ use crate::ops::{Instruction, Op};
 pub(super) fn serve<E: Engine>(handle: &'static ActorHandle, engine: &E) {
     let inbox = Inbox::new(handle, E::CAPABILITIES);
     let executor = Executor::new(handle, engine);
-    let mut actor = Actor { handle, inbox, executor, tracer: Tracer { handle }, current: None, run_task };
+    let mut actor =
+        Actor { handle, inbox, executor, tracer: Tracer { handle }, current: None, is_in_short_turn: false, run_task };
     actor.lose_on_panic(|actor| {
         let mut priority = Priority::Low;
         while let Some(task) = next_task(actor, &mut priority) {
@@ -110,6 +112,7 @@ fn run_task<E: Engine>(actor: &mut Actor<E>, id: TaskId) {
     if dependencies::set_aside(actor.handle, &mut actor.inbox.queue, &mut actor.executor, id) {
         return;
     }
+    actor.executor.slots.may_use_reserve = actor.inbox.queue[id].urgency() == Priority::High;
     actor.publish(worth_showing(actor, id));
     if actor.inbox.queue[id].window.is_some() && operation::run_chain(actor, id) {
         return;

@@ -1,7 +1,7 @@
 //! An instruction from its start to its end, by itself or as a chain.
 //!
 //! A long one calls back between its pieces. The actor then runs whatever is more urgent, inside that call, and tells it
-//! whether it is still wanted.
+//! whether it is still wanted. If jobs take turns, the short tasks of other jobs of its priority run there too.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
@@ -10,6 +10,7 @@ use super::call::Call;
 use super::look_ahead::{self, Chain};
 use super::run_queue::TaskId;
 use super::state::Actor;
+use super::time_slices::TIME_SLICE;
 use super::tracer::{self, Record};
 use crate::actors::control::Control;
 use crate::actors::message::{Message, Origin, Task, Validation};
@@ -20,6 +21,9 @@ use crate::devices::{Engine, ScratchBudget};
 use crate::error::error;
 use crate::ops::Instruction;
 use crate::{Error, Result};
+
+/// An operation with no more arithmetic and traffic than this takes a CPU a millisecond or two.
+const SHORT_WORK: u64 = 1 << 27;
 
 /// Runs an instruction that does the work of these tasks.
 #[inline(always)]
@@ -33,7 +37,8 @@ pub(super) fn run_instruction<E: Engine>(
 ) {
     let mut call = actor.executor.new_call();
     let mut outcome = actor.executor.inherited(&instruction.inputs);
-    let mut operation = Operation { actor, tasks, instruction, origin, record, launched: 0, is_stopped: false };
+    let mut operation =
+        Operation { actor, tasks, instruction, origin, record, launched: 0, is_stopped: false, turn_began: None };
     if outcome.is_ok()
         && let Err(error) = operation.attempt(&mut call, validation.as_deref())
     {
@@ -86,6 +91,8 @@ struct Operation<'a, 'e, E: Engine> {
     /// How much of its work has been counted against the in-flight limit.
     launched: u64,
     is_stopped: bool,
+    /// When it first gave way, or last went on after other jobs' turns.
+    turn_began: Option<Instant>,
 }
 
 impl<E: Engine> Operation<'_, '_, E> {
@@ -161,11 +168,26 @@ impl<E: Engine> Operation<'_, '_, E> {
         handle.life.loss().is_some() || inbox.may_stop(&executor.slots, self.tasks, self.instruction, self.origin)
     }
 
+    /// Whether it has kept the device for a time slice, while jobs take turns.
+    fn is_turn_over(&mut self) -> bool {
+        let takes_turns = self.actor.inbox.queue.takes_turns && !self.actor.is_in_short_turn;
+        takes_turns && self.turn_began.get_or_insert_with(Instant::now).elapsed() >= TIME_SLICE
+    }
+
+    /// A short task of another job of its priority. A long one would keep this operation from going on until it had ended.
+    fn start_short_task(&mut self) -> Option<TaskId> {
+        let Actor { inbox, executor, .. } = &mut *self.actor;
+        let work = |instruction: &Instruction| instruction.op.cost(&executor.slots.operands(instruction)).total();
+        inbox.queue.start_short(self.tasks[0], |task| task.message.instruction().map_or(0, work) <= SHORT_WORK)
+    }
+
     /// Runs tasks until none is more urgent, or it is this operation's turn again, and the hardware has room for it.
     fn serve_urgent_work(&mut self) {
         let mailbox = &self.actor.handle.mailbox;
         let current = self.actor.current;
         let mut is_suspended = false;
+        let others_turn = self.is_turn_over().then(Instant::now);
+        self.actor.is_in_short_turn |= others_turn.is_some();
         loop {
             if self.actor.inbox.is_interrupted(self.urgency()) {
                 self.actor.collect_mail();
@@ -176,7 +198,11 @@ impl<E: Engine> Operation<'_, '_, E> {
                 break;
             }
             let urgency = self.urgency();
-            let next = self.actor.inbox.top().and_then(|_| self.actor.inbox.queue.start_next(Some(urgency)));
+            let top = self.actor.inbox.top();
+            let mut next = top.and_then(|_| self.actor.inbox.queue.start_next(Some(urgency)));
+            if next.is_none() && top == Some(urgency) && others_turn.is_some_and(|began| began.elapsed() < TIME_SLICE) {
+                next = self.start_short_task();
+            }
             if let Some(task) = next {
                 if !std::mem::replace(&mut is_suspended, true) {
                     self.record.iter().for_each(|record| self.actor.tracer.suspend(&mut self.actor.executor, record));
@@ -194,6 +220,11 @@ impl<E: Engine> Operation<'_, '_, E> {
                 break;
             }
         }
+        if others_turn.is_some() {
+            self.actor.is_in_short_turn = false;
+            self.turn_began = Some(Instant::now());
+        }
+        self.actor.executor.slots.may_use_reserve = self.urgency() == Priority::High;
         self.actor.publish(current);
         if is_suspended {
             interrupt::end_interruption();
@@ -207,7 +238,7 @@ impl<E: Engine> Interrupter for Operation<'_, '_, E> {
         let urgency = self.urgency();
         let inbox = &self.actor.inbox;
         let has_news = inbox.is_interrupted(urgency) || inbox.queue.top() > Some(urgency) || inbox.in_flight.is_full();
-        if !self.is_stopped && (has_news || self.is_unwanted()) {
+        if !self.is_stopped && (has_news || self.is_unwanted() || self.is_turn_over()) {
             // A panic of ours must not pass for one of the kernel's.
             if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.serve_urgent_work())) {
                 self.actor.lose_on_panic(|_| std::panic::resume_unwind(panic));

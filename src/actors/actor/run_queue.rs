@@ -4,11 +4,11 @@
 //! is what keeps an actor from ever blocking on another. Every task is also in two lists, of all tasks and of its
 //! owner's, so that a barrier, a cancellation or a chain costs only as much as the tasks that it concerns.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
+use super::time_slices::{Fifo, RoundRobin};
 use super::turns::Turns;
 use crate::Result;
 use crate::actors::mailbox::{LANES, Load, SeqNo};
@@ -132,21 +132,21 @@ impl Entry {
 /// A task that stops being ready is not looked for here. It is skipped when its turn comes.
 #[derive(Default)]
 struct Lane {
-    /// Tasks that were ready when they came, and so are in order.
-    arrivals: VecDeque<TaskId>,
-    woken: BinaryHeap<Reverse<TaskId>>,
+    in_order: Fifo<TaskId>,
+    /// The tasks that became ready while jobs take turns.
+    round_robin: RoundRobin<TaskId>,
     ready: usize,
 }
 
 impl Lane {
+    #[inline(always)]
+    fn queue_of(&mut self, owner: OwnerId, takes_turns: bool) -> &mut Fifo<TaskId> {
+        if takes_turns { self.round_robin.queue_of(owner) } else { &mut self.in_order }
+    }
+
     #[inline]
     fn pop(&mut self) -> Option<TaskId> {
-        match self.woken.peek() {
-            Some(Reverse(woken)) if self.arrivals.front().is_none_or(|arrival| woken < arrival) => {
-                self.woken.pop().map(|Reverse(id)| id)
-            }
-            _ => self.arrivals.pop_front(),
-        }
+        self.in_order.pop().or_else(|| self.round_robin.pop())
     }
 }
 
@@ -176,6 +176,8 @@ pub(super) struct RunQueue {
     vacant: Vec<u32>,
     lanes: [Lane; LANES],
     turns: Turns,
+    /// Whether the owners of one priority take turns.
+    pub takes_turns: bool,
     newest: Option<u32>,
     owner_tails: OwnerTails,
     /// The tasks that a control may name by their numbers.
@@ -271,7 +273,7 @@ impl RunQueue {
             self.named.insert(id.seq, id);
         }
         if state == State::Ready {
-            self.lanes[task.priority as usize].arrivals.push_back(id);
+            self.lanes[task.priority as usize].queue_of(owner, self.takes_turns).push(id);
         }
         if index as usize == self.entries.len() {
             self.entries.push(Entry::default());
@@ -309,8 +311,8 @@ impl RunQueue {
             let lane = &mut self.lanes[urgency as usize];
             lane.ready = lane.ready.wrapping_add_signed(sign);
             if lane.ready == 0 {
-                lane.arrivals.clear();
-                lane.woken.clear();
+                lane.in_order.clear();
+                lane.round_robin.clear();
             }
         }
     }
@@ -354,6 +356,16 @@ impl RunQueue {
         }
     }
 
+    /// Starts a short task of another owner's, at the priority of an operation that it is to interrupt.
+    pub(super) fn start_short(&mut self, running: TaskId, is_short: impl Fn(&Task) -> bool) -> Option<TaskId> {
+        let Entry { urgency, owner, .. } = self[running];
+        let mut round_robin = std::mem::take(&mut self.lanes[urgency as usize].round_robin);
+        let is_ready = |id| self.get(id).is_some_and(|entry| entry.state == State::Ready && entry.urgency == urgency);
+        let found = round_robin.pop_short(owner, is_ready, |id| is_short(self[id].task()));
+        self.lanes[urgency as usize].round_robin = round_robin;
+        found.inspect(|&id| self.start(id))
+    }
+
     /// Starts a task out of its turn.
     #[inline]
     pub(super) fn start(&mut self, id: TaskId) {
@@ -373,7 +385,8 @@ impl RunQueue {
     pub(super) fn wake(&mut self, id: TaskId) {
         if self.get(id).is_some_and(|entry| matches!(entry.state, State::Held | State::Waiting)) {
             self.set_state(id, State::Ready);
-            self.lanes[self[id].urgency as usize].woken.push(Reverse(id));
+            let Entry { urgency, owner, .. } = self[id];
+            self.lanes[urgency as usize].queue_of(owner, self.takes_turns).insert(id);
         }
     }
 

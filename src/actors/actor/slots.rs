@@ -55,6 +55,9 @@ pub(super) struct Slots<B> {
     pub peak_bytes: usize,
     /// The limit on the live and the pending bytes.
     pub budget: usize,
+    /// The part of the budget that only `High` work may use, and whether the task in hand is such work.
+    pub reserve: usize,
+    pub may_use_reserve: bool,
     /// The task and the size of each traced allocation that has been freed.
     pub traced_frees: Vec<(SeqNo, usize)>,
 }
@@ -68,6 +71,8 @@ impl<B: Clone> Slots<B> {
             pending_bytes: 0,
             peak_bytes: 0,
             budget: usize::MAX,
+            reserve: 0,
+            may_use_reserve: false,
             traced_frees: Vec::new(),
         }
     }
@@ -281,9 +286,22 @@ impl<B: Clone> Slots<B> {
         self.buffer(input.slot).filter(|_| fits)
     }
 
+    pub(super) fn buffers(&self) -> Vec<&B> {
+        (0..self.entries.len() as Slot).filter_map(|slot| self.buffer(slot)).collect()
+    }
+
+    /// The budget of the task in hand.
+    pub(super) fn limit(&self) -> usize {
+        if self.may_use_reserve || self.budget == usize::MAX {
+            self.budget
+        } else {
+            self.budget.saturating_sub(self.reserve)
+        }
+    }
+
     #[inline]
     pub(super) fn has_room(&self, bytes: usize) -> bool {
-        self.budget == usize::MAX || bytes <= self.budget.saturating_sub(self.live_bytes + self.pending_bytes)
+        self.budget == usize::MAX || bytes <= self.limit().saturating_sub(self.live_bytes + self.pending_bytes)
     }
 
     /// Refuses more bytes than the budget has left.
@@ -293,6 +311,6 @@ impl<B: Clone> Slots<B> {
             return Ok(());
         }
         let live_bytes = self.live_bytes + self.pending_bytes;
-        Err(Error::short_of_memory(Shortage { asked_bytes: bytes, live_bytes, budget_bytes: self.budget }))
+        Err(Error::short_of_memory(Shortage { asked_bytes: bytes, live_bytes, budget_bytes: self.limit() }))
     }
 }

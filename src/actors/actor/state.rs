@@ -21,6 +21,8 @@ pub(super) struct Actor<'e, E: Engine> {
     pub tracer: Tracer,
     /// What the gauges show it to be busy with.
     pub current: Option<Current>,
+    /// Whether other jobs' short tasks are running inside a long operation. No further job can interrupt those.
+    pub is_in_short_turn: bool,
     /// Runs any task. An operation calls it for the urgent ones that interrupt it.
     pub run_task: fn(&mut Self, TaskId),
 }

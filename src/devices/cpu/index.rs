@@ -164,6 +164,17 @@ impl<'a> Picks<'a> {
     }
 }
 
+pub(super) fn scatter_rows(indices: View, rows: View, out: &mut Out) -> Result<()> {
+    let row_bytes = out.shape[1] * out.dtype.size();
+    let mut packed = Scratch::<u64>::new((rows.shape()[0] * row_bytes).div_ceil(8))?;
+    let packed = &mut cast_slice_mut(&mut packed)[..rows.shape()[0] * row_bytes];
+    super::copy::pack(rows, packed);
+    for (&index, row) in indices.dense::<i64>()?.iter().zip(packed.chunks(row_bytes)) {
+        out.bytes[index as usize * row_bytes..][..row_bytes].copy_from_slice(row);
+    }
+    Ok(())
+}
+
 pub(super) fn gather(dim: usize, source: View, indices: View, out: &mut Out) -> Result<()> {
     let reads_most = 4 * out.shape.elements() >= source.layout.elements();
     let (bytes, layout) =

@@ -150,6 +150,11 @@ impl Engine for CpuEngine {
     fn trim_all(&self) {
         Block::empty_cache();
     }
+
+    #[cfg(target_os = "linux")]
+    fn note_long_lived(&self, buffers: &[&HostBuffer]) {
+        super::host::huge_pages::request(buffers.iter().map(|buffer| buffer.bytes()));
+    }
 }
 
 fn packed(input: &Input<HostBuffer>) -> Result<HostBuffer> {
@@ -190,6 +195,7 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
         Op::Matmul => matmul::matmul(x[0], x[1], out),
         Op::Gather { dim } => index::gather(*dim, x[0], x[1], out),
         Op::ScatterAdd { dim } => index::scatter_add(*dim, x[1], x[2], out),
+        Op::ScatterRows => index::scatter_rows(x[1], x[2], out),
         Op::Assign(part) => copy::assign(part, x[1], out),
         Op::Append(_) => unreachable!("the actor runs it as other operations"),
         Op::Concat { dim } => copy::concat(*dim, x, out),
@@ -233,6 +239,7 @@ fn run(op: &Op, x: &[View], outputs: &mut [Out]) -> Result<()> {
         Op::CrossEntropyBackward { ignore } => softmax::cross_entropy_backward(*ignore, x, out),
         Op::Attention(settings) => attention::forward(**settings, x, outputs),
         Op::AttentionBackward { settings, .. } => attention::backward(**settings, x[0], &x[3..], outputs),
+        Op::PagedAttention(settings) => attention::paged::forward(settings, x, out),
         Op::Rope(layout) => rope::rope(*layout, x, out),
         Op::Conv(conv) => conv::forward(conv, x, out, None),
         Op::ConvBackwardInput(conv, _) => conv::backward_input(conv, x[0], x[1], out),

@@ -60,6 +60,18 @@ pub(super) fn gather(gpu: &Gpu, dim: usize, source: &View, indices: &View, out: 
     })
 }
 
+pub(super) fn scatter_rows(gpu: &Gpu, indices: &View, rows: &View, out: &View) -> Result<()> {
+    let mut kernel = gpu.kernel("scatter_rows");
+    let sizes = kernel.sizes::<2>(rows.shape().array());
+    let places = kernel.input(indices);
+    let values = kernel.input(rows);
+    let out = kernel.output(out);
+    kernel.for_each(rows.elements(), move |element| {
+        let [row, column] = split(element, sizes);
+        out.set(places.get(row).cast(U32) * sizes[1] + column, values.get(element));
+    })
+}
+
 pub(super) fn resample(gpu: &Gpu, inputs: &[View], out: &View) -> Result<()> {
     let taps = inputs[1].shape()[1];
     let mut kernel = gpu.kernel("resample").depending_on(taps);

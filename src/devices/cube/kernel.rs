@@ -270,7 +270,8 @@ impl Kernel<'_> {
         let is_timed = stopwatch.is_some() && gpu.abilities.timestamps;
         let compiling = known.is_none().then(Instant::now);
         let launch = Launch { program, groups, buffers: &buffers, numbers, is_new: known.is_none(), is_timed };
-        // SAFETY: kernels index by layouts that lie within their buffers, and by indices that have been validated.
+        // SAFETY: kernels index by layouts that lie within their buffers, and by indices that have been validated or
+        // that the paged cache has made.
         let lap = unsafe { gpu.driver.launch(launch) }?;
         if let Some(stopwatch) = stopwatch.as_mut() {
             stopwatch.laps.extend(lap);

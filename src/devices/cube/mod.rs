@@ -26,6 +26,7 @@ mod many;
 mod math;
 mod matmul;
 mod norm;
+mod paged;
 mod pooling;
 mod quant;
 mod random;
@@ -115,6 +116,9 @@ impl Engine for CubeEngine {
             Op::CrossEntropyBackward { .. } => narrow(1, 1),
             Op::Attention(_) => narrow(1, 2),
             Op::AttentionBackward { .. } => narrow(4, 2),
+            Op::PagedAttention(settings) => {
+                shape(0)[0] == settings.sequences.len() && settings.most_keys() <= rows::MAX_WIDTH
+            }
             Op::MaxPool(window) | Op::MaxPoolBackward(window, _) => {
                 pooling::fits(&Regions::Sliding(**window), shape(0), output.shape)
             }
@@ -252,6 +256,7 @@ fn run(gpu: &Gpu, op: &Op, x: &[View], outputs: &[View]) -> Result<()> {
         Op::Matmul => matmul::matmul(gpu, &x[0], &x[1], Sink::new(out)),
         Op::Gather { dim } => index::gather(gpu, *dim, &x[0], &x[1], out),
         Op::ScatterAdd { dim } => index::scatter_add(gpu, *dim, &x[1], &x[2], out),
+        Op::ScatterRows => index::scatter_rows(gpu, &x[1], &x[2], out),
         Op::Assign(part) => elementwise::copy(gpu, &x[1], &out.with(**part)),
         Op::Concat { dim } => elementwise::concat(gpu, *dim, x, out),
         Op::Replace => elementwise::copy(gpu, &x[1], out),
@@ -286,6 +291,7 @@ fn run(gpu: &Gpu, op: &Op, x: &[View], outputs: &[View]) -> Result<()> {
         Op::Resample => index::resample(gpu, x, out),
         Op::LstmStep => lstm::step(gpu, x, outputs),
         Op::LstmStepBackward => lstm::step_backward(gpu, x, outputs),
+        Op::PagedAttention(settings) => paged::attention(gpu, settings, x, out),
         Op::Rope(layout) => rope::rope(gpu, *layout, x, out),
         Op::Conv(conv) => conv::run(gpu, conv, Pass::Forward, [&x[0], &x[1], out], x.get(2)),
         Op::ConvBackwardInput(conv, _) => conv::run(gpu, conv, Pass::BackwardInput, [out, &x[1], &x[0]], None),

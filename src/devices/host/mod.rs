@@ -5,6 +5,8 @@
 
 mod allocation;
 mod cache;
+#[cfg(target_os = "linux")]
+pub(super) mod huge_pages;
 mod sweeper;
 
 use std::alloc::Layout;

@@ -79,6 +79,7 @@ impl TorchEngine {
             Op::Matmul => basic::matmul(&x[0], &x[1], out),
             Op::Gather { dim } => basic::gather(*dim as i64, &x[0], &x[1]),
             Op::ScatterAdd { dim } => basic::scatter_add(*dim as i64, &edited.f_view(&*shape)?, &x[1], &x[2]),
+            Op::ScatterRows => edited.f_view(&*shape)?.f_index_copy_(0, &x[1].f_to_kind(Kind::Int64)?, &x[2]),
             Op::Assign(part) => strided(edited, part)?.f_copy_(&x[1]).map(|()| edited.shallow_clone()),
             Op::Concat { dim } => Tensor::f_cat(x, *dim as i64),
             Op::Replace => copied(&x[1], options.0, self.device),

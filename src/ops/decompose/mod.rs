@@ -5,6 +5,7 @@
 
 pub(super) mod attention;
 pub(super) mod lstm;
+pub(super) mod paged;
 pub(super) mod products;
 pub(super) mod rows;
 mod term;
@@ -30,7 +31,8 @@ pub(crate) fn decompose(op: &Op, inputs: &[(DType, Layout)], outputs: &[Spec]) -
     let specs: Vec<Spec> = inputs.iter().map(|&(dtype, layout)| Spec { dtype, shape: layout.shape }).collect();
     let builder = Builder::new(&specs);
     let terms = inputs.iter().enumerate().map(|(slot, &(dtype, layout))| builder.input(slot, dtype, layout));
-    let terms: Vec<Term> = terms.map(|term| if term.dtype.is_float() { term.cast(DType::F32) } else { term }).collect();
+    let widens = |term: &Term| term.dtype.is_float() && !matches!(op, Op::PagedAttention(_));
+    let terms: Vec<Term> = terms.map(|term| if widens(&term) { term.cast(DType::F32) } else { term }).collect();
     let results = op.formula(&terms, outputs[0].shape);
     builder.finish(&results, outputs).without_dead_work()
 }

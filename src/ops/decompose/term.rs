@@ -31,14 +31,17 @@ impl Builder {
         Program { inputs: self.inputs.clone(), steps: self.steps.take(), results }
     }
 
+    /// Gives the first output.
     fn emit(&self, op: Op, inputs: &[Term]) -> Term<'_> {
         let specs: Vec<Spec> = inputs.iter().map(|term| Spec { dtype: term.dtype, shape: term.shape() }).collect();
-        let spec = op.outputs(&specs).expect("a decomposition keeps to the shape rules")[0];
+        let specs = op.outputs(&specs).expect("a decomposition keeps to the shape rules");
         let mut steps = self.steps.borrow_mut();
-        let slot = (self.inputs.len() + steps.len()) as Slot;
+        let slot =
+            steps.last().map_or(self.inputs.len(), |last| last.outputs[0].slot as usize + last.outputs.len()) as Slot;
         let inputs = inputs.iter().map(|term| Operand::new(term.slot, Some(Arc::new(term.layout)))).collect();
-        steps.push(Instruction { op, inputs, outputs: [Target::new(slot, &spec)].into() });
-        Term { builder: self, slot, dtype: spec.dtype, layout: Layout::dense(spec.shape) }
+        let outputs = (slot..).zip(&specs).map(|(slot, spec)| Target::new(slot, spec)).collect();
+        steps.push(Instruction { op, inputs, outputs });
+        Term { builder: self, slot, dtype: specs[0].dtype, layout: Layout::dense(specs[0].shape) }
     }
 }
 

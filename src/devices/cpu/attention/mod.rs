@@ -3,6 +3,8 @@
 //! Operands are read where they lie: heads split from a projection, or a KV cache of any float dtype, are not
 //! copied first.
 
+mod decoding;
+pub(super) mod paged;
 mod scores;
 
 use std::ops::Range;
