@@ -39,6 +39,8 @@ pub mod profile;
 mod quant;
 mod scheduler;
 mod scoped;
+#[cfg(feature = "serve")]
+pub mod serve;
 mod tensor;
 pub mod train;
 mod warning;

@@ -75,6 +75,11 @@ impl Config {
         self.family.model_type()
     }
 
+    /// Whether each token sees only those before it, so that the model can continue a text.
+    pub fn is_decoder(&self) -> bool {
+        self.family.is_decoder()
+    }
+
     /// A setting. One that is absent reads as null, so ask for it as an `Option`.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         setting(&self.json, key)

@@ -22,7 +22,7 @@
 //! # Ok::<(), consort::Error>(())
 //! ```
 //!
-//! [`FineTune`] is `consort finetune` as a library. This module needs the cargo feature `models`, which `cli` includes.
+//! A [`TextGenerator`] serves many users at once. [`FineTune`] is `consort finetune` as a library. This module needs the cargo feature `models`, which `cli` includes.
 //! It uses only Consort's public API.
 
 mod config;
@@ -43,7 +43,9 @@ mod vision;
 
 pub use config::Config;
 pub use finetune::{Decay, FineTune, Progress, Summary, Task, Validation};
-pub use generation::{Finish, Generation, GenerationOptions, Piece, Sampler, TextStream};
+pub use generation::{
+    Finish, Generation, GenerationOptions, Piece, PieceStream, Sampler, TextGenerator, TextGeneratorOptions, TextStream,
+};
 pub use lora::LoraOptions;
 pub use model::Model;
 pub use pretrained::Pretrained;

@@ -9,6 +9,7 @@ mod collectives;
 mod emulation;
 mod emulator;
 mod faults;
+mod generation;
 #[allow(dead_code, reason = "the runtime's tests use the rest")]
 #[path = "../runtime/harness.rs"]
 mod harness;

@@ -1,4 +1,4 @@
-//! `consort::models`, `consort finetune` and `consort generate`, on tiny models of every family.
+//! `consort::models`, `consort finetune`, `generate` and `serve`, on tiny models of every family.
 //!
 //! The models, and what transformers gives for them, come from `scripts/make_models.py`.
 
@@ -6,8 +6,11 @@ mod chat;
 mod data;
 mod fixtures;
 mod generation;
+mod generator;
+mod http;
 #[path = "../support/devices.rs"]
 mod listed;
 mod loading;
 mod reference;
 mod runs;
+mod serve;

@@ -4,13 +4,16 @@
 
 use std::path::PathBuf;
 
-use consort::models::{Encoding, ImageClassifier, LanguageModel, Pretrained, TextClassifier, TextEmbedder, Tokens};
+use consort::models::{
+    Encoding, ImageClassifier, LanguageModel, Pretrained, TextClassifier, TextEmbedder, TextGeneratorOptions, Tokens,
+};
 use consort::nn::Module;
-use consort::{Device, Result, Tensor};
+use consort::{Device, Job, Priority, Result, Tensor};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::fixtures::*;
+use crate::generator::{start, together};
 use crate::listed::listed;
 
 /// Outputs are within this share of the largest expected one.
@@ -113,6 +116,28 @@ fn outputs_of_language_models_are_those_of_transformers() {
         assert_eq!(String::from_iter(pieces.into_iter().map(|piece| piece.text)), case.get::<String>("text"));
         Ok(())
     });
+}
+
+/// The crowd has the same prompt at each priority, one that shares its start, and others.
+#[test]
+fn outputs_of_a_generator_are_those_of_transformers_alone_and_in_a_crowd() {
+    let devices: Vec<Device> = listed("cpu:0,cpu:1").into_iter().map(|(_, device)| device).collect();
+    for case in cases("language") {
+        let pretrained = Pretrained::find(case.source()).unwrap().dequantize();
+        let generator = start(&pretrained, &devices, TextGeneratorOptions::default().prompt_tokens(24));
+        let prompt = case.get::<Vec<Vec<u32>>>("ids").swap_remove(0);
+        let want: Vec<u32> = case.get("tokens");
+        let mut options = pretrained.generation_options().unwrap();
+        options.max_tokens = case.get("max_tokens");
+        let ask =
+            |prompt: &[u32], priority| generator.generate(&Job::new().priority(priority), prompt, &options).unwrap();
+        assert_eq!(together([ask(&prompt, Priority::Normal)]), [&want[..]], "{}", case.name());
+
+        let others = [&prompt[..1], &prompt[1..], &[&prompt[..prompt.len() - 1], &prompt[..1]].concat()]
+            .map(|prompt| ask(prompt, Priority::High));
+        let same = Priority::ALL.iter().map(|&priority| ask(&prompt, priority));
+        assert_eq!(together(others.into_iter().chain(same))[3..], [&want[..]; 3], "{}", case.name());
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod generate;
 mod logging;
 mod new;
 mod profile;
+mod serve;
 mod tensors;
 mod train;
 
@@ -32,6 +33,8 @@ enum Command {
     Finetune(Box<finetune::Options>),
     /// Continue a text, or answer in a chat, with a language model.
     Generate(Box<generate::Options>),
+    /// Serve chat, completions, embeddings and reranking over HTTP, as OpenAI's and Cohere's clients expect them.
+    Serve(Box<serve::Options>),
     /// Say where the time in a trace went, and what to do about it.
     Profile(profile::Options),
     /// List the tensors of a model, or show one.
@@ -60,6 +63,7 @@ fn run(command: Command, cluster: &mut Cluster) -> Outcome {
         Command::Train(options) => train::require_distinct(options).map(|()| options.trace.as_deref())?,
         Command::Finetune(options) => options.require_distinct().map(|()| options.trace.as_deref())?,
         Command::Generate(options) => options.require_distinct().map(|()| options.trace.as_deref())?,
+        Command::Serve(options) => options.require_distinct().map(|()| options.trace.as_deref())?,
         _ => None,
     };
     let recording = logging::install(trace)?;
@@ -69,6 +73,10 @@ fn run(command: Command, cluster: &mut Cluster) -> Outcome {
         Command::Finetune(options) => on_cluster(cluster, recording, |cluster| finetune::run(&options, cluster)),
         Command::Generate(options) => {
             generate::run(&options)?;
+            Ok(recording.map_or(Ok(()), Recording::finish)?)
+        }
+        Command::Serve(options) => {
+            serve::run(&options)?;
             Ok(recording.map_or(Ok(()), Recording::finish)?)
         }
         Command::Profile(options) => profile::run(&options),

@@ -1,16 +1,26 @@
 //! Generating text: its settings, choosing each token, and decoding as they come.
+//!
+//! A [`Generation`] computes one text in its caller's thread. A `generator` computes many, with a `stepper` on each device.
 
+mod adapter;
+mod affinity;
+mod allowance;
+mod continuation;
+mod generator;
 mod options;
 mod sampler;
+mod stepper;
 mod text_stream;
 
+pub use generator::{PieceStream, TextGenerator, TextGeneratorOptions};
 pub use options::GenerationOptions;
 pub use sampler::Sampler;
 pub use text_stream::TextStream;
 
-use super::errors::require;
+use self::continuation::Continuation;
+use super::errors::invalid;
 use super::{Cache, LanguageModel, Tokenizer};
-use crate::Result;
+use crate::{DType, Result};
 
 /// The cache starts with room for the prompt and at most this many more tokens.
 const FIRST_ROOM: usize = 512;
@@ -43,14 +53,7 @@ pub enum Finish {
 pub struct Generation {
     model: LanguageModel,
     cache: Cache,
-    sampler: Sampler,
-    stream: TextStream,
-    end_tokens: Vec<u32>,
-    /// The tokens that the model has yet to read: the prompt, and then the last new one.
-    unread: Vec<u32>,
-    /// How many more tokens it may give.
-    left: usize,
-    finish: Option<Finish>,
+    continuation: Continuation,
 }
 
 impl Generation {
@@ -60,45 +63,18 @@ impl Generation {
         prompt: &[u32],
         options: &GenerationOptions,
     ) -> Result<Self> {
-        let count = prompt.len();
-        let context = model.context();
-        require!(count > 0, "the prompt is empty");
-        let left = options.max_tokens.unwrap_or(context.min(options.max_length).saturating_sub(count).max(1));
-        let fits = count.saturating_add(left) <= context;
-        require!(fits, "{count} tokens of prompt and {left} more pass the model's limit of {context}");
-        Ok(Self {
-            cache: model.cache(count + left.min(FIRST_ROOM)),
-            model,
-            sampler: Sampler::new(options, prompt)?,
-            stream: TextStream::new(tokenizer, &options.stop)?,
-            end_tokens: options.end_tokens.clone(),
-            unread: prompt.to_vec(),
-            left,
-            finish: (left == 0).then_some(Finish::Length),
-        })
+        let continuation = Continuation::new(tokenizer, prompt, options, model.context(), model.vocabulary())?;
+        Ok(Self { cache: model.cache(prompt.len() + continuation.left.min(FIRST_ROOM)), model, continuation })
     }
 
     /// Why it has ended, once it has given its last piece.
     pub fn finish(&self) -> Option<Finish> {
-        self.finish
+        self.continuation.finish
     }
 
     fn step(&mut self) -> Result<Piece> {
-        let token = self.sampler.choose(&self.model.next_logits(&self.unread, &mut self.cache)?)?;
-        self.unread = vec![token];
-        self.left -= 1;
-        let is_end = self.end_tokens.contains(&token);
-        let mut text = self.stream.push(token)?;
-        if is_end || self.left == 0 {
-            text += &self.stream.flush()?;
-        }
-        let reasons = [
-            (self.stream.is_stopped(), Finish::StopString),
-            (is_end, Finish::EndToken),
-            (self.left == 0, Finish::Length),
-        ];
-        self.finish = reasons.into_iter().find(|(holds, _)| *holds).map(|(_, reason)| reason);
-        Ok(Piece { token, text })
+        let logits = self.model.next_logits(&self.continuation.tokens()[self.cache.len()..], &mut self.cache)?;
+        self.continuation.advance(&mut logits.cast(DType::F32).into_values::<f32>()?, logits.device())
     }
 }
 
@@ -106,6 +82,14 @@ impl Iterator for Generation {
     type Item = Result<Piece>;
 
     fn next(&mut self) -> Option<Result<Piece>> {
-        (self.left > 0 && self.finish.is_none()).then(|| self.step().inspect_err(|_| self.left = 0))
+        let goes_on = self.continuation.left > 0 && self.finish().is_none();
+        goes_on.then(|| self.step().inspect_err(|_| self.continuation.left = 0))
     }
+}
+
+/// Refuses a token that a model's vocabulary lacks.
+pub(super) fn require_known(ids: &[u32], vocabulary: usize) -> Result<()> {
+    let unknown = ids.iter().find(|&&id| id as usize >= vocabulary);
+    unknown
+        .map_or(Ok(()), |id| Err(invalid(format!("the text has the token {id}, but the model has only {vocabulary}"))))
 }

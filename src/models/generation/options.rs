@@ -27,6 +27,12 @@ pub struct GenerationOptions {
     pub min_p: f32,
     /// Above 1, it lowers the scores of the tokens that the prompt or the new text has.
     pub repetition_penalty: f32,
+    /// Taken from a token's score for each time that the new text has it, as in OpenAI's API.
+    pub frequency_penalty: f32,
+    /// Taken from a token's score once, if the new text has it.
+    pub presence_penalty: f32,
+    /// Tokens, each with what is added to its score.
+    pub token_biases: Vec<(u32, f32)>,
     /// If it is not 0, no run of so many tokens occurs twice.
     pub no_repeat_ngram_size: usize,
     /// Tokens that are never chosen.
@@ -54,6 +60,9 @@ impl Default for GenerationOptions {
             top_p: 1.0,
             min_p: 0.0,
             repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            token_biases: Vec::new(),
             no_repeat_ngram_size: 0,
             suppress_tokens: Vec::new(),
             seed: 0,
@@ -108,12 +117,12 @@ impl GenerationOptions {
             repetition_penalty: or(json, "repetition_penalty", 1.0)?,
             no_repeat_ngram_size: or(json, "no_repeat_ngram_size", 0)?,
             suppress_tokens: list(json, "suppress_tokens")?,
-            seed: 0,
             end_tokens: list(json, "eos_token_id")?,
             stop: list(json, "stop_strings")?,
             min_length: or(json, "min_length", 0)?,
             max_length: or(json, "max_length", usize::MAX)?,
             refusal_to_draw: refusal.map(|refusal| format!("the model's settings for drawing tokens: {refusal}")),
+            ..Self::default()
         })
     }
 
@@ -124,6 +133,9 @@ impl GenerationOptions {
         require!((0.0..=1.0).contains(&min_p), "min_p must be from 0 to 1, not {min_p}");
         let is_penalty = repetition_penalty > 0.0 && repetition_penalty.is_finite();
         require!(is_penalty, "the repetition penalty must be above 0, not {repetition_penalty}");
+        let mut added =
+            self.token_biases.iter().map(|&(_, bias)| bias).chain([self.frequency_penalty, self.presence_penalty]);
+        require!(added.all(f32::is_finite), "the penalties and the biases of tokens must be finite");
         self.refusal_to_draw.as_ref().filter(|_| temperature > 0.0).map_or(Ok(()), |refusal| Err(invalid(refusal)))
     }
 }

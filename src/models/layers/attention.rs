@@ -2,7 +2,7 @@
 
 use super::parts::Projection;
 use super::{BlockSettings, Layout, Named, Norm, flat_module};
-use crate::nn::{KvCache, Mode};
+use crate::nn::{KvCache, Mode, PagedStep};
 use crate::{AttentionOptions, DType, Device, RopeLayout, Tensor};
 
 /// What the blocks of one pass have in common.
@@ -97,6 +97,27 @@ impl Attention {
         let [query, key, value] = self.project(firsts, x);
         let inputs = [query, context.layout.pad(&key), context.layout.pad(&value)];
         self.output.forward(&self.attend(inputs, context, context.mask.as_ref(), None))
+    }
+
+    /// For the tokens of a step, as `[1, tokens, width]`.
+    pub(super) fn forward_paged(
+        &self,
+        x: &Tensor,
+        angles: Option<&[Tensor; 2]>,
+        step: &mut PagedStep,
+        layer: usize,
+    ) -> Tensor {
+        let tokens = step.tokens().len() as isize;
+        let [query, key, value] =
+            self.project(x, x).map(|x| x.reshape([tokens, -1, self.settings.head_width as isize]));
+        let [query, key] = [(query, &self.query_norm), (key, &self.key_norm)].map(|(mut x, norm)| {
+            if let Some(norm) = norm {
+                x = norm.forward(&x);
+            }
+            if let Some([cos, sin]) = angles { x.rope(cos, sin, RopeLayout::Halves) } else { x }
+        });
+        let attended = step.attend(layer, [&query, &key, &value], self.settings.scale, self.settings.window);
+        self.output.forward(&attended.reshape([1, tokens, -1]))
     }
 
     fn dropout(&self) -> f64 {

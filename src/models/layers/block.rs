@@ -4,7 +4,7 @@ use super::attention::Attention;
 use super::parts::Projection;
 use super::{Activation, Context, Layout, Named, Norm, NormKind, flat_module};
 use crate::models::errors::require;
-use crate::nn::{KvCache, Mode};
+use crate::nn::{KvCache, Mode, PagedStep};
 use crate::{Device, Result, Tensor, recompute};
 
 /// What an architecture calls the layers of a block. A layer that has no name is left out.
@@ -197,6 +197,21 @@ impl Stack {
     /// For tokens that follow those in the caches, of which there is one for each block.
     pub(in crate::models) fn forward_cached(&self, x: Tensor, context: &Context, caches: &mut [KvCache]) -> Tensor {
         self.blocks.iter().zip(caches).fold(x, |x, (block, cache)| block.forward(x, context, Some(cache)))
+    }
+
+    /// For the tokens of a step, as `[1, tokens, width]`. The angles of RoPE are `[tokens, 1, head width / 2]`.
+    pub(in crate::models) fn forward_paged(
+        &self,
+        x: Tensor,
+        angles: Option<&[Tensor; 2]>,
+        step: &mut PagedStep,
+    ) -> Tensor {
+        let layout = Layout::dense(1, step.tokens().len());
+        self.blocks.iter().enumerate().fold(x, |x, (layer, block)| {
+            let attended =
+                block.attention.forward_paged(&block.norm_before(&block.attention_norm, &x), angles, step, layer);
+            block.after_attention(x, attended, &layout)
+        })
     }
 
     /// The first token of each row, as `[rows, width]`, which spares most of the last block. Attention must not be causal.

@@ -1,7 +1,7 @@
 //! The angles of rotary position embedding, with transformers' ways of stretching them over a longer context.
 
+use std::borrow::Cow;
 use std::f64::consts::TAU;
-use std::ops::Range;
 
 use serde_json::{Value, json};
 
@@ -136,23 +136,35 @@ impl Rope {
         Ok(())
     }
 
-    /// The cosines and the sines at some positions of a text that is `total` tokens long, as `[positions, pairs]`.
+    /// Whether the angles in a text of so many tokens depend on that number.
+    pub(in crate::models) fn stretches(&self, total: usize) -> bool {
+        self.dynamic.is_some_and(|(_, trained)| total > trained)
+    }
+
+    fn frequencies_for(&self, total: usize) -> Cow<'_, [f32]> {
+        let Some((factor, trained)) = self.dynamic.filter(|_| self.stretches(total)) else {
+            return Cow::from(&self.frequencies);
+        };
+        let pairs = self.frequencies.len();
+        let growth = factor * total as f64 / trained as f64 - (factor - 1.0);
+        frequencies(self.base * growth.powf(pairs as f64 / (pairs as f64 - 1.0)), pairs).into()
+    }
+
+    /// The cosines and the sines, as `[places, pairs]`. A place is a position, and the length of its text.
     pub(in crate::models) fn angles(
         &self,
-        positions: Range<usize>,
-        total: usize,
+        places: impl Iterator<Item = (usize, usize)>,
         dtype: DType,
         device: Device,
     ) -> [Tensor; 2] {
         let pairs = self.frequencies.len();
-        let stretched = self.dynamic.filter(|&(_, trained)| total > trained).map(|(factor, trained)| {
-            let growth = factor * total as f64 / trained as f64 - (factor - 1.0);
-            frequencies(self.base * growth.powf(pairs as f64 / (pairs as f64 - 1.0)), pairs)
-        });
-        let frequencies = stretched.as_ref().unwrap_or(&self.frequencies);
+        let mut angles = Vec::new();
+        for (position, total) in places {
+            angles.extend(self.frequencies_for(total).iter().map(|step| position as f32 * step));
+        }
         [f32::cos, f32::sin].map(|wave| {
-            let row = |position| frequencies.iter().map(move |step| wave(position as f32 * step) * self.amplitude);
-            Tensor::from_vec(positions.clone().flat_map(row).collect(), [positions.len(), pairs], device).cast(dtype)
+            let values = angles.iter().map(|&angle| wave(angle) * self.amplitude).collect();
+            Tensor::from_vec(values, [angles.len() / pairs, pairs], device).cast(dtype)
         })
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use minijinja::Value;
+use minijinja::value::ValueKind;
 
 use super::template::Template;
 use super::vocabulary::special_token;
@@ -51,6 +52,13 @@ impl Chat {
         self
     }
 
+    /// The same chat, with each text changed.
+    pub(super) fn map_texts(&self, change: &mut dyn FnMut(&str) -> String) -> Self {
+        let messages = self.messages.iter().map(|message| map_texts(message, change)).collect();
+        let variables = self.variables.iter().map(|(name, value)| (name.clone(), map_texts(value, change))).collect();
+        Self { messages, variables }
+    }
+
     /// A template would render a message that lacks these as nothing, or as its Python form.
     fn check(&self) -> Result<()> {
         let count = self.messages.len();
@@ -70,6 +78,24 @@ impl Chat {
 
 fn message(role: &str, content: &str) -> Value {
     Value::from_pairs([("role", role), ("content", content)])
+}
+
+/// Changes each string, but for the plain names that a template branches on: keys, roles and types.
+fn map_texts(value: &Value, change: &mut dyn FnMut(&str) -> String) -> Value {
+    let is_name =
+        |value: &Value| value.as_str().is_some_and(|text| text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'));
+    let members = value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::String => change(value.as_str().unwrap_or_default()).into(),
+        ValueKind::Seq => members.map(|member| map_texts(&member, change)).collect::<Vec<_>>().into(),
+        ValueKind::Map => Value::from_pairs(members.map(|key| {
+            let member = value.get_item(&key).unwrap_or_default();
+            let is_kept = matches!(key.as_str(), Some("role" | "type")) && is_name(&member);
+            let member = if is_kept { member } else { map_texts(&member, change) };
+            (if is_name(&key) { key } else { map_texts(&key, change) }, member)
+        })),
+        _ => value.clone(),
+    }
 }
 
 fn text_of(message: &Value, key: &str) -> Option<String> {
@@ -97,11 +123,17 @@ impl Tokenizer {
 
     /// The tokens of that text.
     pub fn encode_prompt(&self, chat: &Chat) -> Result<Encoding> {
-        Ok(self.ids(&self.render_prompt(chat)?)?.into())
+        let ids = if self.is_for_user_text { self.user_prompt_ids(chat) } else { self.ids(&self.render_prompt(chat)?) };
+        ids.map(Encoding::from)
     }
 
     /// The tokens of a conversation to train on. Only the answers [count](Encoding::counted), with what ends their turns.
+    ///
+    /// # Errors
+    ///
+    /// As for [`render_prompt`](Self::render_prompt); or if the tokenizer is [for users' text](Self::for_user_text).
     pub fn encode_chat(&self, chat: &Chat) -> Result<Encoding> {
+        require!(!self.is_for_user_text, "a chat to train on needs a tokenizer that is not `for_user_text`");
         let renderer = Renderer::new(self, chat)?;
         let text = renderer.render(&chat.messages, false)?;
         let ids = self.ids(&text)?;

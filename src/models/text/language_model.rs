@@ -1,12 +1,14 @@
 //! A decoder with the head that predicts the next token.
 
+use super::settings::Positions;
 use super::transformer::on_base_model;
 use super::{Tokenizer, Tokens, Transformer};
 use crate::models::errors::{invalid, require};
+use crate::models::generation::require_known;
 use crate::models::layers::{Named, flat_module, indices};
 use crate::models::model::{Architecture, Head};
 use crate::models::{Config, Generation, GenerationOptions, Model, Pretrained};
-use crate::nn::{KvCache, Linear, Module};
+use crate::nn::{KvCache, Linear, Module, PagedKvOptions, PagedStep};
 use crate::{DType, Device, Result, Tensor};
 
 /// A long prompt is read this many tokens at a time, which bounds the memory for activations.
@@ -111,10 +113,7 @@ impl LanguageModel {
         let total = cache.len() + ids.len();
         require!(total <= self.context(), "a text of {total} tokens is past the model's limit of {}", self.context());
         require!(cache.0.len() == self.base.stack.len(), "the cache is another model's");
-        let vocabulary = self.base.settings.vocabulary;
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
-            return Err(invalid(format!("the text has the token {id}, but the model has only {vocabulary}")));
-        }
+        require_known(ids, self.vocabulary())?;
         let mut last = None;
         for piece in ids.chunks(PROMPT_PIECE) {
             last = Some(self.base.last(piece, total, &mut cache.0)?);
@@ -126,7 +125,44 @@ impl LanguageModel {
         self.base.settings.positions.context()
     }
 
-    fn for_inference(&self) -> Self {
+    pub(in crate::models) fn vocabulary(&self) -> usize {
+        self.base.settings.vocabulary
+    }
+
+    pub(in crate::models) fn device(&self) -> Device {
+        self.base.device()
+    }
+
+    /// The memory that its weights take.
+    pub(in crate::models) fn bytes(&self) -> usize {
+        self.parameters().iter().map(|(_, param)| param.nbytes()).sum()
+    }
+
+    /// The shape and the dtype of its keys and values.
+    pub(in crate::models) fn paged_options(&self) -> PagedKvOptions {
+        let blocks = &self.base.settings.blocks;
+        PagedKvOptions::new(blocks.len(), blocks[0].shared_heads, blocks[0].head_width).dtype(self.base.dtype())
+    }
+
+    /// A prompt's length, if its keys depend on that, as they do past the trained context of dynamic RoPE; or else 0.
+    pub(in crate::models) fn stretched_length(&self, prompt_length: usize) -> usize {
+        match &self.base.settings.positions {
+            Positions::Rotary(rope) if rope.stretches(prompt_length) => prompt_length,
+            _ => 0,
+        }
+    }
+
+    /// Reads a step's tokens, given the length of each one's prompt. Gives the scores that follow those in `rows`.
+    pub(in crate::models) fn paged_logits(
+        &self,
+        step: &mut PagedStep,
+        prompt_lengths: &[usize],
+        rows: &[usize],
+    ) -> Tensor {
+        self.scores(&self.base.paged(step, prompt_lengths, rows))
+    }
+
+    pub(in crate::models) fn for_inference(&self) -> Self {
         let mut model = self.detached();
         model.eval();
         model

@@ -12,6 +12,7 @@ mod template;
 mod tokenizer;
 mod tokens;
 mod transformer;
+mod user_text;
 mod vocabulary;
 
 pub use chat::Chat;

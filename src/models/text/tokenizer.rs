@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use tokenizers::{DecodeOptions, EncodeOptions, Inputs, TruncationDirection, TruncationParams};
 
+use super::user_text::SpecialTokens;
 use super::vocabulary::special_token;
 use super::{Encoding, SentenceSettings, Tokens, Vocabulary};
 use crate::library::ModelFiles;
@@ -20,7 +21,8 @@ const MAX_TEXT_BYTES: u64 = 2 << 30;
 /// A model's tokenizer, with its chat template. [`Pretrained::tokenizer`](crate::models::Pretrained::tokenizer) gives one.
 /// A clone is cheap, and can be used on another thread.
 ///
-/// As in transformers, a special token that is spelled out in a text becomes that token.
+/// As in transformers, a special token that is spelled out in a text becomes that token. For text from
+/// others, see [`for_user_text`](Self::for_user_text).
 #[derive(Clone)]
 pub struct Tokenizer {
     pipeline: tokenizers::Tokenizer,
@@ -32,6 +34,8 @@ pub struct Tokenizer {
     /// How many tokens at the start of a text are the prompt's, if they do not count.
     uncounted: usize,
     lowercases: bool,
+    pub(super) specials: Arc<SpecialTokens>,
+    pub(super) is_for_user_text: bool,
 }
 
 impl Tokenizer {
@@ -47,10 +51,20 @@ impl Tokenizer {
             return Err(in_file(origin, format!("its tokenizer has an id that is no number below {MAX_SIZE}")));
         }
         let Vocabulary { pipeline, settings } = vocabulary;
+        let specials = Arc::new(SpecialTokens::of(&pipeline));
         let pipeline = tokenizers::from_str(&pipeline.to_string());
         let pipeline = pipeline.map_err(|cause| in_file(origin, format!("its tokenizer cannot be read: {cause}")))?;
         let settings = Arc::new(settings);
-        Ok(Self { pipeline, settings, max_length: None, prompt: String::new(), uncounted: 0, lowercases: false })
+        Ok(Self {
+            pipeline,
+            settings,
+            max_length: None,
+            prompt: String::new(),
+            uncounted: 0,
+            lowercases: false,
+            specials,
+            is_for_user_text: false,
+        })
     }
 
     /// Cuts texts to the tokenizer's own limit, or to the model's `context` if that is less.
@@ -94,6 +108,13 @@ impl Tokenizer {
         Ok(Self { max_length: Some(max_length), ..self })
     }
 
+    /// The same tokenizer, in which a special token that is spelled out stays text. In a [prompt](Self::encode_prompt), only
+    /// the chat template's own become special.
+    #[must_use]
+    pub fn for_user_text(self) -> Self {
+        Self { is_for_user_text: true, ..self }
+    }
+
     /// The most tokens that [`encode`](Self::encode) gives, if there is a limit.
     pub fn max_length(&self) -> Option<usize> {
         self.max_length
@@ -103,7 +124,8 @@ impl Tokenizer {
     pub fn encode(&self, text: &str) -> Result<Encoding> {
         let text = self.prompt.clone() + text;
         let text = if self.lowercases { text.to_lowercase() } else { text };
-        let mut encoding = self.run_within_limit(&|| text.as_str().into())?;
+        let text = self.as_user_text(&text)?;
+        let mut encoding = self.run_within_limit(&|| (*text).into())?;
         if self.uncounted > 0 {
             encoding.counted = (0..encoding.ids.len()).map(|place| place >= self.uncounted).collect();
         }
@@ -117,12 +139,18 @@ impl Tokenizer {
 
     /// The tokens of two texts, such as a query and a passage. If they are too many, the longer text is cut first.
     pub fn encode_pair(&self, first: &str, second: &str) -> Result<Encoding> {
-        self.run_within_limit(&|| (first, second).into())
+        let first = self.as_user_text(first)?;
+        let second = self.as_user_text(second)?;
+        self.run_within_limit(&|| (&*first, &*second).into())
     }
 
     /// The tokens of a text alone: no special ones are added, and none is cut off.
     pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.run(text.into(), &self.options().with_add_special_tokens(false))?.ids)
+        self.bare_ids(&self.as_user_text(text)?, !self.is_for_user_text)
+    }
+
+    pub(super) fn bare_ids(&self, text: &str, finds_specials: bool) -> Result<Vec<u32>> {
+        Ok(self.run(text.into(), &self.options_with(finds_specials).with_add_special_tokens(false))?.ids)
     }
 
     /// [Encodes](Self::encode) texts as a batch for a model on this device.
@@ -145,9 +173,13 @@ impl Tokenizer {
         self.token_id(special_token(&self.settings, "eos_token")?)
     }
 
-    /// A `tokenizer.json` can have been saved with padding and a limit, which transformers does not heed either.
     fn options(&self) -> EncodeOptions {
-        let splits_specials = self.settings["split_special_tokens"] == true;
+        self.options_with(!self.is_for_user_text)
+    }
+
+    /// A `tokenizer.json` can have been saved with padding and a limit, which transformers does not heed either.
+    fn options_with(&self, finds_specials: bool) -> EncodeOptions {
+        let splits_specials = !finds_specials || self.settings["split_special_tokens"] == true;
         EncodeOptions::default().without_padding().without_truncation().with_encode_special_tokens(splits_specials)
     }
 

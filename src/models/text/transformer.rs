@@ -10,7 +10,7 @@ use crate::models::family::Family;
 use crate::models::layers::{Context, Layout, Named, Norm, Stack, flat_module, indices};
 use crate::models::model::{Architecture, Head};
 use crate::models::{Config, Model};
-use crate::nn::{Embedding, KvCache, Linear, Mode};
+use crate::nn::{Embedding, KvCache, Linear, Mode, PagedStep};
 use crate::{DType, Device, Result, Tensor};
 
 /// An encoder or a decoder with no head, for putting one of your own on.
@@ -50,7 +50,7 @@ impl Transformer {
         self.norm.weight().device()
     }
 
-    fn dtype(&self) -> DType {
+    pub(super) fn dtype(&self) -> DType {
         self.norm.weight().dtype()
     }
 
@@ -79,6 +79,25 @@ impl Transformer {
         Ok(self.norm.forward(&self.stack.forward_cached(x, &context, caches).narrow(1, -1, 1).squeeze(1)))
     }
 
+    /// A decoder's vectors for some `rows` of a step's tokens, given the length of each token's prompt.
+    pub(super) fn paged(&self, step: &mut PagedStep, prompt_lengths: &[usize], rows: &[usize]) -> Tensor {
+        let device = self.device();
+        let positions = step.positions();
+        let mut x = self.look_up(&self.words, &indices(step.tokens().iter().map(|&id| id as usize), device), None);
+        if let Some(table) = &self.positions {
+            x += self.look_up(table, &indices(positions.iter().copied(), device), None);
+        }
+        // A prompt is read as a whole, and each later token as the last of its text.
+        let places =
+            positions.iter().zip(prompt_lengths).map(|(&position, &prompt)| (position, prompt.max(position + 1)));
+        let angles = match &self.settings.positions {
+            Positions::Rotary(rope) => Some(rope.angles(places, self.dtype(), device).map(|table| table.unsqueeze(1))),
+            _ => None,
+        };
+        let x = self.stack.forward_paged(x.unsqueeze(0), angles.as_ref(), step).squeeze(0);
+        self.norm.forward(&x.index_select(0, &indices(rows.iter().copied(), device)))
+    }
+
     /// The input of the first block, for tokens from the position `first` on.
     fn embed(&self, tokens: &Tokens, first: usize, total: usize) -> Result<(Tensor, Context)> {
         let layout = tokens.layout()?;
@@ -102,7 +121,8 @@ impl Transformer {
 
         let context = match &self.settings.positions {
             Positions::Rotary(rope) => {
-                Context::causal(layout, Some(rope.angles(first..end, total.max(end), self.dtype(), x.device())))
+                let places = (first..end).map(|position| (position, total.max(end)));
+                Context::causal(layout, Some(rope.angles(places, self.dtype(), x.device())))
             }
             _ if self.is_decoder() => Context::causal(layout, None),
             _ => {

@@ -1,11 +1,8 @@
-//! Serves sentence embeddings in the shape of OpenAI's API, from a pool of devices. See docs/embedding.md.
+//! Serves sentence embeddings in the shape of OpenAI's API, from a pool of devices. It is `consort serve` for one
+//! model, in a program of your own. See docs/serving.md.
 //!
 //!     cargo run --release --example embedding_server -- --port 8080 --devices cpu:0,cpu:1
 //!     curl localhost:8080/v1/embeddings -H 'X-Priority: high' -d '{"input": ["a cat", "a dog"]}'
-
-mod api;
-mod metrics;
-mod service;
 
 use std::io::{Write, stderr, stdout};
 use std::net::{IpAddr, Ipv4Addr};
@@ -13,16 +10,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use api::Inputs;
-use axum::serve::ListenerExt;
 use clap::Parser;
 use clap::builder::RangedU64ValueParser as Whole;
-use consort::models::{Pretrained, TextEmbedder};
-use consort::nn::Module;
+use consort::Device;
 use consort::profile::{Profiler, Recording};
-use consort::{Device, Job, SchedulerOptions, WhenFull};
-use service::{PIECES_AT_ONCE, Service};
-use tokio::net::TcpListener;
+use consort::serve::{ModelKind, ServedModel, Server, ServerOptions, stop_signal};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::prelude::*;
 
@@ -55,6 +47,9 @@ struct Options {
     /// The seconds that a request may take, and that a shutdown waits for those in progress.
     #[arg(long, default_value_t = 120, value_parser = Whole::<u64>::new().range(1..=86_400))]
     timeout: u64,
+    /// Take token ids as input, which must be the model's own.
+    #[arg(long)]
+    token_ids: bool,
     /// Record what the devices do, for `consort profile` or Perfetto. The file is written at the end.
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -64,21 +59,6 @@ struct Options {
     lose_device_after: Option<u64>,
 }
 
-/// Catches Ctrl-C and SIGTERM from now on.
-#[cfg(unix)]
-fn stop_signal() -> Outcome<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-    })
-}
-
-#[cfg(not(unix))]
-fn stop_signal() -> Outcome<impl Future<Output = ()>> {
-    Ok(async { drop(tokio::signal::ctrl_c().await) })
-}
-
 async fn serve(options: Options) -> Outcome {
     let (profiler, log) = (
         Profiler::new(),
@@ -86,17 +66,23 @@ async fn serve(options: Options) -> Outcome {
     );
     tracing_subscriber::registry().with(log).with(profiler.layer()).init();
     let recording = options.trace.as_ref().map(|path| profiler.record_to(path)).transpose()?;
-    let pretrained = Pretrained::find(&options.model)?;
-    let tokenizer = pretrained.sentence_tokenizer(None)?;
-    let vocabulary = pretrained.config().get("vocab_size")?;
-    // Fetching the weights can take longer than a replica may take to start.
-    pretrained.files().weights(Device::default())?;
-    let pool =
-        SchedulerOptions::new(&options.devices).capacity(options.capacity * PIECES_AT_ONCE).when_full(WhenFull::Refuse);
-    let load = move |device| Ok(pretrained.load::<TextEmbedder>(device)?.normalized().detached());
-    let pool = pool.start_async(load).await?;
-    let dimensions = pool.run(&Job::new(), async |model| Ok(model.dimensions())).await?;
-    let routes = Service::new(&options, Inputs { tokenizer, vocabulary, dimensions }, pool.clone())?.routes();
+
+    let mut model = ServedModel::new(&options.model);
+    model.kind = Some(ModelKind::Embedding);
+    let mut settings = ServerOptions::default();
+    settings.host = options.host;
+    settings.port = options.port;
+    settings.devices = options.devices.clone();
+    settings.capacity = options.capacity;
+    settings.connections = (4 * options.capacity).clamp(settings.connections, 1 << 20);
+    settings.batch_size = options.batch_size;
+    settings.batch_delay = Duration::from_millis(options.batch_delay_ms);
+    settings.timeout = Some(Duration::from_secs(options.timeout));
+    settings.accepts_token_ids = options.token_ids;
+    // A text gets the vector that sentence-transformers gives it, even if it spells out a special token.
+    settings.parses_special_tokens = true;
+    settings.ignores_unknown_parameters = true;
+    let server = Server::start(&[model], settings).await?;
 
     #[cfg(feature = "fault-injection")]
     if let (Some(seconds), device) = (options.lose_device_after, options.devices[0]) {
@@ -107,22 +93,9 @@ async fn serve(options: Options) -> Outcome {
         });
     }
 
-    let (host, port, stop) = (options.host, options.port, stop_signal()?);
-    let listener = TcpListener::bind((host, port))
-        .await
-        .map_err(|cause| format!("cannot listen on {host}, port {port}: {cause}"))?;
-    writeln!(stdout(), "listening on http://{}", listener.local_addr()?)?;
-    let (drain, draining) = tokio::sync::oneshot::channel::<()>();
-    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    let server = tokio::spawn(
-        axum::serve(listener, routes).with_graceful_shutdown(async { drop(draining.await) }).into_future(),
-    );
-
-    stop.await;
-    drop(drain);
-    // Every request ends within the timeout. A client that never finishes its headers is not waited for.
-    drop(tokio::time::timeout(Duration::from_secs(options.timeout + 1), server).await);
-    drop(pool.shutdown_async(Duration::ZERO).await);
+    let stop = stop_signal()?;
+    writeln!(stdout(), "listening on http://{}", server.address())?;
+    server.run(stop).await;
     Ok(recording.map_or(Ok(()), Recording::finish)?)
 }
 
