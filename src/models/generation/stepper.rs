@@ -157,9 +157,12 @@ impl TextStepper {
         let mut allowance = Allowance::new(step_priority, self.prompt_tokens, self.most_tokens, wanted);
         // A job of its own keeps its failures from the requests of other passes.
         let job = Job::new().name("generation").priority(step_priority);
-        let (progress, scores) = match job.run_blocking(|| self.compute(requests, &mut allowance)) {
-            Ok(outcome) => outcome,
-            Err(error) => return self.recover(requests, step_priority, allowance.spent, error),
+        let mut computed = None;
+        let outcome =
+            job.run_blocking(|| self.compute(requests, &mut allowance).map(|results| computed = Some(results)));
+        // Tokens that have been committed are not read again, so their scores are used even if the job had another failure.
+        let Some((progress, scores)) = computed else {
+            return outcome.or_else(|error| self.recover(requests, step_priority, allowance.spent, error));
         };
         self.most_tokens = self.most_tokens.saturating_add(1);
         let device = self.base.device();
