@@ -126,9 +126,12 @@ class Overload:
         self.outcomes: Counter[str] = Counter()
 
     async def post(self, route: str, body: bytes, priority: str, allowed: int = 200) -> bytes | None:
-        """The body, unless the server was too busy."""
+        """The body, unless the server was too busy. Only requests below `high` may run out of time."""
         async with self.session.post(f"/v1/{route}", data=body, headers={"X-Priority": priority}) as response:
             answer = await response.read()
+        if priority != "high" and b"timed out after" in answer[-200:] and b'"server_error"' in answer[-200:]:
+            self.outcomes[f"{priority} timed out"] += 1
+            return None
         require(response.status in (allowed, 503), answer)
         self.outcomes[f"{route} {response.status}" if response.status == 200 else str(response.status)] += 1
         return answer if response.status == allowed else None
@@ -211,7 +214,8 @@ def main() -> None:
     consort, seconds, expected = sys.argv[1], int(sys.argv[2]), reference()
     with serve(consort, CHAT_MODEL, EMBEDDER, RANKER, "--devices", "cpu", "--api-key", KEY) as server:
         check_clients(server, expected)
-    flags = f"--devices cpu:0,cpu:1 --capacity {CAPACITY} --cache-size 32MB --lose-device-after {seconds // 3}"
+    flags = f"--devices cpu:0,cpu:1 --capacity {CAPACITY} --cache-size 32MB --timeout 120"
+    flags += f" --lose-device-after {seconds // 3}"
     with serve(consort, CHAT_MODEL, EMBEDDER, RANKER, *flags.split()) as server:
         asyncio.run(check_overload(server, expected, seconds))
 
