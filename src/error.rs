@@ -84,7 +84,7 @@ pub(crate) struct Site {
     pub location: &'static Location<'static>,
     /// The instruction is part of the call's gradient, and `location` is the forward line.
     pub backward: bool,
-    /// The path of the layer whose parameter is an operand.
+    /// The path of a parameter that is an operand.
     pub module: ModulePath,
 }
 
@@ -163,7 +163,7 @@ impl Error {
     /// The path of the layer whose parameter the operation took, such as `blocks.7.down`. A layer knows its path once its
     /// model has been loaded, moved, trained or otherwise [listed](crate::nn::Module::parameters).
     pub fn module(&self) -> Option<&'static str> {
-        self.0.context.get().and_then(|context| context.site.module.text())
+        self.0.context.get().and_then(|context| context.site.module.layer())
     }
 
     /// The device that the operation was meant for.
@@ -282,7 +282,7 @@ impl fmt::Display for Inner {
             return f.write_str(&self.message);
         };
         write!(f, "{}{}: {} (", site.operation, if site.backward { " backward" } else { "" }, self.message)?;
-        if let Some(path) = site.module.text() {
+        if let Some(path) = site.module.layer() {
             write!(f, "in {}, ", path.escape_debug())?;
         }
         let shown = &shapes[..shapes.len().min(SHOWN_SHAPES)];

@@ -46,8 +46,8 @@ pub mod train;
 mod warning;
 
 pub use actors::{
-    Activity, Client, Generator, Job, JobHandle, Memory, Priority, Status, get_client, get_client_async, reopen,
-    reopen_async, seed, shutdown, shutdown_async, statuses, sync_all, sync_all_async,
+    Activity, Blocker, Client, Generator, Job, JobHandle, JobTotals, LiveTensors, Memory, Priority, Status, get_client,
+    get_client_async, reopen, reopen_async, seed, shutdown, shutdown_async, statuses, sync_all, sync_all_async,
 };
 #[cfg(feature = "wgpu")]
 pub use devices::adopt_wgpu;

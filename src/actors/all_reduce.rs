@@ -126,7 +126,7 @@ impl Reducer {
         site: Site,
     ) -> Option<BTreeMap<Device, Pending<Payload>>> {
         parts.sort_by_key(|(client, _)| client.device());
-        let origin = Origin { site, caller: context::caller(), trace: None };
+        let origin = Origin { site, caller: context::caller(), queued_at: 0, trace: None };
         let mut request = Request { parts: Vec::new(), callers: Callers { origin, replies: Vec::new() } };
         let mut sums = BTreeMap::new();
         for (client, operand) in parts {

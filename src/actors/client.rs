@@ -10,6 +10,7 @@ use super::control::Control;
 use super::gauges::Memory;
 use super::generator::Generator;
 use super::handle::{ActorHandle, COSTLY};
+use super::holders::LiveTensors;
 use super::limits::OVERSHOOT;
 use super::mailbox::{Load, MailboxGuard, SeqNo};
 use super::message::{BarrierScope, Destination, Export, Import, Item, Message, Origin, Task, Validation};
@@ -17,11 +18,12 @@ use super::pending::Pending;
 use super::primitives::may_block;
 use super::priority::Priority;
 use super::status::Status;
-use super::trace::TraceContext;
+use super::trace::{TraceContext, now};
 use super::unreported::{self, Caller};
 use super::{context, fork, reply};
 use crate::devices::{self, HostBuffer, Payload};
 use crate::error::{Site, ensure, error};
+use crate::module_path::ModulePath;
 use crate::ops::{Instruction, Operand, Slot, Spec, Target};
 use crate::{DType, Device, Error, Result};
 
@@ -102,6 +104,36 @@ impl Client {
     #[track_caller]
     pub fn memory_async(&self) -> impl Future<Output = Result<Memory>> + Send + use<> {
         self.question(None, Site::here("memory"), |reply| Message::Barrier(BarrierScope::All, reply)).get()
+    }
+
+    /// What holds the device's memory, the largest first, once everything queued before has finished. It needs no
+    /// profiler. A parameter has its name once its model has been loaded, moved, trained or otherwise
+    /// [listed](crate::nn::Module::parameters).
+    ///
+    /// ```
+    /// use consort::{Device, Job, Tensor, get_client};
+    ///
+    /// let _kept = Job::new().name("request").run_blocking(|| Ok(Tensor::rand([256], Device::Cpu(1))))?;
+    /// let largest = &get_client(Device::Cpu(1))?.live_tensors()?[0];
+    /// assert_eq!((largest.operation, largest.job.as_deref(), largest.bytes), ("rand", Some("request"), 1024));
+    /// # Ok::<(), consort::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn live_tensors(&self) -> Result<Vec<LiveTensors>> {
+        self.memory()?;
+        self.question(None, Site::here("live_tensors"), Message::Census).wait()
+    }
+
+    /// As [`live_tensors`](Self::live_tensors), on any executor.
+    #[track_caller]
+    pub fn live_tensors_async(&self) -> impl Future<Output = Result<Vec<LiveTensors>>> + Send + use<> {
+        let client = self.clone();
+        let site = Site::here("live_tensors");
+        let barrier = self.memory_async();
+        async move {
+            barrier.await?;
+            client.question(None, site, Message::Census).get().await
+        }
     }
 
     /// What the actor is doing. This never waits for it, so it works on one that is stuck.
@@ -226,8 +258,13 @@ impl Client {
         let mut envelope = self.envelope(site);
         envelope.priority = priority.unwrap_or(envelope.priority);
         let (reply, cell) = reply::channel();
+        let Origin { caller, queued_at, .. } = envelope.origin;
+        let message = message(reply);
+        if caller.owner.is_job() && !matches!(message, Message::Timestamp(..)) {
+            self.0.ledger.lock().note_asked(caller.owner, queued_at);
+        }
         let seq = match self.0.mailbox.enter(envelope.priority as usize, usize::MAX) {
-            Some(guard) => envelope.post(guard, true, message(reply)),
+            Some(guard) => envelope.post(guard, true, message),
             // It gets the loss as its answer, once the actor is gone.
             None => SeqNo::MAX,
         };
@@ -252,7 +289,9 @@ impl Client {
     #[inline(always)]
     fn envelope(&self, site: Site) -> Envelope {
         let (caller, priority) = context::sending_to(self.0);
-        Envelope { origin: Origin { site, caller, trace: TraceContext::capture(context::job_name) }, priority }
+        let trace = TraceContext::capture(caller.owner, context::job_name);
+        let queued_at = if caller.owner.is_job() || trace.is_some() { now() } else { 0 };
+        Envelope { origin: Origin { site, caller, queued_at, trace }, priority }
     }
 
     /// Takes the mailbox's lock, once it has room at this priority.
@@ -307,6 +346,12 @@ impl Client {
     pub(crate) fn free(&self, slot: Slot) {
         if !fork::is_child() {
             self.0.mailbox.free(slot);
+        }
+    }
+
+    pub(crate) fn name_parameter(&self, slot: Slot, path: ModulePath) {
+        if !fork::is_child() {
+            self.0.new_names.add(slot, path);
         }
     }
 

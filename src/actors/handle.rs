@@ -11,6 +11,8 @@ use super::answer::Respondent;
 use super::control::Control;
 use super::gauges::Gauges;
 use super::generator::Generator;
+use super::holders::NewNames;
+use super::ledger::Ledger;
 use super::life::Life;
 use super::limits::{HEAD_START, Limits};
 use super::mailbox::Mailbox;
@@ -31,6 +33,8 @@ pub(super) struct ActorHandle {
     pub mailbox: Mailbox<Task, Control>,
     /// Written for every operation, so they share no cache line with what senders read.
     pub gauges: CachePadded<Gauges>,
+    pub ledger: CachePadded<Mutex<Ledger>>,
+    pub new_names: NewNames,
     pub generator: Arc<Generator>,
     budget: AtomicUsize,
     reserve: AtomicUsize,
@@ -47,6 +51,8 @@ impl ActorHandle {
             life: Life::new(device, generation),
             mailbox: Mailbox::new(limits.queue),
             gauges: CachePadded::default(),
+            ledger: CachePadded::default(),
+            new_names: NewNames::default(),
             generator,
             budget: limits.budget.into(),
             reserve: limits.reserve.into(),
@@ -197,6 +203,7 @@ impl ActorHandle {
                 Message::Timestamp(_, reply) => reply.send(Err(error.clone())),
                 Message::Send(export) => export.reply.send(Err(error.clone())),
                 Message::Barrier(_, reply) => reply.send(Err(error.clone())),
+                Message::Census(reply) => reply.send(Err(error.clone())),
                 Message::Run(..) | Message::Receive(_) => {}
             }
         }

@@ -11,8 +11,10 @@ use futures_lite::{Stream, StreamExt, stream};
 
 use super::priority::Priority;
 use super::registry::get_client_async;
-use super::running::{End, RunningJob};
+use super::running::{End, Part, RunningJob};
+use super::totals::JobTotals;
 use super::{context, unreported};
+use crate::error::error;
 use crate::{Device, Result};
 
 /// The settings of a piece of work. Every tensor operation that the work queues, on any device, belongs to the job.
@@ -21,6 +23,7 @@ use crate::{Device, Result};
 /// - **Cancellation.** When the future is dropped or the timeout passes, queued work is removed, and a long operation
 ///   stops, unless a live tensor depends on it. So a tensor that the job has shared keeps its value.
 /// - **Errors.** [`sync`](crate::Client::sync) waits for the job's own work, and returns its own failures.
+/// - **Totals.** Its time queued, run and blocked is on [its handle](JobHandle::totals), and in an `INFO` span named `job`.
 ///
 /// Each run is a job of its own. One that is started inside another is independent of it; to make a task part of the
 /// same job, use a [`JobHandle`].
@@ -121,7 +124,7 @@ impl Job {
     }
 
     fn start(&self) -> Unfinished {
-        Unfinished { job: Some(RunningJob::start(self.name.clone(), self.priority, self.timeout)), cancels: true }
+        Unfinished::new(&RunningJob::start(self.name.clone(), self.priority, self.timeout, context::job()), true)
     }
 }
 
@@ -154,6 +157,48 @@ impl JobHandle {
         self.0.priority
     }
 
+    /// Where the job's time has gone so far. They are whole for the work that a read or a `sync` has waited for, and can be
+    /// read after the job has returned.
+    ///
+    /// ```
+    /// use consort::{Device, Job, Tensor};
+    ///
+    /// let job = Job::new().run_blocking(|| {
+    ///     Tensor::rand([256], Device::default()).sum_all().wait()?;
+    ///     Ok(Job::current().expect("this is a job"))
+    /// })?;
+    /// let totals = job.totals();
+    /// assert!(totals.operations == 2 && totals.peak_bytes >= 1024 && totals.run <= totals.elapsed);
+    /// # Ok::<(), consort::Error>(())
+    /// ```
+    pub fn totals(&self) -> JobTotals {
+        self.0.totals()
+    }
+
+    /// Counts the time from now as queued, until [`end_wait`](Self::end_wait) or until a batch takes the job.
+    pub(crate) fn begin_wait(&self) {
+        self.0.begin_wait();
+    }
+
+    pub(crate) fn end_wait(&self) {
+        self.0.end_wait();
+    }
+
+    /// Makes this job a batch that answers `request`, which will get its totals. Their spans and records are linked.
+    pub(crate) fn answer(&self, request: &Self) {
+        self.0.answer(&request.0);
+    }
+
+    /// Keeps its totals open, even if it returns meanwhile.
+    pub(crate) fn keep_open(&self) -> Part {
+        Part::of(&self.0)
+    }
+
+    /// Notes that it has all that it asked for, so that its span says `ok` even if it is dropped before it returns.
+    pub(crate) fn note_success(&self) {
+        self.0.note_success();
+    }
+
     /// Ends the job and all its parts with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled).
     pub fn cancel(&self) {
         self.0.end(End::Cancelled);
@@ -174,17 +219,19 @@ impl JobHandle {
     ///
     /// Dropping it removes the job's queued work that no live tensor depends on, and the job goes on.
     pub fn run<T, F: Future<Output = Result<T>>>(&self, work: F) -> impl Future<Output = Result<T>> + use<T, F> {
-        let job = self.0.clone();
+        let open = Part::of(&self.0);
         async move {
+            let open = open;
+            let job = &open.0;
             job.check()?;
             let mut work = pin!(work);
             // This is dropped before the work, so the actors know why its tensors go.
-            let part = Unfinished { job: Some(job.clone()), cancels: false };
-            let mut step =
-                |context: &mut Context<'_>| match context::within(&job, false, || work.as_mut().poll(context)) {
-                    (Poll::Pending, crowded) if crowded.is_empty() => Poll::Pending,
-                    other => Poll::Ready(other),
-                };
+            let part = Unfinished::new(job, false);
+            let mut step = |context: &mut Context<'_>| match context::within(job, false, || work.as_mut().poll(context))
+            {
+                (Poll::Pending, crowded) if crowded.is_empty() => Poll::Pending,
+                other => Poll::Ready(other),
+            };
             let outcome = loop {
                 let (progress, crowded) =
                     or(async { Err(job.until_ended().await) }, async { Ok(poll_fn(&mut step).await) }).await?;
@@ -205,13 +252,14 @@ impl JobHandle {
     /// Runs a closure as a part of the job; see [`Job::run_blocking`].
     pub fn run_blocking<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check()?;
+        let _open = Part::of(&self.0);
         context::within(&self.0, true, work).0
     }
 
     /// Polls a stream as a part of the job, as [`run`](Self::run) does a future. If the job is cancelled or times out,
     /// that error is the last item.
     pub fn stream<T, S: Stream<Item = Result<T>>>(&self, items: S) -> impl Stream<Item = Result<T>> + use<T, S> {
-        let start = (Box::pin(items), Unfinished { job: Some(self.0.clone()), cancels: false });
+        let start = (Box::pin(items), Unfinished::new(&self.0, false));
         stream::unfold(Some(start), async |state| {
             let (mut items, part) = state?;
             match part.handle().run(async { Ok(items.next().await) }).await {
@@ -228,7 +276,9 @@ impl JobHandle {
     /// Waits until the device has started and has room.
     async fn admit(&self, device: Option<Device>) -> Result<()> {
         if let Some(device) = device {
+            self.begin_wait();
             get_client_async(device).await?.room(self.0.priority).await;
+            self.end_wait();
         }
         Ok(())
     }
@@ -242,23 +292,29 @@ impl fmt::Debug for JobHandle {
 
 /// A part of a job that cancels the job's queued work if it is dropped before it has finished.
 struct Unfinished {
-    job: Option<Arc<RunningJob>>,
+    part: Part,
+    is_finished: bool,
     /// It is the part that started the job, and takes the others with it.
     cancels: bool,
 }
 
 impl Unfinished {
+    fn new(job: &Arc<RunningJob>, cancels: bool) -> Self {
+        Self { part: Part::of(job), is_finished: false, cancels }
+    }
+
     fn handle(&self) -> JobHandle {
-        JobHandle(self.job.clone().expect("it has not finished"))
+        JobHandle(self.part.0.clone())
     }
 
     fn finish(mut self) {
-        self.job = None;
+        self.is_finished = true;
     }
 
     fn conclude<T>(self, outcome: Result<T>) -> Result<T> {
-        let caller = self.handle().0.next_call();
+        let caller = self.part.0.next_call();
         let outcome = outcome.and_then(|value| unreported::collect(caller, None).map_or(Ok(value), Err));
+        outcome.as_ref().err().inspect(|error| self.part.0.note_failure(error));
         self.finish();
         outcome
     }
@@ -266,10 +322,18 @@ impl Unfinished {
 
 impl Drop for Unfinished {
     fn drop(&mut self) {
-        match &self.job {
-            Some(job) if self.cancels => job.end(End::Cancelled),
-            Some(job) => job.cancel_queued(),
-            None => {}
+        let job = &self.part.0;
+        if self.is_finished {
+            return;
+        }
+        if std::thread::panicking() {
+            job.note_failure(&error!(Engine, "the job panicked"));
+        }
+        if self.cancels {
+            job.end(End::Cancelled);
+            job.check().err().inspect(|error| job.note_failure(error));
+        } else {
+            job.cancel_queued();
         }
     }
 }

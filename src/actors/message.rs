@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::answer::Answer;
 use super::gauges::Memory;
+use super::holders::LiveTensors;
 use super::mailbox::SeqNo;
 use super::priority::Priority;
 use super::reply::{Receiver, Sender};
@@ -32,6 +33,8 @@ pub(super) struct Task {
 pub(super) struct Origin {
     pub site: Site,
     pub caller: Caller,
+    /// It is known for a job's messages, and for those that are traced.
+    pub queued_at: u64,
     pub trace: Option<Arc<TraceContext>>,
 }
 
@@ -46,6 +49,8 @@ pub(super) enum Message {
     Send(Box<Export>),
     Receive(Box<Import>),
     Barrier(BarrierScope, Sender<Result<Memory>>),
+    /// Asks what is live now.
+    Census(Sender<Result<Vec<LiveTensors>>>),
 }
 
 /// An element's bytes, and zeros after them.
@@ -105,7 +110,7 @@ impl Message {
             Self::Run(instruction, _) => &instruction.inputs,
             Self::Read(input, _) | Self::ReadItem(input, _) | Self::Timestamp(input, _) => std::slice::from_ref(input),
             Self::Send(export) => std::slice::from_ref(&export.input),
-            Self::Receive(_) | Self::Barrier(..) => &[],
+            Self::Receive(_) | Self::Barrier(..) | Self::Census(_) => &[],
         }
     }
 
@@ -114,7 +119,8 @@ impl Message {
         match self {
             Self::Run(instruction, _) => &instruction.outputs,
             Self::Receive(import) => std::slice::from_ref(&import.output),
-            Self::Read(..) | Self::ReadItem(..) | Self::Timestamp(..) | Self::Send(_) | Self::Barrier(..) => &[],
+            Self::Read(..) | Self::ReadItem(..) | Self::Timestamp(..) | Self::Send(_) => &[],
+            Self::Barrier(..) | Self::Census(_) => &[],
         }
     }
 
@@ -127,6 +133,6 @@ impl Message {
     /// Whether its sender holds an [`Answer`] to it.
     #[inline]
     pub(super) fn is_question(&self) -> bool {
-        matches!(self, Self::Read(..) | Self::ReadItem(..) | Self::Timestamp(..) | Self::Send(_) | Self::Barrier(..))
+        !matches!(self, Self::Run(..) | Self::Receive(_))
     }
 }

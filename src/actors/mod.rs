@@ -17,8 +17,23 @@ mod mailbox;
 mod generator;
 mod limits;
 mod priority;
-pub(crate) mod trace;
+mod span;
 pub(crate) mod unreported;
+
+// What is counted and reported.
+pub(crate) mod line;
+mod totals;
+
+mod holders;
+mod ledger;
+
+pub(crate) mod report;
+
+pub(crate) mod log;
+
+pub(crate) mod trace;
+
+mod job_record;
 
 // What an actor and its clients share.
 mod control;
@@ -56,14 +71,18 @@ pub(crate) use all_reduce::Reducer;
 pub use client::Client;
 pub use gauges::Memory;
 pub use generator::Generator;
+pub(crate) use holders::Holder;
+pub use holders::LiveTensors;
 pub use job::{Job, JobHandle};
+pub(crate) use job_record::JOB_TARGET;
 pub(crate) use message::Item;
 pub(crate) use pending::{Arrival, Pending, Promise};
 pub(crate) use primitives::may_block;
 pub use priority::Priority;
 pub(crate) use registry::connect;
 pub use registry::{get_client, get_client_async, reopen, reopen_async, seed, statuses, sync_all, sync_all_async};
-pub(crate) use running::FOREVER;
+pub(crate) use running::{FOREVER, Part};
 pub use status::{Activity, Status};
 pub(crate) use supervision::Watchdog;
 pub use supervision::{shutdown, shutdown_async};
+pub use totals::{Blocker, JobTotals};

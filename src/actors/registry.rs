@@ -13,8 +13,9 @@ use super::handle::ActorHandle;
 use super::life::Opened;
 use super::limits::Limits;
 use super::primitives::{IS_ACTOR, ignore_panic, may_block};
+use super::report::Report;
 use super::status::Status;
-use super::trace::TraceContext;
+use super::trace::{TraceContext, now};
 use super::{actor, context, exit, fork, unreported};
 use crate::devices::{self, Engine, EngineOwner, faults};
 use crate::error::{Site, error};
@@ -118,7 +119,7 @@ fn find(device: Device, spent: fn(&ActorHandle) -> bool, patient: bool) -> Resul
     if let Some(old) = old.filter(|old| !failed_to_start(old)) {
         old.life.note_reopened();
     }
-    let starting = Starting { handle: actor, trace: TraceContext::capture(context::job_name) };
+    let starting = Starting { handle: actor, trace: TraceContext::here(), asked_at: now() };
     if let Err(cause) = std::thread::Builder::new().name(actor.name.clone()).spawn(|| live(starting)) {
         give_up_start(actor, error!(Device, "{device} failed to start: {cause}"));
     }
@@ -129,11 +130,12 @@ fn find(device: Device, spent: fn(&ActorHandle) -> bool, patient: bool) -> Resul
 struct Starting {
     handle: &'static ActorHandle,
     trace: Option<Arc<TraceContext>>,
+    asked_at: u64,
 }
 
 impl EngineOwner for Starting {
     fn serve<E: Engine>(self, engine: E) {
-        let Self { handle, trace } = self;
+        let Self { handle, trace, asked_at } = self;
         let device = handle.device();
         IS_ACTOR.set(true);
         let dtypes = DType::ALL.iter().copied().filter(|&dtype| engine.supports_dtype(dtype)).collect();
@@ -141,7 +143,7 @@ impl EngineOwner for Starting {
             exit::enrol(handle);
         }
         ignore_panic(|| tracing::info!(%device, "actor started"));
-        trace.into_iter().for_each(|trace| trace.emit_start(device));
+        trace.into_iter().for_each(|trace| trace.report(Report::Start { device, time: asked_at..now() }));
         handle.life.note_started(Some(Opened { dtypes, capabilities: E::CAPABILITIES }));
         ignore_panic(move || actor::serve(handle, &engine));
         handle.life.note_stopped();

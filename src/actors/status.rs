@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::handle::ActorHandle;
-use super::trace::Line;
+use super::line::Line;
 use crate::Device;
 
 /// An actor at one moment, from [`Client::status`](crate::Client::status) or [`statuses`](crate::statuses). The counts

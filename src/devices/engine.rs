@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::{Clock, Device, HostBuffer, Timing};
+use super::{Clock, Device, HostBuffer, StreamWork, Timing};
 use crate::Result;
 use crate::error::error;
 use crate::ops::{BufferMeta, DType, Layout, Op, Spec, ValueCheck};
@@ -95,9 +95,19 @@ pub(crate) trait Engine {
         Ok(())
     }
 
+    /// A timing that comes later is not asked for until the next [`collect_timings`](Self::collect_timings) has come.
     fn stop_timing(&self) -> Result<Deferred<Timing>> {
         Ok(Timing::by(Clock::Host).into())
     }
+
+    /// Comes when the timings so far can be asked for, with the work that has ended on other streams than the kernels'.
+    fn collect_timings(&self) -> Result<Deferred<Vec<StreamWork>>> {
+        Ok(Deferred::no_stream_work())
+    }
+
+    /// Names the calls that follow for the hardware's own profiler, if one is attached, until the result is dropped.
+    #[inline(always)]
+    fn annotate(&self, _name: impl FnOnce() -> String) -> impl Sized {}
 
     /// How many kernels it has compiled.
     fn compiled_kernels(&self) -> usize {
@@ -142,10 +152,6 @@ pub(crate) enum Payload {
 pub(crate) enum Deferred<T> {
     Now(T),
     /// Blocks until the answer is there. It is called on another thread, while the engine goes on.
-    #[cfg_attr(
-        not(any(feature = "wgpu", feature = "cuda", feature = "tch", feature = "fault-injection")),
-        allow(dead_code, reason = "only GPU engines answer later")
-    )]
     Later(Box<dyn FnOnce() -> Result<T> + Send>),
 }
 

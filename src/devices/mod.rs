@@ -35,6 +35,7 @@ pub(crate) use backends::{
 };
 pub(crate) use communicator::{Breakdown, Collectives, Communicator, Membership};
 pub use cpu::set_threads;
+pub(crate) use cpu::simd::prefetch;
 #[cfg(feature = "wgpu")]
 pub use cube::wgpu::adopt_wgpu;
 pub use device::{Device, DeviceId};
@@ -43,13 +44,15 @@ pub use discovery::{DeviceInfo, LibraryReport, devices};
 #[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
 use engine::Notice;
 pub(crate) use engine::{Capabilities, Deferred, Engine, Input, OnDevice, Output, Payload};
+#[cfg(target_os = "linux")]
+pub(crate) use host::huge_pages;
 pub(crate) use host::{Block, HostBuffer};
 pub(crate) use scratch::ScratchBudget;
 pub use settings::GpuSettings;
 #[cfg(feature = "fault-injection")]
 pub(crate) use simulated::{SimulatedGpu, Simulation};
 pub(crate) use spin::spin;
-pub(crate) use timing::{Clock, Timing};
+pub(crate) use timing::{Clock, RECORDINGS, StreamWork, Timing, is_recording};
 
 /// The target of the warnings that a fast path is missing or wrong, and a slower one is used in its place.
 pub(crate) const FALLBACK: &str = "consort::fallback";

@@ -143,8 +143,8 @@ impl Engine for SimulatedEngine {
             sleep(self.settings.kernel_time);
             return Ok(());
         };
-        let inputs = inputs.iter().map(|input| (input.dtype(), *input.layout())).collect();
-        let cost = op.cost(&Operands { inputs, outputs: outputs.iter().map(|output| output.meta.spec).collect() });
+        let inputs = inputs.iter().map(|input| (input.dtype(), input.layout())).collect();
+        let cost = op.cost(&Operands { inputs, outputs: outputs.iter().map(|output| &output.meta.spec).collect() });
         let arithmetic = time_for(cost.flops as f64, gpu.flops_per_second);
         let traffic = time_for(cost.bytes as f64, gpu.memory_bytes_per_second);
         let start = self.computed.get().max(Instant::now());

@@ -149,7 +149,7 @@ impl Pretrained {
     ///
     /// If the architecture cannot be an `M`; or names the weights that are missing, of another shape, or of no use to it.
     pub fn load<M: Model>(&self, device: Device) -> Result<M> {
-        M::load_pretrained(self, device)
+        tracing::debug_span!("load_model").in_scope(|| M::load_pretrained(self, device))
     }
 
     /// The model, and a checksum that tells its weights from another's.
@@ -212,6 +212,7 @@ impl Pretrained {
     }
 
     fn whole_tokenizer(&self) -> Result<Tokenizer> {
+        let _span = tracing::debug_span!("load_tokenizer").entered();
         Tokenizer::new(self.vocabulary()?, self.companions().path())
     }
 

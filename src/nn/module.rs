@@ -281,9 +281,11 @@ fn in_file(path: &Path, error: &Error) -> Error {
 /// Maps every parameter and buffer. Tied parameters are mapped once, and so stay tied.
 fn change(module: &mut (impl Module + ?Sized), param: impl Fn(&Tensor) -> Tensor, buffer: impl Fn(&Tensor) -> Tensor) {
     let (parts, mut done) = (PartsMut::of(module), HashMap::new());
-    for (_, Param { id, value, .. }) in parts.params {
+    for (_, place) in parts.params {
+        let Param { id, value, .. } = place;
         let (old, new) = done.entry(*id).or_insert_with(|| (value.clone(), param(value)));
         *value = if old.is(value) && old.is_tracked() == value.is_tracked() { new.clone() } else { param(value) };
+        place.mark();
     }
     parts.buffers.iter().for_each(|(_, state)| state.set(&buffer(&state.get())));
 }

@@ -35,7 +35,7 @@ impl<'a> Parts<'a> {
     pub(super) fn of(module: &'a (impl Module + ?Sized)) -> Self {
         let mut parts = Self { path: String::new(), params: Vec::new(), buffers: Vec::new() };
         module.parts(&mut parts);
-        parts.params.iter().for_each(|(name, param)| param.path.learn(name));
+        parts.params.iter().for_each(|(name, param)| param.learn(name));
         parts
     }
 
@@ -56,7 +56,7 @@ impl<'a> PartsMut<'a> {
     pub(crate) fn of(module: &'a mut (impl Module + ?Sized)) -> Self {
         let mut parts = Self { path: String::new(), params: Vec::new(), buffers: Vec::new(), modes: Vec::new() };
         module.parts_mut(&mut parts);
-        parts.params.iter().for_each(|(name, param)| param.path.learn(name));
+        parts.params.iter().for_each(|(name, param)| param.learn(name));
         parts
     }
 

@@ -55,6 +55,7 @@ pub(super) fn quantize(parts: PartsMut, choose: &dyn Fn(&str, &Param) -> Option<
     }
     for (_, param) in parts.params {
         values.get(&param.id).into_iter().flatten().for_each(|packed| param.value = packed.clone());
+        param.mark();
     }
     Ok(report)
 }

@@ -35,7 +35,7 @@ pub struct Param {
     pub(crate) value: Tensor,
     /// Where it was made.
     pub(super) origin: &'static Location<'static>,
-    /// The path of the layer that holds it.
+    /// Its name in its model.
     pub(super) path: PathCell,
 }
 
@@ -79,6 +79,18 @@ impl Param {
         Self::leaf(&new.to(old.device()), old.is_tracked())
     }
 
+    /// Takes the name under which its model lists it.
+    pub(super) fn learn(&self, name: &str) {
+        self.path.learn(name);
+        self.mark();
+    }
+
+    /// Gives its name to its values. It is called whenever they are used, since they change.
+    #[inline]
+    pub(crate) fn mark(&self) {
+        self.value.mark(self.path.get());
+    }
+
     /// The parameter's identity.
     pub fn id(&self) -> ParamId {
         self.id
@@ -112,7 +124,7 @@ impl Deref for Param {
     type Target = Tensor;
 
     fn deref(&self) -> &Tensor {
-        self.value.mark(self.path.get());
+        self.mark();
         &self.value
     }
 }

@@ -185,6 +185,7 @@ fn load(
             // Ties share one leaf, unless only some of them are frozen.
             let is_alike = value.is_tracked() == param.is_tracked();
             param.value = if is_alike { value.clone() } else { Param::leaf(value, param.is_tracked()) };
+            param.mark();
         }
     }
     Ok(report)

@@ -1,5 +1,7 @@
 //! How much arithmetic an operation does, and how much memory it must touch. `table.rs` names each one's function.
 
+use smallvec::{SmallVec, smallvec};
+
 use super::{DType, Layout, PagedOp, Program, Spec};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,12 +20,12 @@ impl Cost {
 }
 
 /// An operation's inputs, as they lie, and its outputs.
-pub(crate) struct Operands {
-    pub inputs: Vec<(DType, Layout)>,
-    pub outputs: Vec<Spec>,
+pub(crate) struct Operands<'a> {
+    pub inputs: SmallVec<[(DType, &'a Layout); 6]>,
+    pub outputs: SmallVec<[&'a Spec; 3]>,
 }
 
-impl Operands {
+impl Operands<'_> {
     fn shape(&self, input: usize) -> &[usize] {
         &self.inputs[input].1.shape
     }
@@ -32,9 +34,12 @@ impl Operands {
         &self.outputs[0].shape
     }
 
+    #[inline]
     fn bytes_read(&self, input: usize) -> u64 {
         let (dtype, layout) = &self.inputs[input];
-        count(&[layout.without_repeats().elements(), dtype.size()])
+        let sizes = layout.shape.iter().zip(layout.strides.iter());
+        let distinct = sizes.map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size });
+        count(&[distinct.product(), dtype.size()])
     }
 
     fn bytes_written(&self) -> u64 {
@@ -143,8 +148,9 @@ fn attention_products(io: &Operands, query: usize, products: [usize; 2]) -> Cost
 pub(super) fn chain(program: &Program, io: &Operands) -> Cost {
     let flops = program.steps.iter().map(|step| {
         let specs = step.inputs.iter().map(|input| program.spec(input.slot));
-        let inputs = specs.map(|spec| (spec.dtype, Layout::dense(spec.shape))).collect();
-        step.op.cost(&Operands { inputs, outputs: vec![step.outputs[0].meta.spec] }).flops
+        let dense: SmallVec<[_; 3]> = specs.map(|spec| (spec.dtype, Layout::dense(spec.shape))).collect();
+        let inputs = dense.iter().map(|(dtype, layout)| (*dtype, layout)).collect();
+        step.op.cost(&Operands { inputs, outputs: smallvec![&step.outputs[0].meta.spec] }).flops
     });
     io.with_flops(sum(flops))
 }

@@ -11,6 +11,7 @@ mod dtype;
 #[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
 mod extremes;
 mod fuse;
+mod kernel_name;
 mod layout;
 mod meta;
 mod op;
@@ -31,6 +32,7 @@ pub use dtype::{DType, Element, Scalar};
 #[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
 pub(crate) use extremes::Extremes;
 pub(crate) use fuse::{MAX_CHAIN_BUFFERS, MAX_CHAIN_STEPS, Role, fuse};
+pub(crate) use kernel_name::KernelName;
 pub(crate) use layout::{Layout, Spec};
 pub(crate) use meta::BufferMeta;
 pub use op::RopeLayout;

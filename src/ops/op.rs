@@ -226,20 +226,6 @@ pub(crate) enum Op {
     Update(Vec<UpdateRule>),
 }
 
-impl Op {
-    /// What traces call its kernel.
-    pub(crate) fn name(&self) -> String {
-        match self {
-            Op::Unary(op) => format!("{op:?}"),
-            Op::Binary(op) | Op::BinaryScalar { op, .. } => format!("{op:?}"),
-            Op::Reduce { op, .. } => format!("{op:?}"),
-            Op::Update(_) => "Update".into(),
-            Op::Chain(_) => "Chain".into(),
-            other => format!("{other:?}").chars().take_while(char::is_ascii_alphanumeric).collect(),
-        }
-    }
-}
-
 /// Keeps a cache's first `start` tokens and writes new ones after them, in a buffer that may have another capacity.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Append {

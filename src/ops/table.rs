@@ -85,6 +85,11 @@ macro_rules! table {
                 match self { $($op => $in_chain,)+ }
             }
 
+            /// The text of its row's pattern, which has its name.
+            pub(super) fn pattern(&self) -> &'static &'static str {
+                match self { $($op => &stringify!($op),)+ }
+            }
+
             pub(crate) fn cost(&self, $io: &Operands) -> Cost {
                 match self { $($op => $cost,)+ }
             }

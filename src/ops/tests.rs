@@ -57,7 +57,7 @@ fn names(program: &Program) -> String {
         let inputs: Vec<Spec> = step.inputs.iter().map(|input| spec_of(program, input)).collect();
         assert_eq!(step.op.outputs(&inputs).unwrap()[0], step.outputs[0].meta.spec, "{step:?}");
     }
-    program.steps.iter().map(|step| step.op.name()).collect::<Vec<_>>().join(" ")
+    program.steps.iter().map(|step| step.op.name().to_string()).collect::<Vec<_>>().join(" ")
 }
 
 /// The steps of the chain that a program starts with, and the slots that it stores.

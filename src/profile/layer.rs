@@ -1,315 +1,193 @@
-//! Turns actors' events and the user's spans into records, while a recording runs.
+//! The `tracing` layer. It follows the user's spans, and tells each thread that asks where to send its reports.
+//!
+//! Operations themselves do not pass through the subscriber, which would cost several times as much.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
-use std::fmt::{self, Write};
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::SystemTime;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::Interest;
 use tracing::{Event, Metadata, Subscriber, span};
 use tracing_subscriber::layer::{Context, Filter, Layer};
 use tracing_subscriber::registry::LookupSpan;
 
-use super::event;
-use super::record::{Kind, NESTED, Record, Text, Texts, Time};
-use super::trace::{MAX_RECORDS, Trace};
-use crate::Result;
-use crate::actors::trace::{TARGET, emit_probe, now, thread_name};
-use crate::error::ensure;
+use super::buffer::Buffer;
+use super::fields::FieldWriter;
+use super::record::{NESTED, Time};
+use crate::actors::JOB_TARGET;
+use crate::actors::log::TARGET;
+use crate::actors::report::SpanLabel;
+use crate::actors::trace::{self, PROBE, now, thread_name};
+use crate::devices::is_recording;
 
-/// The most that is kept of a span's fields, or of the names of the spans around it, in bytes.
-const MAX_LABEL: usize = 1024;
+/// The most that is kept of the names of a span and of those around it, in bytes.
+const MAX_NAMES: usize = 1024;
 
-/// Records what devices do. Cheap to clone.
-///
-/// Add its [`layer`](Self::layer) to your subscriber, at any time before or after devices have started. Until
-/// [`start`](Self::start) is called, operations cost no more than without it.
-///
-/// ```
-/// use consort::profile::Profiler;
-/// use consort::{Device, Tensor};
-/// use tracing_subscriber::prelude::*;
-///
-/// let profiler = Profiler::new();
-/// tracing_subscriber::registry().with(profiler.layer()).init();
-///
-/// profiler.start()?;
-/// let x = Tensor::rand([64, 64], Device::default());
-/// tracing::info_span!("request").in_scope(|| x.matmul(&x)).wait()?;
-/// let summary = profiler.stop()?.summary();
-/// assert!(summary.spans.iter().any(|row| row.name == "request" && row.calls == 1));
-/// # Ok::<(), consort::Error>(())
-/// ```
-#[derive(Clone)]
-pub struct Profiler {
-    shared: Arc<Shared>,
-    capacity: usize,
+/// Where a profiler and its layers find the recording that is running.
+pub(super) type Slot = Mutex<Option<Arc<Buffer>>>;
+
+pub(super) fn new<S: Subscriber + for<'a> LookupSpan<'a>>(slot: Arc<Slot>) -> impl Layer<S> + Send + Sync + use<S> {
+    trace::note_listeners_changed();
+    Recorder { slot, spans: Mutex::default() }.with_filter(Sieve)
 }
 
-#[derive(Default)]
-struct Shared {
-    on: AtomicBool,
-    buffer: Mutex<Option<Buffer>>,
-}
-
-struct Buffer {
-    records: Vec<Record>,
-    capacity: usize,
-    dropped: u64,
-    texts: Texts,
-    began: (Time, SystemTime),
-    /// An event has come through the subscriber's filters.
-    reached: bool,
-}
-
-impl Buffer {
-    fn push(&mut self, make: impl FnOnce(&mut Texts, Time) -> Option<Record>) {
-        if self.records.len() < self.capacity {
-            self.records.extend(make(&mut self.texts, self.began.0));
-        } else {
-            self.dropped += 1;
-        }
-    }
-}
-
-impl Profiler {
-    /// One that keeps the first million records of a recording, which take about 400 MB, and counts the rest.
-    pub fn new() -> Self {
-        Self { shared: Arc::default(), capacity: 1_000_000 }
-    }
-
-    /// Keeps this many records instead, up to ten million. Each operation is one, and so is each stay in a span.
-    #[must_use]
-    pub fn capacity(self, records: usize) -> Self {
-        Self { capacity: records.min(MAX_RECORDS), ..self }
-    }
-
-    /// The layer for a `tracing_subscriber::Registry`. It has a filter of its own, and other layers need theirs: write
-    /// `fmt::layer().with_filter(filter)`, not `.with(filter)`. It enables spans at `INFO` and above, and while it
-    /// records, at every level.
-    pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>(&self) -> impl Layer<S> + Send + Sync + use<S> {
-        Recorder { shared: self.shared.clone(), labels: Mutex::default() }.with_filter(Sieve(self.shared.clone()))
-    }
-
-    /// Records the work that is queued from now on.
-    ///
-    /// # Errors
-    ///
-    /// If it is recording already, or if the calling thread's subscriber would pass nothing on to it.
-    pub fn start(&self) -> Result<()> {
-        let mut buffer = self.shared.buffer.lock();
-        ensure!(buffer.is_none(), Invalid, "the profiler is recording already");
-        let (records, texts) = Default::default();
-        *buffer = Some(Buffer {
-            records,
-            capacity: self.capacity,
-            dropped: 0,
-            texts,
-            began: (now(), SystemTime::now()),
-            reached: false,
-        });
-        drop(buffer);
-        self.switch(true);
-        emit_probe();
-        let reached = self.shared.buffer.lock().as_ref().is_none_or(|buffer| buffer.reached);
-        ensure!(
-            reached || self.stop().is_err(),
-            Invalid,
-            "the profiler would see nothing: add its layer to the subscriber, and give other layers filters of their \
-             own, or let `{TARGET}=trace` through the filter that they share"
-        );
-        Ok(())
-    }
-
-    /// Ends the recording. Work that has not finished is left out, so end with a read or a `sync`.
-    ///
-    /// # Errors
-    ///
-    /// If it was not recording.
-    pub fn stop(&self) -> Result<Trace> {
-        self.switch(false);
-        let buffer = self.shared.buffer.lock().take();
-        let Buffer { records, dropped, began, .. } =
-            buffer.ok_or_else(|| crate::error::error!(Invalid, "the profiler is not recording"))?;
-        Ok(Trace::recorded(records, dropped, began.1))
-    }
-
-    /// Whether it has been started and not stopped.
-    pub fn is_recording(&self) -> bool {
-        self.shared.on.load(SeqCst)
-    }
-
-    fn switch(&self, on: bool) {
-        self.shared.on.store(on, SeqCst);
-        tracing::callsite::rebuild_interest_cache();
-    }
-}
-
-impl Default for Profiler {
-    fn default() -> Self {
-        Self::new()
-    }
-}
-
-impl fmt::Debug for Profiler {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Profiler").field("recording", &self.is_recording()).finish_non_exhaustive()
-    }
-}
-
-struct Sieve(Arc<Shared>);
+struct Sieve;
 
 impl Sieve {
     /// Some spans are followed all the time, since they may be open when a recording starts.
-    fn wants(&self, metadata: &Metadata) -> bool {
-        (metadata.is_span() || metadata.target() == TARGET) && *metadata.level() <= self.level()
+    fn wants(metadata: &Metadata) -> bool {
+        let is_wanted = match metadata.target() {
+            TARGET => metadata.name() == PROBE,
+            JOB_TARGET => false,
+            _ => metadata.is_span(),
+        };
+        is_wanted && *metadata.level() <= Self::level()
     }
 
-    fn level(&self) -> LevelFilter {
-        if self.0.on.load(SeqCst) { LevelFilter::TRACE } else { LevelFilter::INFO }
+    fn level() -> LevelFilter {
+        if is_recording() { LevelFilter::TRACE } else { LevelFilter::INFO }
     }
 }
 
 impl<S> Filter<S> for Sieve {
     fn enabled(&self, metadata: &Metadata<'_>, _: &Context<'_, S>) -> bool {
-        self.wants(metadata)
+        Self::wants(metadata)
     }
 
     fn callsite_enabled(&self, metadata: &'static Metadata<'static>) -> Interest {
-        if self.wants(metadata) { Interest::always() } else { Interest::never() }
+        if Self::wants(metadata) { Interest::always() } else { Interest::never() }
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(self.level())
+        Some(Self::level())
     }
 }
 
-/// The names and the fields of a span and of those around it.
-#[derive(Clone, Default)]
-struct Label {
-    names: Text,
-    fields: Text,
-}
-
-/// Text that refuses to grow past the limit, which ends the formatting of a large value.
-struct Bounded(String);
-
-impl Write for Bounded {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        let room = text.floor_char_boundary(MAX_LABEL.saturating_sub(self.0.len()));
-        self.0.push_str(&text[..room]);
-        if room == text.len() { Ok(()) } else { Err(fmt::Error) }
-    }
-}
-
-impl Bounded {
-    fn append(&mut self, separator: &str, part: fmt::Arguments) {
-        let _ = write!(self, "{}{part}", if self.0.is_empty() { "" } else { separator });
-    }
+struct OpenSpan {
+    label: Arc<SpanLabel>,
+    /// When it was opened, if it is a trainer's step.
+    step_began: Option<Time>,
 }
 
 struct Recorder {
-    shared: Arc<Shared>,
+    slot: Arc<Slot>,
     /// Not in the spans' extensions: another layer holds those while it formats a field, which may be a tensor.
-    labels: Mutex<HashMap<span::Id, Label>>,
+    spans: Mutex<BTreeMap<u64, OpenSpan>>,
+}
+
+/// A span that the thread is in.
+struct Stay {
+    /// The address of the layer, and the span's id there.
+    key: (usize, u64),
+    label: Arc<SpanLabel>,
+    since: Time,
+}
+
+thread_local!(static STAYS: RefCell<Vec<Stay>> = const { RefCell::new(Vec::new()) });
+
+/// Changes the spans that the thread is in.
+fn change_stays<T>(change: impl FnOnce(&mut Vec<Stay>) -> T) -> Option<T> {
+    let apply = |stays: &RefCell<Vec<Stay>>| {
+        let stays = &mut *stays.borrow_mut();
+        let outcome = change(stays);
+        trace::set_spans(stays.last().map(|stay| stay.label.clone()));
+        outcome
+    };
+    STAYS.try_with(apply).ok()
+}
+
+/// Fields can be slow to format, so they are left out unless a recording runs.
+fn with_fields(label: SpanLabel, record: impl FnOnce(&mut FieldWriter)) -> Arc<SpanLabel> {
+    let mut writer = FieldWriter { text: label.text, start: label.fields_start };
+    if is_recording() {
+        record(&mut writer);
+    }
+    Arc::new(SpanLabel { text: writer.text, ..label })
+}
+
+/// A new span's label, with the fields of the spans around it alone.
+fn label_within(parent: Option<&SpanLabel>, name: &'static str) -> SpanLabel {
+    static NUMBERS: AtomicU64 = AtomicU64::new(1);
+    let mut text = String::with_capacity(parent.map_or(0, |parent| parent.text.len()) + name.len() + 24);
+    parent.iter().for_each(|parent| text.extend([parent.names(), NESTED]));
+    text.push_str(name);
+    text.truncate(text.floor_char_boundary(MAX_NAMES));
+    let fields_start = text.len();
+    text.push_str(parent.map_or("", SpanLabel::fields));
+    SpanLabel { number: NUMBERS.fetch_add(1, Relaxed), name, text, fields_start }
 }
 
 impl Recorder {
-    fn with_buffer(&self, write: impl FnOnce(&mut Buffer)) {
-        if self.shared.on.load(SeqCst) {
-            self.shared.buffer.lock().as_mut().map(write);
-        }
+    fn key(&self, id: &span::Id) -> (usize, u64) {
+        (std::ptr::from_ref(self).addr(), id.into_u64())
     }
 
-    fn label(&self, span: Option<span::Id>) -> Label {
-        span.and_then(|span| self.labels.lock().get(&span).cloned()).unwrap_or_default()
+    fn buffer(&self) -> Option<Arc<Buffer>> {
+        is_recording().then(|| self.slot.lock().clone())?
     }
 
-    /// Fields can be slow to format, so they are left out unless a recording runs.
-    fn with_fields(&self, label: Label, record: impl FnOnce(&mut dyn Visit)) -> Label {
-        if !self.shared.on.load(SeqCst) {
-            return label;
-        }
-        let mut text = Bounded(label.fields.to_string());
-        record(&mut |field: &Field, value: &dyn fmt::Debug| text.append(" ", format_args!("{field}={value:?}")));
-        Label { fields: Arc::<str>::from(text.0).into(), ..label }
+    fn label(&self, id: &span::Id) -> Option<Arc<SpanLabel>> {
+        self.spans.lock().get(&id.into_u64()).map(|span| span.label.clone())
     }
-}
-
-thread_local! {
-    /// The spans that the thread is in, and since when.
-    static ENTERED: RefCell<Vec<(span::Id, Time)>> = const { RefCell::new(Vec::new()) };
 }
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Recorder {
     fn on_new_span(&self, attributes: &span::Attributes<'_>, id: &span::Id, context: Context<'_, S>) {
-        let Some(span) = context.span(id) else { return };
-        let mut label = self.label(span.parent().map(|parent| parent.id()));
-        if span.metadata().target() != TARGET {
-            let mut names = Bounded(label.names.to_string());
-            names.append(NESTED, format_args!("{}", span.name()));
-            label = self.with_fields(Label { names: Arc::<str>::from(names.0).into(), ..label }, |visitor| {
-                attributes.record(visitor)
-            });
-        }
-        self.labels.lock().insert(id.clone(), label);
+        let metadata = attributes.metadata();
+        let parent = context.span(id).and_then(|span| self.label(&span.parent()?.id()));
+        let label = with_fields(label_within(parent.as_deref(), metadata.name()), |writer| attributes.record(writer));
+        let is_step = metadata.name() == "step" && metadata.target().starts_with("consort::train");
+        let span = OpenSpan { label, step_began: is_step.then(now) };
+        self.spans.lock().insert(id.into_u64(), span);
     }
 
     fn on_record(&self, id: &span::Id, values: &span::Record<'_>, _: Context<'_, S>) {
-        let label = self.with_fields(self.label(Some(id.clone())), |visitor| values.record(visitor));
-        self.labels.lock().insert(id.clone(), label);
+        let Some(old) = self.label(id).filter(|_| is_recording()) else { return };
+        let label = with_fields(SpanLabel { text: old.text.clone(), ..*old }, |writer| values.record(writer));
+        self.spans.lock().entry(id.into_u64()).and_modify(|span| span.label = label.clone());
+        let key = self.key(id);
+        change_stays(|stays| {
+            stays.iter_mut().filter(|stay| stay.key == key).for_each(|stay| stay.label = label.clone())
+        });
     }
 
     fn on_close(&self, id: span::Id, _: Context<'_, S>) {
-        self.labels.lock().remove(&id);
+        let span = self.spans.lock().remove(&id.into_u64());
+        if let Some(OpenSpan { label, step_began: Some(began), .. }) = span
+            && let Some(buffer) = self.buffer()
+        {
+            buffer.trigger.iter().for_each(|trigger| trigger.step_ended(&buffer, &label, now() - began));
+        }
     }
 
     fn on_enter(&self, id: &span::Id, _: Context<'_, S>) {
-        let _ = ENTERED.try_with(|entered| entered.borrow_mut().push((id.clone(), now())));
+        let Some(label) = self.label(id) else { return };
+        change_stays(|stays| stays.push(Stay { key: self.key(id), label, since: now() }));
     }
 
-    fn on_exit(&self, id: &span::Id, context: Context<'_, S>) {
-        // A span that outstays this one is dropped from the lane, where slices must nest.
-        let leave = |entered: &RefCell<Vec<(span::Id, Time)>>| {
-            let place = entered.borrow().iter().rposition(|(other, _)| other == id)?;
-            entered.borrow_mut().drain(place..).next()
+    fn on_exit(&self, id: &span::Id, _: Context<'_, S>) {
+        let key = self.key(id);
+        let ended = now();
+        let leave = |stays: &mut Vec<Stay>| {
+            let place = stays.iter().rposition(|stay| stay.key == key)?;
+            // A span that outstays this one starts anew, because the slices of a lane must nest.
+            stays[place + 1..].iter_mut().filter(|stay| stay.key.0 == key.0).for_each(|stay| stay.since = ended);
+            Some(stays.remove(place))
         };
-        let (Ok(Some((_, since))), Some(span)) = (ENTERED.try_with(leave), context.span(id)) else { return };
-        self.with_buffer(|buffer| {
-            buffer.push(|texts, began| {
-                let (Label { names, fields }, start) = (self.label(Some(span.id())), since.saturating_sub(began));
-                let (name, duration) = (texts.get(span.name()), now().saturating_sub(began + start));
-                Some(Record {
-                    kind: Kind::Span,
-                    name,
-                    start,
-                    duration,
-                    span: names,
-                    span_fields: fields,
-                    thread: thread_name().into(),
-                    ..Record::default()
-                })
-            });
-        });
+        if let Some(Stay { label, since, .. }) = change_stays(leave).flatten()
+            && let Some(buffer) = self.buffer()
+        {
+            buffer.push_stay(&label, &thread_name(), since..ended);
+        }
     }
 
-    fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
-        let label = self.label(context.event_span(event).map(|span| span.id()));
-        self.with_buffer(|buffer| {
-            buffer.reached = true;
-            let mut compilation = None;
-            buffer.push(|texts, origin| {
-                let known = Record { span: label.names, span_fields: label.fields, ..Record::default() };
-                let record;
-                (record, compilation) = event::read(event, known, texts, origin)?;
-                Some(record)
-            });
-            compilation.into_iter().for_each(|record| buffer.push(|_, _| Some(record)));
-        });
+    fn on_event(&self, _: &Event<'_>, _: Context<'_, S>) {
+        if let Some(buffer) = self.buffer() {
+            buffer.is_reached.store(true, Relaxed);
+            trace::answer_probe(buffer);
+        }
     }
 }

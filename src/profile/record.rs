@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::fmt::{Display, Write};
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -24,8 +25,12 @@ pub(super) enum Kind {
     Compile,
     /// A replica's forward and backward passes in one training step, whose number is the `id`.
     Pass,
-    /// A thread's stay in one of the user's spans.
+    /// A thread's stay in one of the user's spans, whose number is the `id`.
     Span,
+    /// A job from its start to its end, whose number is the `caller`.
+    Job,
+    /// A copy or a collective on another of a GPU's streams than that of its kernels.
+    Stream,
     /// Whatever else a file has, such as arrows and counters, which follow from the rest.
     #[default]
     #[serde(other)]
@@ -35,6 +40,29 @@ pub(super) enum Kind {
 impl Kind {
     pub(super) fn named(name: &str) -> Self {
         Self::deserialize(de::value::StrDeserializer::<de::value::Error>::new(name)).unwrap_or_default()
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        let names = [
+            "operation",
+            "upload",
+            "send",
+            "receive",
+            "read",
+            "barrier",
+            "start",
+            "compile",
+            "pass",
+            "span",
+            "job",
+            "stream",
+        ];
+        names.get(self as usize).unwrap_or(&"other")
+    }
+
+    /// Whether the host waits for it.
+    pub(super) fn is_question(self) -> bool {
+        matches!(self, Self::Read | Self::Barrier)
     }
 
     /// Whether it counts as a device's being busy.
@@ -76,10 +104,23 @@ impl From<Arc<str>> for Text {
 pub(super) struct Texts {
     all: HashSet<Arc<str>>,
     recent: [Text; 32],
+    scratch: String,
 }
 
 impl Texts {
+    pub(super) fn show(&mut self, value: impl Display) -> Text {
+        let mut text = std::mem::take(&mut self.scratch);
+        text.clear();
+        let _ = write!(text, "{value}");
+        let shared = self.get(&text);
+        self.scratch = text;
+        shared
+    }
+
     pub(super) fn get(&mut self, text: &str) -> Text {
+        if text.is_empty() {
+            return Text::default();
+        }
         let [first, last] = [text.bytes().next(), text.bytes().next_back()].map(|byte| usize::from(byte.unwrap_or(0)));
         let recent = &mut self.recent[(text.len() * 7 + first * 3 + last) % 32];
         if **recent != *text {
@@ -140,6 +181,8 @@ macro_rules! record {
             #[serde(skip)] pub name: Text,
             #[serde(skip)] pub start: Time,
             #[serde(skip)] pub duration: Time,
+            /// When the hardware began it, if it said so. It is used up as the trace is put in order.
+            #[serde(skip)] pub device_start: Time,
             $($(#[$doc])* #[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
         }
     };
@@ -162,6 +205,8 @@ record! {
     line: Text,
     /// The line is the library's own.
     internal: bool,
+    /// The layer whose parameter is an operand.
+    module: Text,
     /// The names of the spans around it, the outermost first, with [`NESTED`] between them; and their fields.
     span: Text,
     span_fields: Text,
@@ -172,7 +217,7 @@ record! {
     caller: u64,
     /// Its number among its device's messages.
     id: u64,
-    /// The messages behind it, and the bytes in tensors as it ended.
+    /// The messages that waited as it began, and the bytes in tensors as it ended.
     queue_depth: u64,
     live_bytes: u64,
     made_bytes: u64,
@@ -193,13 +238,114 @@ record! {
     /// It ran in one kernel with the operation of this id, which has the time.
     joined_to: u64,
     error: Text,
+    stream: Text,
+    /// The name of the tensor that it made, if that is a parameter.
+    parameter: Text,
+    totals: Option<Box<JobDetails>>,
 }
+
+/// A job's totals, and its links to other jobs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct JobDetails {
+    /// Longer than its record, if it began before the trace.
+    pub elapsed_ns: Time,
+    pub queued_ns: Time,
+    pub run_ns: Time,
+    pub blocked_ns: Time,
+    pub blocked_by: Box<[BlockedBy]>,
+    pub operations: u64,
+    pub peak_bytes: u64,
+    pub batches: u64,
+    /// From the start of its record until it had its place in a scheduler.
+    pub admitted_after_ns: Time,
+    /// How long it had been waiting for a place or a batch when it failed.
+    pub last_wait_ns: Time,
+    /// The number of the job that it was started in.
+    pub parent: u64,
+    /// If it is a batch, the numbers of the jobs that it answered.
+    pub requests: Box<[u64]>,
+    /// It is a batch, or was started in one.
+    pub in_batch: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct BlockedBy {
+    pub job: Text,
+    pub priority: Text,
+    pub ns: Time,
+}
+
+/// A rank, and a device or a thread.
+pub(super) type Place<'a> = (u32, &'a str);
+
+/// What [`Record::attribute`] knows.
+pub(super) const ATTRIBUTES: [&str; 8] = ["job", "priority", "device", "thread", "kernel", "dtype", "shapes", "module"];
+/// The spans in which devices exchange gradients and weights.
+const COLLECTIVES: [&str; 5] = ["all_reduce", "reduce_scatter", "all_gather", "broadcast", "exchange"];
 
 pub(super) const NESTED: &str = " > ";
 
 impl Record {
     pub(super) fn end(&self) -> Time {
         self.start + self.duration
+    }
+
+    pub(super) fn place(&self) -> Place<'_> {
+        (self.rank, &self.device)
+    }
+
+    /// A job's whole time.
+    pub(super) fn elapsed(&self) -> Time {
+        self.totals.as_ref().map_or(self.duration, |totals| totals.elapsed_ns)
+    }
+
+    /// The numbers of jobs are odd.
+    pub(super) fn is_of_job(&self) -> bool {
+        self.caller % 2 == 1
+    }
+
+    /// Whether it brings values from outside its device.
+    pub(super) fn is_arrival(&self) -> bool {
+        matches!(self.kind, Kind::Receive | Kind::Upload)
+    }
+
+    /// The outermost collective that it is part of.
+    pub(super) fn collective(&self) -> Option<&str> {
+        self.span.split(NESTED).find(|name| COLLECTIVES.contains(name))
+    }
+
+    pub(super) fn is_in_collective(&self) -> bool {
+        self.collective().is_some()
+    }
+
+    /// How many messages it stands for, which is more than one for a chain.
+    pub(super) fn messages(&self) -> u64 {
+        if &*self.kernel == "Chain" { self.members.split(',').count() as u64 } else { 1 }
+    }
+
+    pub(super) fn attribute(&self, name: &str) -> Option<&str> {
+        let values = [
+            &self.job,
+            &self.priority,
+            &self.device,
+            &self.thread,
+            &self.kernel,
+            &self.dtype,
+            &self.shapes,
+            &self.module,
+        ];
+        Some(&**values[ATTRIBUTES.iter().position(|known| *known == name)?]).filter(|value| !value.is_empty())
+    }
+
+    /// Who queued it, and how urgently, in words.
+    pub(super) fn owner(&self) -> String {
+        match (self.is_of_job(), &*self.job) {
+            (false, _) => format!("the thread {}", &*self.thread),
+            (true, "") => format!("the job #{} ({})", self.caller, &*self.priority),
+            (true, name) => format!("the job \"{name}\" ({})", &*self.priority),
+        }
     }
 
     /// The name of the user's call, and whether this is part of its gradient.

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use tracing_subscriber::layer::SubscriberExt;
 
-use super::{Profiler, Trace, chrome};
+use super::{FlightRecorder, FlightRecorderOptions, Profiler, Trace, chrome};
 use crate::error::error;
 use crate::library::file;
 use crate::train::Cluster;
@@ -19,13 +19,27 @@ use crate::{Result, get_client, statuses};
 ///
 /// If the file could not be written, another subscriber has been installed, or another such recording is running.
 pub fn to_file(path: impl AsRef<Path>) -> Result<Recording> {
+    installed()?.record_to(path)
+}
+
+/// Starts a [`FlightRecorder`]. Like [`to_file`], it installs a subscriber for the whole process; a program that has its
+/// own calls [`Profiler::flight_recorder`].
+///
+/// # Errors
+///
+/// As for those two.
+pub fn flight_recorder(options: FlightRecorderOptions) -> Result<FlightRecorder> {
+    installed()?.flight_recorder(options)
+}
+
+fn installed() -> Result<&'static Profiler> {
     static INSTALLED: LazyLock<Option<Profiler>> = LazyLock::new(|| {
         let profiler = Profiler::new();
         let subscriber = tracing_subscriber::registry().with(profiler.layer());
         tracing::subscriber::set_global_default(subscriber).is_ok().then_some(profiler)
     });
     let refuse = || error!(Invalid, "the program has a tracing subscriber already; add `Profiler::layer` to it");
-    INSTALLED.as_ref().ok_or_else(refuse)?.record_to(path)
+    INSTALLED.as_ref().ok_or_else(refuse)
 }
 
 impl Profiler {
@@ -41,6 +55,7 @@ impl Profiler {
 }
 
 /// A recording that is running. It ends when this is dropped, once the devices have finished what is queued.
+/// It then measures their [peaks](Trace::with_peaks).
 #[derive(Debug)]
 #[must_use = "the recording ends when this is dropped"]
 pub struct Recording {
@@ -85,7 +100,9 @@ impl Recording {
         // Unlike `sync`, this takes nobody's errors.
         let working = statuses().into_iter().filter(|_| !std::thread::panicking());
         working.for_each(|status| drop(get_client(status.device).and_then(|client| client.memory())));
-        profiler.stop().map(|trace| Some(trace.of_rank(self.cluster.rank() as u32)))
+        let trace = profiler.stop()?;
+        let trace = if std::thread::panicking() { trace } else { trace.with_peaks() };
+        Ok(Some(trace.of_rank(self.cluster.rank() as u32)))
     }
 
     fn save(&self, trace: &Trace, rank: usize) -> Result<()> {

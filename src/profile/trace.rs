@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
-use std::time::SystemTime;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use super::record::{Kind, Record, Text, Time};
-use super::{Summary, chrome, page};
+use super::record::{Kind, Place, Record, Text, Time};
+use super::{Peak, Summary, chrome, page, queue_depth};
 use crate::error::ensure;
 use crate::library::file;
 use crate::{Error, Result};
@@ -24,31 +23,45 @@ pub(super) const MAX_TIME: Time = 100_000_000_000_000_000;
 pub struct Trace {
     /// In the order of their starts.
     pub(super) records: Vec<Record>,
+    /// The tensors that were live on each device before its first record.
+    pub(super) earlier: Vec<Record>,
+    /// How many later records a buffer has refused, and how many earlier ones a ring has forgotten.
     pub(super) dropped: u64,
+    pub(super) overwritten: u64,
+    /// Why a flight recorder saved it.
+    pub(super) reason: String,
+    pub(super) peaks: Vec<Peak>,
     /// When it began, in microseconds since 1970.
     pub(super) began: u64,
 }
 
-/// A rank and a device.
-pub(super) type Place<'a> = (u32, &'a str);
+fn sort(records: &mut [Record]) {
+    // Of two spans that start together, the outer comes first.
+    let order = |record: &Record| (record.start, if record.kind == Kind::Span { !record.duration } else { Time::MAX });
+    if !records.is_sorted_by_key(order) {
+        records.sort_by_cached_key(order);
+    }
+}
 
 impl Trace {
-    pub(super) fn new(mut records: Vec<Record>, dropped: u64, began: u64) -> Self {
-        // Of two spans that start together, the outer comes first.
-        let order =
-            |record: &Record| (record.start, if record.kind == Kind::Span { !record.duration } else { Time::MAX });
-        if !records.is_sorted_by_key(order) {
-            records.sort_by_cached_key(order);
+    pub(super) fn new(mut records: Vec<Record>, began: u64) -> Self {
+        sort(&mut records);
+        Self {
+            records,
+            earlier: Vec::new(),
+            dropped: 0,
+            overwritten: 0,
+            reason: String::new(),
+            peaks: Vec::new(),
+            began,
         }
-        Self { records, dropped, began }
     }
 
-    /// A GPU tells only how long its work took. It runs in order, so each piece began when it had been launched and
+    /// A GPU may tell only how long its work took. It runs in order, so each piece began when it had been launched and
     /// the one before it had ended. The host may see an answer only after work that was launched later, whose time is
     /// not the answer's.
-    pub(super) fn recorded(records: Vec<Record>, dropped: u64, began: SystemTime) -> Self {
-        let began = began.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_micros() as u64);
-        let mut records = Self::new(records, dropped, began).records;
+    pub(super) fn recorded(mut records: Vec<Record>, began: u64) -> Self {
+        sort(&mut records);
         // For each device, when each operation was launched, and the run time of all up to it.
         let mut launches = BTreeMap::<Text, Vec<(Time, Time)>>::new();
         for record in records.iter().filter(|record| record.kind == Kind::Operation) {
@@ -58,8 +71,8 @@ impl Trace {
         let mut devices = BTreeMap::new();
         for record in records.iter_mut().filter(|record| record.kind.occupies_device()) {
             let (free, started, compiled): &mut (Time, Time, Time) = devices.entry(record.device.clone()).or_default();
-            let (start, launched) =
-                (record.start.max(*free), launches.get(&record.device).map_or(&[][..], Vec::as_slice));
+            let start = record.start.max(*free).max(std::mem::take(&mut record.device_start));
+            let launched = launches.get(&record.device).map_or(&[][..], Vec::as_slice);
             if record.kind != Kind::Operation {
                 let before =
                     |time| launched[..launched.partition_point(|(at, _)| *at < time)].last().map_or(0, |last| last.1);
@@ -75,7 +88,14 @@ impl Trace {
                 }
             }
         }
-        Self::new(records, dropped, began)
+        for device in devices.into_keys() {
+            let depths = queue_depth::changes(records.iter().filter(|record| record.device == device));
+            for record in records.iter_mut().filter(|record| record.kind.is_message() && record.device == device) {
+                let known = &depths[..depths.partition_point(|(time, _)| *time <= record.start)];
+                record.queue_depth = known.last().map_or(0, |(_, depth)| *depth);
+            }
+        }
+        Self::new(records, began)
     }
 
     /// Reads a file that [`save`](Self::save) wrote, plain or gzipped.
@@ -100,16 +120,24 @@ impl Trace {
 
     pub(super) fn write(&self, sink: impl Write, gzipped: bool) -> std::io::Result<()> {
         if !gzipped {
-            return chrome::write(self, &mut BufWriter::new(sink));
+            return chrome::write(self, &mut BufWriter::with_capacity(1 << 18, sink));
         }
         let mut encoder = GzEncoder::new(sink, Compression::fast());
-        chrome::write(self, &mut BufWriter::new(&mut encoder))?;
+        chrome::write(self, &mut BufWriter::with_capacity(1 << 18, &mut encoder))?;
         encoder.try_finish()
     }
 
     /// Writes one page, with a timeline, plots and the [`summary`](Self::summary), that uses no network.
     pub fn save_html(&self, path: impl AsRef<Path>) -> Result<()> {
-        file::replace(path.as_ref(), |draft| Ok(page::write(self, &mut BufWriter::new(File::create(draft)?))?))
+        file::replace(path.as_ref(), |draft| Ok(page::write(self, None, &mut BufWriter::new(File::create(draft)?))?))
+    }
+
+    /// As [`save_html`](Self::save_html), with a [comparison](Self::against) to an earlier trace.
+    pub fn save_html_against(&self, path: impl AsRef<Path>, baseline: &Self) -> Result<()> {
+        let comparison = Some(self.against(baseline));
+        file::replace(path.as_ref(), |draft| {
+            Ok(page::write(self, comparison, &mut BufWriter::new(File::create(draft)?))?)
+        })
     }
 
     /// Where the time and the memory went, and what to do about it.
@@ -120,7 +148,8 @@ impl Trace {
     /// Marks it as that of one rank of a cluster, so that it can be merged with the others'.
     #[must_use]
     pub fn of_rank(mut self, rank: u32) -> Self {
-        self.records.iter_mut().for_each(|record| record.rank = rank);
+        self.records.iter_mut().chain(&mut self.earlier).for_each(|record| record.rank = rank);
+        self.peaks.iter_mut().for_each(|peak| peak.rank = rank);
         self
     }
 
@@ -146,7 +175,15 @@ impl Trace {
             record.queued_ns += if record.kind == Kind::Span { 0 } else { delay };
         }
         first.records.append(&mut second.records);
-        Ok(Self::new(first.records, first.dropped.saturating_add(second.dropped), first.began))
+        sort(&mut first.records);
+        first.earlier.append(&mut second.earlier);
+        first.peaks.append(&mut second.peaks);
+        first.dropped = first.dropped.saturating_add(second.dropped);
+        first.overwritten = first.overwritten.saturating_add(second.overwritten);
+        if first.reason.is_empty() {
+            first.reason = second.reason;
+        }
+        Ok(first)
     }
 
     /// How many records it has.
@@ -164,6 +201,12 @@ impl Trace {
         self.dropped
     }
 
+    /// The peak of a record's device in its dtype, or else in `f32`.
+    pub(super) fn peak_for(&self, record: &Record) -> Option<&Peak> {
+        let own = self.peaks.iter().filter(|peak| (peak.rank, &*peak.device) == record.place());
+        own.max_by_key(|peak| (peak.dtype == *record.dtype, peak.dtype == "f32"))
+    }
+
     pub(super) fn end(&self) -> Time {
         self.records.iter().map(Record::end).max().unwrap_or(0)
     }
@@ -178,7 +221,7 @@ impl Trace {
     pub(super) fn devices(&self) -> BTreeMap<Place<'_>, Vec<&Record>> {
         let mut devices = BTreeMap::<_, Vec<_>>::new();
         for record in self.records.iter().filter(|record| record.kind.occupies_device()) {
-            devices.entry((record.rank, &*record.device)).or_default().push(record);
+            devices.entry(record.place()).or_default().push(record);
         }
         devices
     }

@@ -141,6 +141,7 @@ struct Caller<A> {
     /// Owned by the caller's future.
     interest: Weak<Mutex<Option<Arc<Interest>>>>,
     arrived: Instant,
+    job: JobHandle,
 }
 
 impl<A> Caller<A> {
@@ -186,7 +187,8 @@ impl<S: Send + Sync + 'static> Scheduler<S> {
 }
 
 impl<S, Q, A> Batcher<S, Q, A> {
-    /// Answers one request. It takes a place in the scheduler, as a job does, with the job's priority and timeout.
+    /// Answers one request. It takes a place in the scheduler, as a job does, with the job's priority and timeout. The
+    /// job gets the [totals](crate::JobTotals) of its batch, whose span follows from the job's.
     ///
     /// # Cancel safety
     ///
@@ -196,8 +198,11 @@ impl<S, Q, A> Batcher<S, Q, A> {
         let batcher = self.clone();
         job.run(async move {
             let ((_entry, _seat), (reply, answer)) = (batcher.scheduler.pool().admit().await?, reply::channel());
-            let (interest, priority) = (Arc::default(), Job::current().map(|job| job.priority()).unwrap_or_default());
-            let caller = Caller { reply: Some(reply), interest: Arc::downgrade(&interest), arrived: Instant::now() };
+            let interest = Arc::default();
+            let job = Job::current().expect("this is a job");
+            let priority = job.priority();
+            let caller =
+                Caller { reply: Some(reply), interest: Arc::downgrade(&interest), arrived: Instant::now(), job };
             let _place = batcher.lines.0[priority as usize].join(request, caller);
             answer.await.unwrap_or_else(|| Err(error!(Engine, "the batcher's thread has ended")))
         })
@@ -264,7 +269,9 @@ impl<S, Q, A, F: Fn(&Replica<S>, &[Q]) -> Result<Vec<A>>> Worker<S, Q, A, F> {
 
     fn attempt(&self, requests: &[Q], callers: &[Caller<A>]) -> Result<Vec<A>> {
         self.job.run_blocking(|| {
-            let interest = Job::current().map(|job| Arc::new(Interest(job)));
+            let batch = Job::current().expect("this is a job");
+            callers.iter().for_each(|caller| batch.answer(&caller.job));
+            let interest = Some(Arc::new(Interest(batch)));
             callers
                 .iter()
                 .filter_map(|caller| caller.interest.upgrade())

@@ -110,6 +110,7 @@ impl<S> Pool<S> {
     /// Lets the current job in, and gives it one of the seats of its priority.
     pub(super) async fn admit(&self) -> Result<(Entry<'_, S>, SemaphoreGuard<'_>)> {
         let job = current_job();
+        job.begin_wait();
         let (priority, capacity, entry) = (job.priority(), self.options.capacity, self.enter(job)?);
         let seats = &self.seats[priority as usize];
         let seat = match self.options.when_full {
@@ -132,6 +133,7 @@ impl<S> Pool<S> {
     /// Gives the current job a device that has room for it.
     pub(super) async fn place(&self, placement: Placement) -> Result<(Replica<S>, Lease<'_, S>)> {
         let job = current_job();
+        job.begin_wait();
         loop {
             let change = self.changed.listen();
             ensure!(!self.is_stopped(), Cancelled, "{SHUTTING_DOWN}");
@@ -139,6 +141,7 @@ impl<S> Pool<S> {
                 Ok((replica, lease)) => {
                     replica.client.room(job.priority()).await;
                     if replica.client.loss().is_none() {
+                        job.end_wait();
                         return Ok((replica, lease));
                     }
                 }
@@ -154,6 +157,7 @@ impl<S> Pool<S> {
         self.roll.lock().members[replica.index].jobs[priority as usize] += 1;
         let lease = Lease { pool: self, index: replica.index, priority, has_session: false };
         replica.client.room(priority).await;
+        current_job().end_wait();
         lease
     }
 

@@ -34,11 +34,13 @@ pub(super) async fn answer(service: Arc<Service>, mut call: Call) -> Answer<Resp
     let request = call.parse(&service, 1, Request::parse).await?;
     let served = &service.catalog.embedders[request.model];
     let call = call.readmit(&service, served.priority, 1)?;
-    let vectors = served.model.rows(&request.texts, call.priority()).await?;
+    let id = format!("embd-{}", uuid::Uuid::new_v4().simple());
+    let vectors = served.model.rows(&id, &request.texts, call.priority()).await?;
     service.metrics.count_tokens(&served.name, request.tokens(), 0);
     let owner = service.clone();
     let write = move |vectors: Vec<f32>| request.response(&owner.catalog.embedders[request.model], vectors);
-    service.admission.compute(call.priority(), vectors.len(), move || Ok(write(vectors))).await
+    let response = service.admission.compute(call.priority(), vectors.len(), move || Ok(write(vectors))).await?;
+    Ok(([("x-request-id", id)], response).into_response())
 }
 
 impl Request {

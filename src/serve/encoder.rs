@@ -37,7 +37,7 @@ pub(super) struct Encoder {
 
 impl Encoder {
     pub(super) async fn on(pool: Scheduler<Forward>, tokenizer: Tokenizer, options: &ServerOptions) -> Result<Self> {
-        let width = pool.run(&Job::new(), async |model| Ok(model.width)).await?;
+        let width = pool.run(&Job::new().name("inspecting a replica"), async |model| Ok(model.width)).await?;
         let batcher =
             pool.batcher(Batching::new(options.batch_size, options.batch_delay), |model, pieces: &[Piece]| {
                 let _span = tracing::info_span!("embed", pieces = pieces.len()).entered();
@@ -53,11 +53,11 @@ impl Encoder {
         Ok(Self { pool, batcher, tokenizer, width })
     }
 
-    /// A row for each text, end to end.
-    pub(super) async fn rows(&self, texts: &[Encoding], priority: Priority) -> Answer<Vec<f32>> {
+    /// A row for each text, end to end. The request is a job that is named by its id, and each piece a job inside that.
+    pub(super) async fn rows(&self, id: &str, texts: &[Encoding], priority: Priority) -> Answer<Vec<f32>> {
         let job = Job::new().priority(priority);
         let answers = stream::iter(pieces(texts)).map(|piece| self.batcher.submit(&job, piece));
-        let rows = answers.buffered(PIECES_AT_ONCE).try_concat().await?;
+        let rows = job.clone().name(id).run(answers.buffered(PIECES_AT_ONCE).try_concat()).await?;
         if !rows.iter().all(|value| value.is_finite()) {
             let status = axum::http::StatusCode::INTERNAL_SERVER_ERROR;
             return Err(Refusal::new(

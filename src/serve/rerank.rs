@@ -30,7 +30,8 @@ pub(super) async fn answer(service: Arc<Service>, mut call: Call) -> Answer<Resp
     let request = call.parse(&service, MAX_TEXTS, Request::parse).await?;
     let served = &service.catalog.rankers[request.model];
     let call = call.readmit(&service, served.priority, 1)?;
-    let logits = served.model.rows(&request.pairs, call.priority()).await?;
+    let id = uuid::Uuid::new_v4().to_string();
+    let logits = served.model.rows(&id, &request.pairs, call.priority()).await?;
     let tokens: usize = request.pairs.iter().map(|pair| pair.ids.len()).sum();
     service.metrics.count_tokens(&served.name, tokens, 0);
 
@@ -47,8 +48,7 @@ pub(super) async fn answer(service: Arc<Service>, mut call: Call) -> Answer<Resp
     };
     let results: Vec<Value> = order.into_iter().take(request.top_n).map(result).collect();
     let meta = json!({"tokens": {"input_tokens": tokens, "output_tokens": 0}});
-    Ok(Json(json!({"id": uuid::Uuid::new_v4(), "model": served.name, "results": results, "meta": meta}))
-        .into_response())
+    Ok(Json(json!({"id": id, "model": served.name, "results": results, "meta": meta})).into_response())
 }
 
 impl Request {

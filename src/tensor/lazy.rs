@@ -67,7 +67,7 @@ impl Recipe {
 
 impl Lazy {
     /// The latest attempt, unless it has failed and another could succeed.
-    fn made(&self) -> Option<Tensor> {
+    pub(super) fn made(&self) -> Option<Tensor> {
         let Maker::Once { made, .. } = &self.maker else { return None };
         let made = made.lock().clone();
         made.filter(|made| made.known_failure().is_none_or(|error| error.kind() == ErrorKind::DeviceLost))
@@ -194,7 +194,13 @@ impl Tensor {
 
     /// The same tensor, queued if it was lazy.
     pub(crate) fn forced(&self) -> Tensor {
-        self.as_lazy().map_or_else(|| self.clone(), |lazy| Self { storage: lazy.force().storage, ..self.clone() })
+        let Some(lazy) = self.as_lazy() else { return self.clone() };
+        let values = lazy.force();
+        let path = self.storage.module.get();
+        if path.is_known() {
+            values.mark(path);
+        }
+        Self { storage: values.storage, ..self.clone() }
     }
 
     /// As [`forced`](Self::forced), untracked; but a tensor that had yet to be made does not keep the values.

@@ -249,10 +249,24 @@ impl Tensor {
         }
     }
 
-    /// Says which layer's parameter these values are, for errors.
+    /// Says which parameter these values are, for errors and for lists of live tensors. It writes only a change, so that
+    /// threads which share a model do not contend.
     #[inline]
-    pub(crate) fn mark(&self, module: ModulePath) {
-        self.storage.module.set(module);
+    pub(crate) fn mark(&self, path: ModulePath) {
+        if self.storage.module.get() != path {
+            self.mark_anew(path);
+        }
+    }
+
+    #[cold]
+    fn mark_anew(&self, path: ModulePath) {
+        self.storage.module.set(path);
+        match &self.storage.location {
+            Location::Slot { client, slot, .. } => client.name_parameter(*slot, path),
+            Location::Packed(packed) => packed.factor.iter().chain([&packed.rows]).for_each(|part| part.mark(path)),
+            Location::Lazy(lazy) => lazy.made().iter().for_each(|made| made.mark(path)),
+            Location::Failed { .. } => {}
+        }
     }
 
     /// The tensor, unless its dtype is not a float.

@@ -156,9 +156,9 @@ pub(super) fn framed<T: Outcome>(
 ) -> T {
     let outer = FRAME.get();
     let mut site = outer.site(site);
-    if !site.module.is_known() {
+    if !site.module.has_layer() {
         let mut marks = operands.iter().map(|operand| operand.storage.module.get());
-        site.module = marks.find(|module| module.is_known()).unwrap_or_default();
+        site.module = marks.find(|module| module.has_layer()).unwrap_or_default();
     }
     let result = within(site, || {
         operands.iter().try_for_each(|operand| operand.shaped().map(drop))?;

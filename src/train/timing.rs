@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use crate::Device;
 use crate::actors::Pending;
-use crate::actors::trace::{Line, TARGET, nanoseconds};
+use crate::actors::report::Report;
+use crate::actors::trace::{TraceContext, nanoseconds};
 use crate::error::Site;
 
 /// The timestamps of one replica.
@@ -38,8 +39,10 @@ pub(super) fn read(stamps: Vec<Stamps>, [began, ended]: [Instant; 2], number: u6
         let end = moment(end).max(start);
         passes.push((stamps.rows, end - start));
         computed = computed.max(Some(end));
-        let (device, at, [queued, began, ended]) = (stamps.device, Line(&site), [queued, start, end].map(nanoseconds));
-        tracing::trace!(target: TARGET, kind = "pass", %device, %at, id = number, queued, began, ended, clock = "host", "ran");
+        if let Some(trace) = TraceContext::here() {
+            let [queued, began, ended] = [queued, start, end].map(nanoseconds);
+            trace.report(Report::Pass { device: stamps.device, site, step: number, queued, time: began..ended });
+        }
     }
     Times { passes, communication: computed.map_or(Duration::ZERO, |computed| summed - computed) }
 }

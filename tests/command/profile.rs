@@ -76,7 +76,7 @@ fn what_is_not_a_whole_trace_is_refused_by_name() {
         ),
         (br#"[{"ph": "B"}]"#, "not a trace that Consort wrote"),
         (b"\x0a\x12\xffa protobuf", "not a trace that Consort wrote"),
-        (text.replace("\"version\":1", "\"version\":2").as_bytes(), "version 2"),
+        (text.replace("\"version\":1", "\"version\":3").as_bytes(), "version 3"),
         (text.replacen("\"dur\":", "\"dur\":-", 1).as_bytes(), "impossible times"),
         (text.replacen("\"cat\":\"operation\"", "\"cat\":\"gone\"", 1).as_bytes(), "damaged"),
     ] {
@@ -101,4 +101,49 @@ fn rust_log_shows_starts_and_at_trace_level_operations() {
         let log = String::from_utf8(output.stderr).unwrap();
         assert!(log.contains("actor started") && log.contains("operation=\"linear\"") == shows_operations, "{log}");
     }
+}
+
+/// The file in `tests/fixtures` is never rewritten: every later release must open it.
+#[test]
+fn a_trace_of_format_2_keeps_its_jobs_batches_tensors_and_peaks() {
+    let folder = Path::new("tests/fixtures");
+    let summary = summary(folder, "trace-2.json.gz");
+    let job = summary["jobs"][0]["name"].as_str().unwrap();
+    assert!(summary["reason"].as_str().unwrap().contains(job) && summary["peaks"][0]["gflops"].as_f64() > Some(0.0));
+    assert!(summary["devices"][0]["at_peak"].as_array().unwrap().iter().any(|held| held["parameter"] == "norm.weight"));
+    let story = self::summary(folder, &format!("trace-2.json.gz --job {job}"));
+    assert_eq!(story["batch_sizes"], serde_json::json!([1, 1]));
+}
+
+#[test]
+fn questions_are_answered_for_new_traces_and_for_those_of_format_1() {
+    let folder = tempfile::tempdir().unwrap();
+    train(&folder, "--steps 4 --trace new.json");
+    fs::copy("tests/fixtures/trace-1.json", folder.path().join("old.json")).unwrap();
+    for trace in ["new.json", "old.json"] {
+        let ask = |question: &str| summary(folder.path(), &format!("{trace} {question}"));
+        assert!(ask("--by device")["rows"].as_array().unwrap().iter().any(|row| row["name"] == "device=cpu:1"));
+        let same = ask(&format!("--against {trace} --html page.html"));
+        assert!(same["operations"].as_array().unwrap().iter().all(|change| change["within_noise"] == true), "{same}");
+        assert!(fs::read_to_string(folder.path().join("page.html")).unwrap().contains("\"baseline_count\""));
+    }
+    let text = |arguments: &[&str]| {
+        let output = command().args(["profile", "new.json"]).args(arguments).current_dir(&folder).output().unwrap();
+        (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    };
+    for (arguments, succeeds, words) in [
+        (&["--job", "step 3"][..], true, "Critical path"),
+        (&["--by", "number"], true, "number=4"),
+        (&["--against", "old.json"], true, "Baseline"),
+        (&["--memory-at", "1e9"], true, "cpu:1 holds"),
+        (&["--job", "nobody"], false, "its slowest are \"step "),
+        (&["--by", "nothing"], false, "number"),
+        (&["--against", "absent.json"], false, "absent.json"),
+        (&["--memory-at", "NaN"], false, "--memory-at"),
+    ] {
+        let (has_succeeded, text) = text(arguments);
+        assert!(has_succeeded == succeeds && text.contains(words), "{arguments:?}: {text}");
+    }
+    let (_, whole) = text(&[]);
+    assert!(whole.to_lowercase().find("findings").unwrap() < whole.find("Starved").unwrap(), "{whole}");
 }

@@ -20,6 +20,7 @@ mod listed;
 mod machine_code;
 mod memory;
 mod partitioned;
+mod profiling;
 #[path = "../support/program.rs"]
 mod program;
 mod training;

@@ -1,14 +1,22 @@
 // The driver's calls for streams and events.
 
+#include <chrono>
+#include <optional>
+
 #include "machine.h"
 
 using namespace emulator;
+
+using Stamp = std::optional<std::chrono::steady_clock::time_point>;
 
 struct CUevent_st {
     Gpu* gpu;
     // A wait for it sleeps instead of spinning.
     bool sleeps;
+    bool has_timing;
     Mark mark = {};
+    // When its last recording was reached. It is null if there has been none, or if it has no timing.
+    std::shared_ptr<Stamp> stamp = nullptr;
 };
 
 namespace {
@@ -120,7 +128,8 @@ CUresult cuEventCreate(CUevent* event, unsigned flags) {
     return call(__func__, [&](Lock&) {
         const unsigned known_flags = CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING;
         require((flags & ~known_flags) == 0, CUDA_ERROR_INVALID_VALUE, "the flags are unknown");
-        *event = new CUevent_st{&healthy_gpu(), (flags & CU_EVENT_BLOCKING_SYNC) != 0};
+        *event = new CUevent_st{&healthy_gpu(), (flags & CU_EVENT_BLOCKING_SYNC) != 0,
+                                (flags & CU_EVENT_DISABLE_TIMING) == 0};
         events.insert(*event);
     });
 }
@@ -137,8 +146,38 @@ CUresult cuEventDestroy(CUevent event) {
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     return call(__func__, [&](Lock&) {
         require(known(event).gpu == &healthy_gpu(), CUDA_ERROR_INVALID_HANDLE, "the event is of another context");
-        event->mark = enqueue(own_stream(stream), {});
+        Stream& own = own_stream(stream);
+        if (!event->has_timing) {
+            event->mark = enqueue(own, {});
+            return;
+        }
+        const auto stamp = event->stamp = std::make_shared<Stamp>();
+        const auto note = [stamp] { *stamp = std::chrono::steady_clock::now(); };
+        // A stream with nothing to do reaches it at once, whether or not anything waits.
+        if (stream && !own.blocking && own.queue.empty()) {
+            note();
+            event->mark = own.end();
+        } else {
+            event->mark = enqueue(own, {.run = [note](Lock&) { note(); }});
+        }
     });
+}
+
+// The times are the host's, as it ran the work. They show order, and say nothing of a GPU's speed.
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+    return call(__func__, [&](Lock&) {
+        require(known(start).stamp && known(end).stamp, CUDA_ERROR_INVALID_HANDLE,
+                "an event has no timing, or has not been recorded");
+        require(start->gpu == end->gpu, CUDA_ERROR_INVALID_HANDLE, "the events are of different contexts");
+        if (!*start->stamp || !*end->stamp) throw Refusal{CUDA_ERROR_NOT_READY};
+        *milliseconds = std::chrono::duration<float, std::milli>(**end->stamp - **start->stamp).count();
+    });
+}
+
+// The header gives that name to its second version. Drivers keep the first.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+    return cuEventElapsedTime_v2(milliseconds, start, end);
 }
 
 CUresult cuEventSynchronize(CUevent handle) {

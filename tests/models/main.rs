@@ -5,6 +5,7 @@
 mod chat;
 mod data;
 mod fixtures;
+mod flight_recorder;
 mod generation;
 mod generator;
 mod http;

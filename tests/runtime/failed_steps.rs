@@ -132,7 +132,9 @@ fn a_panic_in_a_step_leaves_the_weights() {
 #[track_caller]
 fn assert_short_and_ours(error: &Error) {
     assert_eq!((error.kind(), error.location().unwrap().file()), (ErrorKind::OutOfMemory, file!()), "{error}");
-    assert!(error.to_string().len() < 400, "{error}");
+    let text = error.to_string();
+    let holders = text.find("; largest holders").map_or(0, |start| text.rfind(" (").unwrap() - start);
+    assert!(text.len() - holders < 400 && holders < 250, "{error}");
 }
 
 #[test]

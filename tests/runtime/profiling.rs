@@ -136,7 +136,7 @@ fn every_engine_reports_its_own_time_with_compilation_apart() {
                 row(&warm.summary().operations, "matmul").clone(),
                 match device {
                     Device::Cpu(_) | Device::TchCpu => "host",
-                    Device::Vulkan(_) | Device::Metal(_) => "device",
+                    Device::Vulkan(_) | Device::Metal(_) | Device::Cuda(_) | Device::TchCuda(_) => "device",
                     _ => "synchronized host",
                 },
             );
@@ -262,7 +262,7 @@ fn the_tensors_at_the_peak_are_named() {
         let held: Vec<_> = device.at_peak.iter().map(|held| (&*held.tensor, held.count, held.bytes)).collect();
         assert_eq!(
             (device.peak_bytes, held),
-            (24_400, vec![("f32 [4000]", 1, 16_000), ("f32 [1000]", 2, 8000), ("", 0, 400)])
+            (24_400, vec![("f32 [4000]", 1, 16_000), ("f32 [1000]", 2, 8000), ("f32 [100]", 1, 400)])
         );
     });
 }

@@ -224,6 +224,7 @@ fn each_steps_span_follows_from_its_requests() {
         let stream = tracing::info_span!("chat").in_scope(|| rig.join("one", 2, Job::new()));
         rig.permits = None;
         rest(stream);
-        assert_eq!(Vec::from_iter(links.try_iter()), [["step", "chat"]; 2]);
+        let each_step = [["step", "chat"], ["job", "job"], ["job", "chat"]];
+        assert_eq!(Vec::from_iter(links.try_iter()), [each_step; 2].concat());
     });
 }

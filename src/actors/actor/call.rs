@@ -177,7 +177,7 @@ impl<B: Clone> Call<B> {
         let specs: Vec<Spec> = whole.outputs.iter().map(|output| output.meta.spec).collect();
         let program = decompose(&whole.op, &layouts, &specs);
         (0..).zip(&self.inputs).for_each(|(slot, input)| slots.lend(slot, input));
-        program.steps.iter().for_each(|step| slots.admit(TaskId::default(), &step.inputs, &step.outputs));
+        program.steps.iter().for_each(|step| slots.admit(TaskId::default(), None, &step.inputs, &step.outputs));
         // Only the results have handles.
         program.results.iter().for_each(|&slot| slots.retain(slot));
         program.steps.iter().flat_map(|step| &step.outputs).for_each(|output| slots.release(output.slot));

@@ -1,4 +1,4 @@
-//! The tasks that are not instructions: reads, timestamps, the two halves of a transfer, and barriers.
+//! The tasks that are not instructions: reads, timestamps, the two halves of a transfer, barriers, and lists of live tensors.
 
 use std::slice::from_ref;
 use std::time::Instant;
@@ -24,11 +24,13 @@ pub(super) fn run<E: Engine>(
     match message {
         Message::Read(input, reply) => {
             let data = attempt(actor, id, &origin, from_ref(&input), |executor| executor.read(&input));
-            answer_with(actor, input, data, reply, origin, record);
+            let count = actor.meter.question();
+            answer_with(actor, input, data, reply, origin, record, count);
         }
         Message::ReadItem(input, reply) => {
             let item = attempt(actor, id, &origin, from_ref(&input), |executor| executor.read_item(&input));
-            answer_with(actor, input, item, reply, origin, record);
+            let count = actor.meter.question();
+            answer_with(actor, input, item, reply, origin, record, count);
         }
         Message::Timestamp(input, reply) => {
             actor.executor.slots.release(input.slot);
@@ -37,7 +39,7 @@ pub(super) fn run<E: Engine>(
         Message::Send(export) => {
             let inputs = from_ref(&export.input);
             let data = attempt(actor, id, &origin, inputs, |executor| executor.send(&export.input, export.to));
-            answer_with(actor, export.input, data, export.reply, origin, record);
+            answer_with(actor, export.input, data, export.reply, origin, record, || ());
         }
         Message::Receive(import) => {
             let outcome = attempt(actor, id, &origin, &[], |executor| executor.receive(&import, &origin));
@@ -57,9 +59,15 @@ pub(super) fn run<E: Engine>(
             actor.executor.keep_cache_within_budget();
             let handle = actor.handle;
             let memory = actor.executor.memory();
+            let count = actor.meter.question();
             actor.executor.fence(move |finished| {
+                count();
                 answer(reply, finished.map(|()| memory).inspect_err(|error| handle.mark_if_lost(error)), record);
             });
+        }
+        Message::Census(reply) => {
+            actor.meter.question()();
+            reply.send(Ok(actor.executor.live_tensors()));
         }
         Message::Run(..) => unreachable!("it is an instruction"),
     }
@@ -81,7 +89,7 @@ fn attempt<E: Engine, T>(
     outcome.map_err(|error| actor.executor.attribute(error, origin, inputs))
 }
 
-/// Replies with what has been fetched from `input`, once the hardware has given it.
+/// Replies with what has been fetched from `input`, once the hardware has given it and `first` has been called.
 fn answer_with<E: Engine, T: Send + 'static>(
     actor: &mut Actor<E>,
     input: Operand,
@@ -89,6 +97,7 @@ fn answer_with<E: Engine, T: Send + 'static>(
     reply: Sender<Result<T>>,
     origin: Origin,
     record: Option<Box<Record>>,
+    first: impl FnOnce() + Send + 'static,
 ) {
     actor.executor.slots.release(input.slot);
     actor.publish(None);
@@ -97,11 +106,17 @@ fn answer_with<E: Engine, T: Send + 'static>(
     let attribute = move |error: Error| {
         if error.operation().is_some() { error } else { handle.attribute(error, &origin, Vec::new) }
     };
-    actor.executor.completions.deliver(data, move |data| answer(reply, data.map_err(attribute), record));
+    actor.executor.completions.deliver(data, move |data| {
+        first();
+        answer(reply, data.map_err(attribute), record);
+    });
 }
 
 /// The record goes first, so that a trace has all that its recorder has waited for.
 fn answer<T>(reply: Sender<Result<T>>, answer: Result<T>, record: Option<Box<Record>>) {
-    record.into_iter().for_each(|record| record.emit(None, answer.as_ref().err()));
+    if let Some(mut record) = record {
+        record.note_error(answer.as_ref().err());
+        record.emit(None);
+    }
     reply.send(answer);
 }

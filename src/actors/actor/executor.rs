@@ -15,6 +15,7 @@ use super::slots::{Slots, Value};
 use crate::actors::exit;
 use crate::actors::gauges::Memory;
 use crate::actors::handle::ActorHandle;
+use crate::actors::holders::LiveTensors;
 use crate::actors::message::{Destination, Import, Item, Origin};
 use crate::actors::primitives::catch_engine_panic;
 use crate::actors::reply::{self, Receiver};
@@ -69,7 +70,16 @@ impl<'e, E: Engine> Executor<'e, E> {
     #[cold]
     pub(super) fn attribute(&self, error: Error, origin: &Origin, inputs: &[Operand]) -> Error {
         let shapes = || inputs.iter().map(|input| self.slots.layout(input).shape.to_vec()).collect();
+        let is_own_shortage = error.kind() == ErrorKind::OutOfMemory && error.operation().is_none();
+        let error = match is_own_shortage.then(|| LiveTensors::note(&self.live_tensors())).flatten() {
+            Some(holders) => error.with_note(holders),
+            None => error,
+        };
         self.handle.attribute(error, origin, shapes)
+    }
+
+    pub(super) fn live_tensors(&self) -> Vec<LiveTensors> {
+        LiveTensors::group(self.slots.holders().map(|(_, holder)| holder))
     }
 
     /// Asks the engine whether the inputs' values suit the operation. Those that have failed, or are never read, pass.

@@ -10,9 +10,10 @@ use super::slots::Slots;
 use crate::actors::control::Control;
 use crate::actors::gauges::Readings;
 use crate::actors::handle::ActorHandle;
-use crate::actors::mailbox::{Batch, Free, LANES, Load, Place};
+use crate::actors::mailbox::{Batch, Free, LANES, Load, Place, SeqNo};
 use crate::actors::message::{Origin, Task};
 use crate::actors::priority::Priority;
+use crate::actors::unreported::OwnerId;
 use crate::devices::{Capabilities, Engine};
 use crate::ops::{Instruction, Slot};
 
@@ -57,6 +58,11 @@ impl Inbox {
         self.handle.mailbox.interrupts(priority as usize, self.queue.has_cancelled() || self.queue.takes_turns)
     }
 
+    /// Whether none of an owner's tasks is left among the first `sent` messages.
+    pub(super) fn has_finished(&self, owner: OwnerId, sent: SeqNo) -> bool {
+        self.taken >= sent && !self.queue.has_tasks_of(owner)
+    }
+
     /// See [`LookAhead::expects_more`].
     #[inline(always)]
     pub(super) fn expects_more(&mut self) -> bool {
@@ -70,6 +76,8 @@ impl Inbox {
         let mut batch = std::mem::take(&mut self.batch);
         self.handle.forget_failures(&slots.released);
         self.reported_load = self.queue.load();
+        // They are taken first, so each slot's own message is in this batch at the latest, and the slot is not yet reused.
+        let names = self.handle.new_names.take();
         self.handle.mailbox.take(&mut batch, &mut slots.released, self.reported_load);
         slots.budget = self.handle.budget();
         slots.reserve = self.handle.reserve();
@@ -93,6 +101,7 @@ impl Inbox {
         drop(messages);
         batch.frees.clear();
         self.batch = batch;
+        names.into_iter().flatten().for_each(|(slot, name)| executor.slots.name(slot, name));
         // This comes last, so that the work of a job that has just been cancelled is counted as cancelled.
         self.prune(&mut executor.slots, unwanted);
     }

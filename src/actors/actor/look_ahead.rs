@@ -63,8 +63,8 @@ impl LookAhead {
         if let Some(window) = window {
             queue[id].window = Some(window);
         }
-        let message = &queue[id].task().message;
-        slots.admit(id, message.inputs(), message.outputs());
+        let Task { message, origin, .. } = queue[id].task();
+        slots.admit(id, Some(origin.site), message.inputs(), message.outputs());
     }
 
     /// Whether the queue holds just one window, which is worth waiting for. It says so once for each new member.

@@ -23,6 +23,8 @@ mod tracer;
 
 mod inbox;
 
+mod meter;
+
 mod state;
 
 mod exchange;
@@ -33,6 +35,7 @@ use std::time::Instant;
 
 use self::executor::Executor;
 use self::inbox::Inbox;
+use self::meter::Meter;
 use self::run_queue::TaskId;
 use self::state::Actor;
 use self::tracer::Tracer;
@@ -44,18 +47,30 @@ use super::priority::Priority;
 use crate::devices::{Engine, faults};
 use crate::ops::{Instruction, Op};
 
+/// An actor that runs out of work collects a GPU's timings once they are this old.
+const UNTIMED_NANOSECONDS: u64 = 5_000_000;
+
 /// Returns when the device is lost, having failed all that was queued and freed all that it held.
 pub(super) fn serve<E: Engine>(handle: &'static ActorHandle, engine: &E) {
     let inbox = Inbox::new(handle, E::CAPABILITIES);
     let executor = Executor::new(handle, engine);
-    let mut actor =
-        Actor { handle, inbox, executor, tracer: Tracer { handle }, current: None, is_in_short_turn: false, run_task };
+    let mut actor = Actor {
+        handle,
+        inbox,
+        executor,
+        tracer: Tracer::new(handle),
+        meter: Meter::new(handle),
+        current: None,
+        is_in_short_turn: false,
+        run_task,
+    };
     actor.lose_on_panic(|actor| {
         let mut priority = Priority::Low;
         while let Some(task) = next_task(actor, &mut priority) {
             run_task(actor, task);
         }
     });
+    actor.tracer.hand_over();
     handle.fail_queued(actor.inbox.queue.into_tasks());
     drop(actor.executor);
     ignore_panic(|| engine.trim(0));
@@ -92,13 +107,23 @@ fn next_task<E: Engine>(actor: &mut Actor<E>, priority: &mut Priority) -> Option
 /// Waits for mail, with nothing that can run.
 fn rest<E: Engine>(actor: &mut Actor<E>) {
     actor.publish(None);
+    // While the hardware has enough to do, the device is still its owner's.
+    if !actor.inbox.in_flight.is_full() {
+        actor.meter.pause();
+    }
     let has_mail = actor.handle.mailbox.wait_at_most(Some(idle::QUIET), || {
         actor.inbox.settle(&actor.executor.slots);
+        actor.meter.sweep(&actor.inbox);
+        actor.tracer.hand_over();
+        if actor.tracer.has_untimed_since(UNTIMED_NANOSECONDS) {
+            actor.tracer.collect(&mut actor.executor, None);
+        }
         actor.inbox.queue.shrink(idle::QUIET);
         actor.executor.keep_cache_within_budget();
         actor.executor.engine.set_busy(false);
     });
     if !has_mail {
+        actor.tracer.collect(&mut actor.executor, None);
         idle::trim_unless_mail_comes(actor);
         actor.handle.mailbox.wait(|| ());
     }
@@ -113,12 +138,16 @@ fn run_task<E: Engine>(actor: &mut Actor<E>, id: TaskId) {
         return;
     }
     actor.executor.slots.may_use_reserve = actor.inbox.queue[id].urgency() == Priority::High;
+    let task = actor.inbox.queue[id].task();
+    if actor.meter.attend(&task.origin, task.priority, &mut actor.executor.slots) && task.origin.caller.owner.is_job() {
+        actor.meter.sweep(&actor.inbox);
+    }
     actor.publish(worth_showing(actor, id));
     if actor.inbox.queue[id].window.is_some() && operation::run_chain(actor, id) {
         return;
     }
     let mut task = actor.inbox.queue[id].take();
-    let record = actor.tracer.begin(&actor.executor, &task, &[]);
+    let record = actor.tracer.begin(&mut actor.executor, &task, &[]);
     match &mut task.message {
         Message::Run(instruction, validation) => {
             if let Op::Append(append) = &instruction.op {
@@ -140,7 +169,7 @@ fn worth_showing<E: Engine>(actor: &Actor<E>, id: TaskId) -> Option<Current> {
         Message::Run(Instruction { op, outputs, .. }, _) => !op.is_elementwise() || is_costly(outputs[0].meta.bytes),
         Message::Read(input, _) | Message::ReadItem(input, _) => is_costly(actor.executor.slots.bytes(input.slot)),
         Message::Send(_) | Message::Receive(_) => true,
-        Message::Barrier(..) | Message::Timestamp(..) => false,
+        Message::Barrier(..) | Message::Timestamp(..) | Message::Census(_) => false,
     };
     shows.then(|| Current { site: origin.site, owner: origin.caller.owner, began: Instant::now() })
 }

@@ -13,12 +13,14 @@ use super::state::Actor;
 use super::time_slices::TIME_SLICE;
 use super::tracer::{self, Record};
 use crate::actors::control::Control;
+use crate::actors::line::Line;
 use crate::actors::message::{Message, Origin, Task, Validation};
 use crate::actors::primitives::catch_engine_panic;
 use crate::actors::priority::Priority;
+use crate::actors::trace::nanoseconds;
 use crate::devices::interrupt::{self, Interrupter};
 use crate::devices::{Engine, ScratchBudget};
-use crate::error::error;
+use crate::error::{Site, error};
 use crate::ops::Instruction;
 use crate::{Error, Result};
 
@@ -36,6 +38,7 @@ pub(super) fn run_instruction<E: Engine>(
     record: Option<Box<Record>>,
 ) {
     let mut call = actor.executor.new_call();
+    actor.meter.operations += tasks.len() as u64;
     let mut outcome = actor.executor.inherited(&instruction.inputs);
     let mut operation =
         Operation { actor, tasks, instruction, origin, record, launched: 0, is_stopped: false, turn_began: None };
@@ -45,6 +48,10 @@ pub(super) fn run_instruction<E: Engine>(
         outcome = Err(operation.failure(error, validation));
     }
     let Operation { record, is_stopped, .. } = operation;
+    let slots = &actor.executor.slots;
+    if let Some(job) = &slots.job {
+        job.note_temporary(call.extra.peak_bytes.saturating_sub(slots.live_bytes));
+    }
     if let Some(record) = record {
         actor.tracer.end(&mut actor.executor, record, &instruction.outputs, &outcome, &call.extra);
     }
@@ -70,14 +77,20 @@ pub(super) fn run_chain<E: Engine>(actor: &mut Actor<E>, first: TaskId) -> bool 
     let joined = actor.inbox.take_members(&mut actor.executor.slots, &instruction, &members);
     let named = tracer::lead(&instruction, &joined);
     let lead = Task { message: Message::Run(instruction, None), origin: named.origin.clone(), ..*named };
-    let delay = start.elapsed();
-    let mut record = actor.tracer.begin(&actor.executor, &lead, &joined);
-    record.iter_mut().for_each(|record| record.backdate(delay.as_nanos() as u64));
+    let mut record = actor.tracer.begin(&mut actor.executor, &lead, &joined);
+    record.iter_mut().for_each(|record| record.backdate(nanoseconds(start)));
     drop(joined);
     let instruction = lead.message.instruction().expect("it was just made one");
     run_instruction(actor, &members, instruction, None, &lead.origin, record);
     members.into_iter().for_each(|id| actor.inbox.queue.finish(id));
     true
+}
+
+/// What a hardware's profiler calls an operation.
+fn describe(site: &Site) -> String {
+    let backward = if site.backward { " backward" } else { "" };
+    let layer = site.module.layer().map_or(String::new(), |layer| format!(" in {layer}"));
+    format!("{}{backward}{layer} at {}", site.operation, Line(site))
 }
 
 /// An instruction that is under way.
@@ -129,7 +142,10 @@ impl<E: Engine> Operation<'_, '_, E> {
         if let Some(address) = closure {
             self.actor.executor.closures.push((address, self.tasks[0]));
         }
+        let site = &self.origin.site;
+        let annotation = engine.annotate(|| describe(site));
         let mut outcome = catch_engine_panic(|| interrupt::scope(self, || call.launch(engine, instruction)));
+        drop(annotation);
         if closure.is_some() {
             self.actor.executor.closures.pop();
         }
@@ -225,6 +241,8 @@ impl<E: Engine> Operation<'_, '_, E> {
             self.turn_began = Some(Instant::now());
         }
         self.actor.executor.slots.may_use_reserve = self.urgency() == Priority::High;
+        let priority = self.actor.inbox.queue[self.tasks[0]].priority();
+        self.actor.meter.attend(self.origin, priority, &mut self.actor.executor.slots);
         self.actor.publish(current);
         if is_suspended {
             interrupt::end_interruption();

@@ -114,6 +114,10 @@ impl Entry {
         self.owner
     }
 
+    pub(super) fn priority(&self) -> Priority {
+        self.priority
+    }
+
     pub(super) fn state(&self) -> State {
         self.state
     }
@@ -247,6 +251,11 @@ impl RunQueue {
     #[inline]
     pub(super) fn newest_of(&mut self, owner: OwnerId) -> Option<TaskId> {
         (*self.owner_tails.of(owner)).map(|index| self.id_at(index))
+    }
+
+    pub(super) fn has_tasks_of(&self, owner: OwnerId) -> bool {
+        let tails = &self.owner_tails;
+        if owner == tails.owner { tails.tail.is_some() } else { tails.others.contains_key(&owner) }
     }
 
     /// Makes room for a batch at once. Entries are large, so growing by steps would copy a burst several times.
@@ -472,7 +481,8 @@ mod tests {
     use crate::error::Site;
 
     fn push(queue: &mut RunQueue, seq: SeqNo, owner: OwnerId, priority: Priority) -> TaskId {
-        let origin = Origin { site: Site::here("test"), caller: Caller { owner, call: seq }, trace: None };
+        let origin =
+            Origin { site: Site::here("test"), caller: Caller { owner, call: seq }, queued_at: 0, trace: None };
         let message = Message::Barrier(BarrierScope::Ready, reply::channel().0);
         queue.push(Task { message, origin, seq, priority }, State::Ready)
     }

@@ -5,13 +5,21 @@
 //! whose input has a single reference is the last that will ever read it.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::run_queue::TaskId;
+use crate::actors::holders::Holder;
+use crate::actors::ledger::JobMemory;
 use crate::actors::mailbox::SeqNo;
-use crate::devices::Input;
+use crate::devices::{Input, is_recording};
+use crate::error::Site;
+use crate::module_path::ModulePath;
 use crate::ops::cost::Operands;
 use crate::ops::{BufferMeta, Instruction, Layout, Operand, Slot, Target};
 use crate::{DType, Error, Result, Shortage};
+
+/// How many names of traced parameters are kept for the next traced task, which may never come.
+const MAX_TRACED_NAMES: usize = 1 << 16;
 
 pub(super) enum Value<B> {
     /// Not made yet, or given up to an output.
@@ -40,6 +48,10 @@ struct Entry<B> {
     meta: BufferMeta,
     refs: usize,
     producer: TaskId,
+    /// The call that fills it, and the job whose memory its buffer counts as.
+    site: Option<Site>,
+    job: Option<Arc<JobMemory>>,
+    parameter: ModulePath,
     /// The task under which a trace recorded this allocation, and so must record the free.
     traced: Option<SeqNo>,
     remnant: Option<Box<Remnant>>,
@@ -58,8 +70,12 @@ pub(super) struct Slots<B> {
     /// The part of the budget that only `High` work may use, and whether the task in hand is such work.
     pub reserve: usize,
     pub may_use_reserve: bool,
+    /// The job of the task in hand.
+    pub job: Option<Arc<JobMemory>>,
     /// The task and the size of each traced allocation that has been freed.
     pub traced_frees: Vec<(SeqNo, usize)>,
+    /// The same for those that have turned out to be parameters, with their names.
+    pub traced_names: Vec<(SeqNo, usize, ModulePath)>,
 }
 
 impl<B: Clone> Slots<B> {
@@ -73,16 +89,21 @@ impl<B: Clone> Slots<B> {
             budget: usize::MAX,
             reserve: 0,
             may_use_reserve: false,
+            job: None,
             traced_frees: Vec::new(),
+            traced_names: Vec::new(),
         }
     }
 
     /// Notes that a task will read `inputs` and make `outputs`, each of which has a handle.
     #[inline(always)]
-    pub(super) fn admit(&mut self, producer: TaskId, inputs: &[Operand], outputs: &[Target]) {
+    pub(super) fn admit(&mut self, producer: TaskId, site: Option<Site>, inputs: &[Operand], outputs: &[Target]) {
         inputs.iter().filter(|input| !input.is_donated).for_each(|input| self.retain(input.slot));
         for output in outputs {
-            self.open(output.slot, &output.meta, 2).producer = producer;
+            let entry = self.open(output.slot, &output.meta, 2);
+            entry.producer = producer;
+            entry.site = site;
+            entry.parameter = ModulePath::default();
         }
     }
 
@@ -100,6 +121,9 @@ impl<B: Clone> Slots<B> {
                 meta: meta.clone(),
                 refs: 0,
                 producer: TaskId::default(),
+                site: None,
+                job: None,
+                parameter: ModulePath::default(),
                 traced: None,
                 remnant: None,
             };
@@ -202,10 +226,11 @@ impl<B: Clone> Slots<B> {
         }
     }
 
-    pub(super) fn operands(&self, Instruction { inputs, outputs, .. }: &Instruction) -> Operands {
+    #[inline(always)]
+    pub(super) fn operands<'a>(&'a self, Instruction { inputs, outputs, .. }: &'a Instruction) -> Operands<'a> {
         Operands {
-            inputs: inputs.iter().map(|input| (self.dtype(input.slot), *self.layout(input))).collect(),
-            outputs: outputs.iter().map(|output| output.meta.spec).collect(),
+            inputs: inputs.iter().map(|input| (self.dtype(input.slot), self.layout(input))).collect(),
+            outputs: outputs.iter().map(|output| &output.meta.spec).collect(),
         }
     }
 
@@ -218,6 +243,13 @@ impl<B: Clone> Slots<B> {
         let bytes = |value: &Value<B>| if matches!(value, Value::Ready(_)) { entry.meta.bytes } else { 0 };
         self.live_bytes = self.live_bytes + bytes(&value) - bytes(&entry.value);
         self.peak_bytes = self.peak_bytes.max(self.live_bytes);
+        if let Some(job) = entry.job.take() {
+            job.remove(entry.meta.bytes);
+        }
+        if let (Some(job), Value::Ready(_)) = (&self.job, &value) {
+            job.add(entry.meta.bytes);
+            entry.job = Some(job.clone());
+        }
         if let Some(seq) = entry.traced.take() {
             self.traced_frees.push((seq, entry.meta.bytes));
         }
@@ -272,7 +304,40 @@ impl<B: Clone> Slots<B> {
     pub(super) fn trace(&mut self, slot: Slot, seq: SeqNo) -> usize {
         let entry = &mut self.entries[slot as usize];
         entry.traced = matches!(entry.value, Value::Ready(_)).then_some(seq);
+        if entry.parameter.is_known() {
+            self.traced_names.push((seq, entry.meta.bytes, entry.parameter));
+        }
         entry.traced.map_or(0, |_| entry.meta.bytes)
+    }
+
+    /// Notes which parameter a slot holds, or is to hold.
+    pub(super) fn name(&mut self, slot: Slot, parameter: ModulePath) {
+        let Some(entry) = self.entries.get_mut(slot as usize) else { return };
+        entry.parameter = parameter;
+        if let Some(seq) = entry.traced.filter(|_| is_recording() && self.traced_names.len() < MAX_TRACED_NAMES) {
+            self.traced_names.push((seq, entry.meta.bytes, parameter));
+        }
+    }
+
+    /// Notes that a trace records every live buffer.
+    pub(super) fn trace_all(&mut self) {
+        for entry in self.entries.iter_mut().filter(|entry| matches!(entry.value, Value::Ready(_))) {
+            entry.traced.get_or_insert(entry.producer.seq);
+        }
+    }
+
+    /// Each live buffer, with the task that a trace knows it by.
+    pub(super) fn holders(&self) -> impl Iterator<Item = (SeqNo, Holder)> {
+        let live = self.entries.iter().filter(|entry| matches!(entry.value, Value::Ready(_)));
+        live.map(|entry| {
+            let holder = Holder {
+                bytes: entry.meta.bytes,
+                made: entry.site.map(|site| (site, entry.meta.clone())),
+                job: entry.job.as_ref().and_then(|job| job.name.clone()),
+                parameter: entry.parameter,
+            };
+            (entry.traced.unwrap_or(entry.producer.seq), holder)
+        })
     }
 
     /// The input's buffer, if this is the last use of it and its elements lie exactly where the output's will.

@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::executor::Executor;
 use super::inbox::Inbox;
+use super::meter::Meter;
 use super::run_queue::TaskId;
 use super::tracer::Tracer;
 use crate::actors::exit;
@@ -19,6 +20,7 @@ pub(super) struct Actor<'e, E: Engine> {
     pub inbox: Inbox,
     pub executor: Executor<'e, E>,
     pub tracer: Tracer,
+    pub meter: Meter,
     /// What the gauges show it to be busy with.
     pub current: Option<Current>,
     /// Whether other jobs' short tasks are running inside a long operation. No further job can interrupt those.
@@ -36,6 +38,7 @@ impl<E: Engine> Actor<'_, E> {
     }
 
     pub(super) fn collect_mail(&mut self) {
+        self.tracer.last_end = None;
         self.inbox.collect(&mut self.executor);
     }
 

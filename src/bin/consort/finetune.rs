@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use consort::models::{Decay, FineTune, LoraOptions, Progress, Task};
+use consort::profile::Profiler;
 use consort::train::{Cluster, Partition};
 use consort::{DType, Device, Scheme};
 
@@ -31,6 +32,8 @@ pub(crate) struct Options {
     /// Record what the devices do, for `consort profile` or Perfetto; gzipped if FILE ends in .gz.
     #[arg(long, value_name = "FILE")]
     pub(crate) trace: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) flight: crate::flight::Options,
     /// The folder of the log for TensorBoard [default: runs, in --out]
     #[arg(long, value_name = "DIR")]
     log: Option<PathBuf>,
@@ -259,7 +262,23 @@ fn print(Progress { step, epoch, validation, .. }: &Progress) -> Outcome {
     Ok(writeln!(stdout(), "{}", serde_json::to_string(&line)?)?)
 }
 
-pub(crate) fn run(options: &Options, cluster: &Cluster) -> Outcome {
+pub(crate) fn run(options: &Options, cluster: &Cluster, profiler: &Profiler) -> Outcome {
+    // The recorder measures the peaks of the devices that are open. The run reports one that does not open.
+    if options.flight.is_wanted() && cluster.size() == 1 {
+        options.devices.iter().for_each(|&device| drop(consort::get_client(device)));
+    }
+    let recorder = options.flight.start(profiler, cluster.rank())?;
+    let outcome = fine_tune(options, cluster);
+    let has_failed = outcome.as_ref().is_err_and(|error| !error.is::<crate::train::Interrupted>());
+    if let Some(recorder) =
+        recorder.filter(|recorder| has_failed && recorder.snapshot().is_ok_and(|trace| !trace.is_empty()))
+    {
+        crate::flight::save(&recorder);
+    }
+    outcome
+}
+
+fn fine_tune(options: &Options, cluster: &Cluster) -> Outcome {
     // Ctrl-C also ends whatever reads our output, and that must not cost the checkpoint.
     let mut printed = Ok(());
     let summary = options.settings(cluster).run_with(|progress| {

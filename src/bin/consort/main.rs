@@ -4,6 +4,7 @@ mod convert;
 mod dataset;
 mod devices;
 mod finetune;
+mod flight;
 mod generate;
 mod logging;
 mod new;
@@ -16,7 +17,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-use consort::profile::Recording;
+use consort::profile::{Profiler, Recording};
 use consort::train::Cluster;
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
@@ -66,17 +67,26 @@ fn run(command: Command, cluster: &mut Cluster) -> Outcome {
         Command::Serve(options) => options.require_distinct().map(|()| options.trace.as_deref())?,
         _ => None,
     };
-    let recording = logging::install(trace)?;
+    let has_flight_recorder = match &command {
+        Command::Finetune(options) => options.flight.is_wanted(),
+        Command::Serve(options) => options.flight.is_wanted(),
+        _ => false,
+    };
+    let profiler = Profiler::new();
+    logging::install((trace.is_some() || has_flight_recorder).then_some(&profiler))?;
+    let recording = trace.map(|path| profiler.record_to(path)).transpose()?;
     match command {
         Command::Devices(options) => devices::run(&options),
         Command::Train(options) => on_cluster(cluster, recording, |cluster| train::run(&options, cluster)),
-        Command::Finetune(options) => on_cluster(cluster, recording, |cluster| finetune::run(&options, cluster)),
+        Command::Finetune(options) => {
+            on_cluster(cluster, recording, |cluster| finetune::run(&options, cluster, &profiler))
+        }
         Command::Generate(options) => {
             generate::run(&options)?;
             Ok(recording.map_or(Ok(()), Recording::finish)?)
         }
         Command::Serve(options) => {
-            serve::run(&options)?;
+            serve::run(&options, &profiler)?;
             Ok(recording.map_or(Ok(()), Recording::finish)?)
         }
         Command::Profile(options) => profile::run(&options),

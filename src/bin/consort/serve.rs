@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use consort::profile::Profiler;
 use consort::serve::{ServedModel, Server, ServerOptions, stop_signal};
 use consort::{DType, Device, Priority, Scheme, get_client};
 
@@ -78,6 +79,8 @@ pub(crate) struct Options {
     /// Record what the devices do, for `consort profile` or Perfetto. The file is written at the end.
     #[arg(long, value_name = "FILE")]
     pub(crate) trace: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) flight: crate::flight::Options,
     /// Rehearses recovery: loses the first device after this many seconds.
     #[cfg(feature = "fault-injection")]
     #[arg(long, value_name = "SECONDS")]
@@ -149,7 +152,7 @@ fn reserve_memory(device: Device) -> Outcome {
     Ok(())
 }
 
-pub(crate) fn run(options: &Options) -> Outcome {
+pub(crate) fn run(options: &Options, profiler: &Profiler) -> Outcome {
     let models = options.models()?;
     let settings = options.server()?;
     if settings.api_key.is_none() && !options.host.is_loopback() {
@@ -159,6 +162,7 @@ pub(crate) fn run(options: &Options) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let server = runtime.block_on(Server::start(&models, settings))?;
     options.devices.iter().try_for_each(|&device| reserve_memory(device))?;
+    let _recorder = options.flight.start(profiler, 0)?;
     #[cfg(feature = "fault-injection")]
     if let (Some(seconds), device) = (options.lose_device_after, options.devices[0]) {
         runtime.spawn(async move {

@@ -28,7 +28,7 @@ mod quant;
 mod reduce;
 mod resample;
 mod rope;
-mod simd;
+pub(super) mod simd;
 mod softmax;
 mod sort;
 mod source;

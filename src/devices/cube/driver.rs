@@ -77,6 +77,12 @@ pub(super) trait Driver {
         Some(then)
     }
 
+    /// The GPU, if it is NVIDIA's own driver that runs it. That times all of an operation's work, the libraries' too.
+    #[cfg(feature = "cuda")]
+    fn cuda(&self) -> Option<&std::sync::Arc<crate::devices::cuda::Gpu>> {
+        None
+    }
+
     /// What may run products, convolutions and attention in place of our kernels.
     fn libraries(&self) -> Option<&dyn Libraries> {
         None

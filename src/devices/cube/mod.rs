@@ -210,19 +210,39 @@ impl Engine for CubeEngine {
         self.gpu.driver.notify(then)
     }
 
-    /// Without timestamp queries, as on CUDA, work is timed between two waits.
+    /// CUDA has events, and wgpu may have timestamp queries. Otherwise work is timed between two waits.
     fn start_timing(&self) -> Result<()> {
         self.gpu.stopwatch.replace(Some(Stopwatch::default()));
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = self.gpu.driver.cuda() {
+            return gpu.start_timing();
+        }
         if self.gpu.abilities.timestamps { Ok(()) } else { self.finish()?.wait() }
     }
 
     fn stop_timing(&self) -> Result<Deferred<Timing>> {
         let Stopwatch { compiling, laps } = self.gpu.stopwatch.take().unwrap_or_default();
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = self.gpu.driver.cuda() {
+            return gpu.stop_timing(compiling);
+        }
         if !self.gpu.abilities.timestamps {
             return self.finish()?.wait().map(|()| Timing { compiling, ..Timing::by(Clock::Synchronized) }.into());
         }
         let running = || Some(laps.into_iter().map(|lap| lap()).sum());
-        Ok(Deferred::Later(Box::new(move || Ok(Timing { clock: Clock::Device, compiling, running: running() }))))
+        Ok(Deferred::Later(Box::new(move || {
+            Ok(Timing { clock: Clock::Device, compiling, began: None, running: running() })
+        })))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn collect_timings(&self) -> Result<Deferred<Vec<super::StreamWork>>> {
+        Ok(self.gpu.driver.cuda().map_or_else(Deferred::no_stream_work, |gpu| gpu.collect_timings()))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn annotate(&self, name: impl FnOnce() -> String) -> impl Sized {
+        self.gpu.driver.cuda().and_then(|_| super::cuda::NvtxRange::begin(name))
     }
 
     fn compiled_kernels(&self) -> usize {

@@ -17,6 +17,7 @@ use super::gpu::{Allocation, Gpu, Span};
 use super::nccl::{Comm, Nccl, Pattern, Share, UniqueId};
 use super::peers;
 use super::stream::{Event, Stream};
+use super::timeline::Label;
 use crate::devices::{Breakdown, Collectives, Communicator, Membership, OnDevice};
 use crate::error::error;
 use crate::{Device, Error, Result};
@@ -301,6 +302,7 @@ impl NcclCommunicator {
         };
         let Collective { pattern, inputs, ready, outputs, ends, .. } = collective;
         self.members.iter().zip(ready).try_for_each(|(member, ready)| member.stream.follow(ready))?;
+        let laps: Vec<_> = self.members.iter().map(|member| member.gpu.begin_stream_work(&member.stream)).collect();
         if matches!(pattern, Pattern::Gather(_)) && outputs.iter().any(Option::is_none) {
             self.copy_pieces(inputs, outputs)?;
         } else {
@@ -314,7 +316,14 @@ impl NcclCommunicator {
             // SAFETY: each share's memory is on its member's GPU, and is held until the collective has ended or been aborted.
             unsafe { self.nccl.launch(&self.members[0].gpu.context, &shares, pattern) }.map_err(failure)?;
         }
-        for (number, member) in self.members.iter().enumerate() {
+        let name = match pattern {
+            Pattern::Sum(_) => "all_reduce",
+            Pattern::Scatter(_) => "reduce_scatter",
+            Pattern::Gather(_) => "all_gather",
+        };
+        for ((number, member), lap) in self.members.iter().enumerate().zip(laps) {
+            let bytes = inputs[number].as_ref().map_or(0, |input| input.bytes);
+            member.gpu.end_stream_work(lap, &member.stream, Label { stream: "collectives", name, bytes });
             let ends = ends.clone();
             let waker = waker.clone();
             let note_end = move |result| {

@@ -17,6 +17,7 @@ use super::context::Context;
 use super::pool::Pool;
 use super::staging::Staging;
 use super::stream::{Event, Stream};
+use super::timeline::Timeline;
 use crate::devices::{Block, Deferred, HostBuffer, Notice};
 use crate::{Device, ErrorKind, Result};
 
@@ -34,6 +35,7 @@ pub(in crate::devices) struct Gpu {
     notices: Stream,
     pub(super) pool: Pool,
     pub(super) staging: Staging,
+    pub(super) timeline: Timeline,
     /// The GPUs whose copies into the pool have been tested.
     pub(super) senders: Mutex<Vec<u32>>,
     /// How many of its communicators are being aborted.
@@ -61,6 +63,7 @@ impl Gpu {
             notices: Stream::new(&context)?,
             pool: Pool::new(&context)?,
             staging: Staging::default(),
+            timeline: Timeline::default(),
             senders: Mutex::default(),
             aborts: AtomicUsize::new(0),
             context,

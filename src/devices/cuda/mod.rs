@@ -2,8 +2,8 @@
 //!
 //! A [`Gpu`] is an open device: its `context`, its `stream`s and a `pool` of memory. `staging` copies to and from the
 //! host, `peers` between GPUs, and `collectives` joins them through `nccl`. `compiler` turns source into a
-//! `function`, through `nvrtc`, and `cublaslt` multiplies matrices. `locate` finds the libraries. Nothing here knows of
-//! tensors: `cube::cuda` puts the engine's kernels on top.
+//! `function`, through `nvrtc`, and `cublaslt` multiplies matrices. `locate` finds the libraries. `timeline` and `nvtx`
+//! serve profilers. Nothing here knows of tensors: `cube::cuda` puts the engine's kernels on top.
 
 mod cache;
 mod collectives;
@@ -16,10 +16,12 @@ mod gpu;
 mod locate;
 mod nccl;
 mod nvrtc;
+mod nvtx;
 mod peers;
 mod pool;
 mod staging;
 mod stream;
+mod timeline;
 
 use std::sync::LazyLock;
 
@@ -29,6 +31,7 @@ pub(super) use cublaslt::{CublasLt, Gemm, Matrices};
 pub(super) use cudnn::{Attention, Convolution, Cudnn, Dropout, Gradients, Operand, Pass, describe as describe_cudnn};
 pub(super) use function::{Function, Grid};
 pub(super) use gpu::{Allocation, Gpu, Span};
+pub(super) use nvtx::Range as NvtxRange;
 pub(super) use peers::is_direct;
 
 use super::discovery::Survey;

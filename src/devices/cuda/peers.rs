@@ -11,6 +11,7 @@ use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
 use super::context::{describe, is_sticky};
 use super::gpu::{Allocation, Gpu, Span};
 use super::stream::{Event, Stream};
+use super::timeline::Label;
 use crate::devices::{Deferred, FALLBACK};
 use crate::{Device, Result};
 
@@ -155,8 +156,10 @@ impl PeerCopy {
             Ok(target) => target,
             Err(result) => return Ok(Err(result)),
         };
+        let lap = sender.begin_stream_work(stream);
         // SAFETY: both ranges lie within allocations, which are held until `copied` is reached.
         let result = unsafe { copy(&source, receiver, target.address, stream) };
+        sender.end_stream_work(lap, stream, Label { stream: "copies to peers", name: "copy", bytes: source.bytes });
         let copy = Self { source, target: Some(target), copied };
         stream.record(&copy.copied)?;
         Ok(if result == CUresult::CUDA_SUCCESS { Ok(copy) } else { Err(result) })

@@ -11,8 +11,9 @@ use cudarc::driver::sys::{self, CUdeviceptr};
 use parking_lot::Mutex;
 
 use super::context::Context;
-use super::gpu::{Allocation, Span};
+use super::gpu::{Allocation, Gpu, Span};
 use super::stream::{Event, Stream};
+use super::timeline::Label;
 use crate::Result;
 
 const CHUNK: usize = 4 << 20;
@@ -41,7 +42,12 @@ impl Staging {
                 let oldest = if chunks.len() == UPLOAD_CHUNKS { chunks.pop_front() } else { None };
                 chunks.push_back(oldest.map_or_else(|| Chunk::new(&stream.context), Chunk::emptied)?);
             }
-            chunks.back_mut().expect("there is one with room").send(piece, target.address + offset, stream)?;
+            chunks.back_mut().expect("there is one with room").send(
+                &target.gpu,
+                piece,
+                target.address + offset,
+                stream,
+            )?;
         }
         Ok(())
     }
@@ -56,7 +62,7 @@ impl Staging {
             }
             let spare = self.downloads.lock().pop();
             let mut chunk = spare.map_or_else(|| Chunk::new(&stream.context), Ok)?;
-            chunk.fetch(source.address + offset, piece.len(), stream)?;
+            chunk.fetch(&source.allocation.gpu, source.address + offset, piece.len(), stream)?;
             coming.push_back((chunk, piece));
         }
         coming.into_iter().try_for_each(|(chunk, piece)| self.collect(chunk, piece))
@@ -112,23 +118,27 @@ impl Chunk {
     }
 
     /// Queues a copy of `data` to device memory that has room for it.
-    fn send(&mut self, data: &[u8], target: CUdeviceptr, stream: &Stream) -> Result<()> {
+    fn send(&mut self, gpu: &Gpu, data: &[u8], target: CUdeviceptr, stream: &Stream) -> Result<()> {
         // SAFETY: no copy is using the bytes past `used`.
         let room = unsafe { std::slice::from_raw_parts_mut(self.start.add(self.used), CHUNK - self.used) };
         room[..data.len()].copy_from_slice(data);
         self.used += data.len().next_multiple_of(ALIGNMENT);
         // SAFETY: those bytes are left alone until `copied` is reached.
         let copy = || unsafe { sys::cuMemcpyHtoDAsync_v2(target, room.as_ptr().cast(), data.len(), stream.raw()) };
+        let lap = gpu.begin_stream_work(stream);
         self.context.call("copy from the host", copy)?;
+        gpu.end_stream_work(lap, stream, Label { stream: "uploads", name: "upload", bytes: data.len() });
         stream.record(&self.copied)
     }
 
     /// Queues a copy of no more than [`CHUNK`] bytes of device memory into an empty chunk.
-    fn fetch(&mut self, source: CUdeviceptr, bytes: usize, stream: &Stream) -> Result<()> {
+    fn fetch(&mut self, gpu: &Gpu, source: CUdeviceptr, bytes: usize, stream: &Stream) -> Result<()> {
         self.used = bytes;
         // SAFETY: the chunk has room, and is left alone until `copied` is reached.
         let copy = || unsafe { sys::cuMemcpyDtoHAsync_v2(self.start.cast(), source, bytes, stream.raw()) };
+        let lap = gpu.begin_stream_work(stream);
         self.context.call("copy to the host", copy)?;
+        gpu.end_stream_work(lap, stream, Label { stream: "downloads", name: "download", bytes });
         stream.record(&self.copied)
     }
 }

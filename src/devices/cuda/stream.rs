@@ -2,7 +2,8 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
 
@@ -65,6 +66,13 @@ impl Stream {
         Ok(event)
     }
 
+    /// As [`mark`](Self::mark), for an event that also notes when it is reached.
+    pub(super) fn stamp(&self) -> Result<Event> {
+        let event = Event::with_flags(&self.context, 0)?;
+        self.record(&event)?;
+        Ok(event)
+    }
+
     /// Holds back what is queued here from now on, until the work that the event now stands for is done.
     pub(super) fn follow(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are alive.
@@ -108,6 +116,10 @@ unsafe impl Sync for Event {}
 impl Event {
     pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
         let flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32 | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        Self::with_flags(context, flags)
+    }
+
+    fn with_flags(context: &Arc<Context>, flags: u32) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: the call writes one handle.
         context.call("create an event", || unsafe { sys::cuEventCreate(&raw mut raw, flags) })?;
@@ -119,6 +131,20 @@ impl Event {
         // SAFETY: the handle is alive.
         self.context.call("finish its work", || unsafe { sys::cuEventSynchronize(self.raw) })?;
         self.context.healthy()
+    }
+
+    /// The time since an earlier [stamp](Stream::stamp), if both have been reached. It does not wait.
+    pub(super) fn since(&self, earlier: &Self) -> Option<Duration> {
+        type ElapsedTime = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
+        // The bindings choose between this and a `_v2` by the toolkit that they were built with. Every driver has this.
+        // SAFETY: this is its type in `cuda.h`, and the library is never unloaded.
+        static ELAPSED_TIME: LazyLock<Option<ElapsedTime>> =
+            LazyLock::new(|| unsafe { sys::culib().get(b"cuEventElapsedTime").ok().map(|symbol| *symbol) });
+        let elapsed_time = (*ELAPSED_TIME)?;
+        let mut milliseconds = 0.0;
+        // SAFETY: both handles are alive, and the call writes one float.
+        let result = self.context.attempt(|| unsafe { elapsed_time(&raw mut milliseconds, earlier.raw, self.raw) });
+        (result == CUresult::CUDA_SUCCESS).then(|| Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 
     pub(super) fn is_reached(&self) -> bool {

@@ -38,6 +38,17 @@ pub(in crate::devices) fn request<'a>(blocks: impl Iterator<Item = &'a [u8]>) {
     }
 }
 
+/// Asks for huge pages for a list's unused room, so that filling it takes few page faults.
+pub(crate) fn prefer<T>(list: &mut Vec<T>) {
+    let room = list.spare_capacity_mut().as_ptr_range();
+    let start = room.start.addr().next_multiple_of(HUGE_PAGE);
+    let len = room.end.addr().saturating_sub(start) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        // SAFETY: it changes no byte and no address.
+        unsafe { libc::madvise(std::ptr::without_provenance_mut(start), len, libc::MADV_HUGEPAGE) };
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

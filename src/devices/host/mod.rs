@@ -6,7 +6,7 @@
 mod allocation;
 mod cache;
 #[cfg(target_os = "linux")]
-pub(super) mod huge_pages;
+pub(crate) mod huge_pages;
 mod sweeper;
 
 use std::alloc::Layout;

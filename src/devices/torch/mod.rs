@@ -228,14 +228,25 @@ impl Engine for TorchEngine {
         None
     }
 
-    /// A GPU is timed between two waits.
+    /// A GPU that NVIDIA's driver gives events on is timed with those, and any other between two waits.
     fn start_timing(&self) -> Result<()> {
-        self.finish()?.wait()
+        self.gpu.as_ref().map_or_else(|| self.finish()?.wait(), |gpu| gpu.start_timing())
     }
 
     fn stop_timing(&self) -> Result<Deferred<Timing>> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.stop_timing(std::time::Duration::ZERO);
+        }
         let clock = if self.device == tch::Device::Cpu { Clock::Host } else { Clock::Synchronized };
         self.finish()?.wait().map(|()| Timing::by(clock).into())
+    }
+
+    fn collect_timings(&self) -> Result<Deferred<Vec<super::StreamWork>>> {
+        Ok(self.gpu.as_ref().map_or_else(Deferred::no_stream_work, |gpu| gpu.collect_timings()))
+    }
+
+    fn annotate(&self, name: impl FnOnce() -> String) -> impl Sized {
+        self.gpu.as_ref().and_then(|_| super::cuda::NvtxRange::begin(name))
     }
 
     fn cached_bytes(&self) -> usize {

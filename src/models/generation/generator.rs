@@ -122,7 +122,7 @@ impl TextGenerator {
         options: TextGeneratorOptions,
     ) -> Result<Self> {
         require!(options.prompt_tokens != Some(0), "a step must have room for at least one token of a prompt");
-        let limits = pool.run(&Job::new(), async |model| {
+        let limits = pool.run(&Job::new().name("inspecting a replica"), async |model| {
             let cache = options.cache(&model)?;
             PagedKvCache::new(cache, model.device())?;
             Ok((model.context().min(cache.max_tokens()), model.vocabulary()))

@@ -191,12 +191,13 @@ impl Stack {
 
     /// Keeps the shape.
     pub(in crate::models) fn forward(&self, x: Tensor, context: &Context) -> Tensor {
-        self.blocks.iter().fold(x, |x, block| self.run(block, x, context))
+        self.blocks.iter().enumerate().fold(x, |x, (index, block)| in_layer(index, || self.run(block, x, context)))
     }
 
     /// For tokens that follow those in the caches, of which there is one for each block.
     pub(in crate::models) fn forward_cached(&self, x: Tensor, context: &Context, caches: &mut [KvCache]) -> Tensor {
-        self.blocks.iter().zip(caches).fold(x, |x, (block, cache)| block.forward(x, context, Some(cache)))
+        let layers = self.blocks.iter().zip(caches).enumerate();
+        layers.fold(x, |x, (index, (block, cache))| in_layer(index, || block.forward(x, context, Some(cache))))
     }
 
     /// For the tokens of a step, as `[1, tokens, width]`. The angles of RoPE are `[tokens, 1, head width / 2]`.
@@ -208,17 +209,19 @@ impl Stack {
     ) -> Tensor {
         let layout = Layout::dense(1, step.tokens().len());
         self.blocks.iter().enumerate().fold(x, |x, (layer, block)| {
-            let attended =
-                block.attention.forward_paged(&block.norm_before(&block.attention_norm, &x), angles, step, layer);
-            block.after_attention(x, attended, &layout)
+            in_layer(layer, || {
+                let attended =
+                    block.attention.forward_paged(&block.norm_before(&block.attention_norm, &x), angles, step, layer);
+                block.after_attention(x, attended, &layout)
+            })
         })
     }
 
     /// The first token of each row, as `[rows, width]`, which spares most of the last block. Attention must not be causal.
     pub(in crate::models) fn forward_firsts(&self, x: Tensor, context: &Context) -> Tensor {
         let last = self.blocks.len() - 1;
-        let x = self.blocks[..last].iter().fold(x, |x, block| self.run(block, x, context));
-        self.blocks[last].forward_firsts(&x, context).squeeze(1)
+        let x = (0..last).fold(x, |x, index| in_layer(index, || self.run(&self.blocks[index], x, context)));
+        in_layer(last, || self.blocks[last].forward_firsts(&x, context)).squeeze(1)
     }
 
     fn run(&self, block: &Block, x: Tensor, context: &Context) -> Tensor {
@@ -228,4 +231,9 @@ impl Stack {
         let context = context.clone();
         recompute(block, &[&x], move |block, inputs| block.forward(inputs[0].clone(), &context, None))
     }
+}
+
+/// Runs one block of a model in its span, so that `consort profile --by index` has a row for each.
+pub(in crate::models) fn in_layer(index: usize, forward: impl FnOnce() -> Tensor) -> Tensor {
+    tracing::debug_span!("layer", index).in_scope(forward)
 }

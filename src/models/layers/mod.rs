@@ -8,7 +8,7 @@ mod parts;
 mod rope;
 
 pub(super) use attention::Context;
-pub(super) use block::{BlockNames, BlockSettings, Stack};
+pub(super) use block::{BlockNames, BlockSettings, Stack, in_layer};
 pub(super) use layout::{Layout, indices};
 pub(super) use named::{Named, flat_module};
 pub(super) use parts::{Activation, Norm, NormKind};

@@ -3,7 +3,7 @@
 use crate::models::Config;
 use crate::models::config::{MAX_LAYERS, checked_size};
 use crate::models::errors::require;
-use crate::models::layers::{Activation, Named, flat_module};
+use crate::models::layers::{Activation, Named, flat_module, in_layer};
 use crate::nn::{BatchNorm2d, Conv2d};
 use crate::{ConvOptions, Device, PoolOptions, Result, Tensor, module, recompute};
 
@@ -132,10 +132,12 @@ impl ResNet {
 
     pub(super) fn forward(&self, images: &Tensor) -> Tensor {
         let x = self.activation.apply(&self.stem.forward(images)).max_pool2d(PoolOptions::new(3).stride(2).padding(1));
-        let run = |x: Tensor, block: &Block| match self.recomputes {
-            true => recompute(block, &[&x], |block, inputs| block.forward(&inputs[0])),
-            false => block.forward(&x),
+        let run = |x: Tensor, (index, block): (usize, &Block)| {
+            in_layer(index, || match self.recomputes {
+                true => recompute(block, &[&x], |block, inputs| block.forward(&inputs[0])),
+                false => block.forward(&x),
+            })
         };
-        self.stages.iter().flat_map(|stage| stage.iter()).fold(x, run).adaptive_avg_pool2d(1).flatten(1, 3)
+        self.stages.iter().flat_map(|stage| stage.iter()).enumerate().fold(x, run).adaptive_avg_pool2d(1).flatten(1, 3)
     }
 }

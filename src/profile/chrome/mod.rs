@@ -10,7 +10,7 @@ mod write;
 pub(super) use read::read;
 pub(super) use write::write;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// The value of the key `consort`.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
@@ -20,4 +20,15 @@ struct Header {
     began_unix_us: u64,
     records: usize,
     dropped: u64,
+    overwritten: u64,
+    reason: String,
+    peaks: Vec<super::Peak>,
+}
+
+/// A member of the list `consortTensors`: a tensor that was made before the first record of its device.
+#[derive(serde::Serialize, serde::Deserialize)]
+struct EarlierTensor<R> {
+    rank: u32,
+    name: super::record::Text,
+    args: R,
 }

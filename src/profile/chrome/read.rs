@@ -8,10 +8,13 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::window::{Fault, Window};
-use super::{Header, VERSION};
+use super::{EarlierTensor, Header, VERSION};
 use crate::profile::Trace;
 use crate::profile::record::{FILE_TEXTS, Kind, Record, Text, Time};
 use crate::profile::trace::{MAX_RECORDS, MAX_TIME};
+
+/// One for each dtype on each device of each rank.
+const MAX_PEAKS: usize = 1 << 14;
 
 /// `None` for an event that is only for viewers, as most are. Those are skipped as soon as their category is known.
 struct Event(Option<Box<Record>>);
@@ -73,7 +76,12 @@ impl<'de> Visitor<'de> for EventVisitor {
     }
 }
 
-fn parse(text: &mut Window<impl Read>, header: &mut Option<Header>, records: &mut Vec<Record>) -> Result<(), Fault> {
+fn parse(
+    text: &mut Window<impl Read>,
+    header: &mut Option<Header>,
+    records: &mut Vec<Record>,
+    earlier: &mut Vec<Record>,
+) -> Result<(), Fault> {
     let require = |holds: bool, cause: &str| if holds { Ok(()) } else { Err(Fault::Invalid(cause.into())) };
     text.members(*b"{}", |text| {
         let key: String = text.value()?;
@@ -83,6 +91,11 @@ fn parse(text: &mut Window<impl Read>, header: &mut Option<Header>, records: &mu
             "traceEvents" => text.members(*b"[]", |text| {
                 records.extend(text.value::<Event>()?.0.map(|record| *record));
                 require(records.len() <= MAX_RECORDS, "it is past the limit of ten million records")
+            }),
+            "consortTensors" => text.members(*b"[]", |text| {
+                let EarlierTensor { rank, name, args } = text.value()?;
+                earlier.push(Record { rank, name, ..args });
+                require(earlier.len() <= MAX_RECORDS, "it is past the limit of ten million tensors")
             }),
             _ => text.value().map(|IgnoredAny| ()),
         }
@@ -98,8 +111,9 @@ pub(in crate::profile) fn read(file: impl Read) -> Result<Trace, String> {
         _ => Box::new(file),
     };
     let text = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
-    let (mut header, mut records) = (None, Vec::new());
-    let parsed = parse(&mut Window::new(text), &mut header, &mut records);
+    let mut header = None;
+    let [mut records, mut earlier] = [Vec::new(), Vec::new()];
+    let parsed = parse(&mut Window::new(text), &mut header, &mut records, &mut earlier);
     FILE_TEXTS.take();
 
     match (header, parsed) {
@@ -115,6 +129,11 @@ pub(in crate::profile) fn read(file: impl Read) -> Result<Trace, String> {
         (Some(header), Ok(())) if header.records != records.len() => {
             Err(format!("it is damaged: it has {} records, and its header says {}", records.len(), header.records))
         }
-        (Some(header), Ok(())) => Ok(Trace::new(records, header.dropped, header.began_unix_us)),
+        (Some(header), Ok(())) if header.peaks.len() > MAX_PEAKS => {
+            Err(format!("it is past the limit of {MAX_PEAKS} measured peaks"))
+        }
+        (Some(Header { began_unix_us, dropped, overwritten, reason, peaks, .. }), Ok(())) => {
+            Ok(Trace { earlier, dropped, overwritten, reason, peaks, ..Trace::new(records, began_unix_us) })
+        }
     }
 }

@@ -197,6 +197,7 @@ impl<S: Send + Sync + 'static, Q: Send + 'static, A: Send + 'static> StepBatcher
                 let (replica, _lease) = shared.pool.place(placement).await?;
                 let (reply, departure) = reply::channel();
                 let job = Job::current().expect("this is a job");
+                job.begin_wait();
                 let active = ActiveRequest::new(request, job, span.clone(), items.clone(), reply);
                 shared.arrivals[replica.index].lock().push((active, replica));
                 shared.changed.notify(usize::MAX);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tracing::Span;
 
 use super::stream::Outbox;
-use crate::actors::reply;
+use crate::actors::{Part, reply};
 use crate::{Error, JobHandle, Priority, Result};
 
 /// How a request leaves its device.
@@ -22,6 +22,8 @@ pub(super) enum Departure<Q> {
 pub struct ActiveRequest<Q, A> {
     request: Q,
     pub(super) job: JobHandle,
+    /// A caller may leave as soon as it has an item. This lets its totals still get the step that made it.
+    pub(super) open_totals: Option<Part>,
     span: Span,
     pub(super) outbox: Arc<Outbox<A>>,
     reply: reply::Sender<Departure<Q>>,
@@ -41,7 +43,18 @@ impl<Q, A> ActiveRequest<Q, A> {
         outbox: Arc<Outbox<A>>,
         reply: reply::Sender<Departure<Q>>,
     ) -> Self {
-        Self { request, job, span, outbox, reply, number: 0, has_begun: false, is_paused: false, outcome: None }
+        Self {
+            request,
+            job,
+            open_totals: None,
+            span,
+            outbox,
+            reply,
+            number: 0,
+            has_begun: false,
+            is_paused: false,
+            outcome: None,
+        }
     }
 
     /// The priority of its job.
@@ -57,6 +70,7 @@ impl<Q, A> ActiveRequest<Q, A> {
     /// Gives the caller an item, unless the request has ended.
     pub fn send(&mut self, item: A) {
         if self.outcome.is_none() {
+            self.open_totals.get_or_insert_with(|| self.job.keep_open());
             self.outbox.push(item);
         }
     }
@@ -64,6 +78,7 @@ impl<Q, A> ActiveRequest<Q, A> {
     /// Ends the request: it is in no later step.
     pub fn finish(&mut self) {
         if self.outcome.is_none() {
+            self.job.note_success();
             self.outbox.complete();
             self.outcome = Some(Ok(()));
         }

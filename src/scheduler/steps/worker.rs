@@ -136,6 +136,8 @@ impl<S, T: Stepper> Worker<S, T> {
         }
         let _entered = span.enter();
         let outcome = Job::new().name("step").priority(batch[0].priority()).run_blocking(|| {
+            let step = Job::current().expect("this is a job");
+            batch.iter().for_each(|request| step.answer(&request.job));
             catch_panic("a step", || {
                 let stepper = match &mut self.stepper {
                     Some(stepper) => stepper,
@@ -145,6 +147,7 @@ impl<S, T: Stepper> Worker<S, T> {
                 stepper.step(batch)
             })
         });
+        batch.iter_mut().for_each(|request| request.open_totals = None);
         if let Err(error) = outcome
             && replica.client.loss().is_none()
         {

@@ -313,6 +313,7 @@ impl<B: Send + 'static> Iterator for DataLoader<B> {
 
     fn next(&mut self) -> Option<Result<B>> {
         let (at, size, after) = self.plan.next(self.position)?;
+        let _span = tracing::debug_span!("load_batch").entered();
         if self.running.is_empty()
             && let Err(error) = self.start()
         {

@@ -171,7 +171,10 @@ impl Optimizer {
         for ((id, (_, ties)), (recipe, count)) in places.into_iter().zip(taken) {
             let weights = values.next().expect("one for each parameter").as_leaf(Role::Param);
             let weights = recipe.into_iter().fold(weights, |weights, recipe| recipe.behind(weights));
-            ties.into_iter().for_each(|param| param.value = weights.clone());
+            for param in ties {
+                param.value = weights.clone();
+                param.mark();
+            }
             self.state.entry(id).or_default().tensors.extend(values.by_ref().take(count));
             leaves.push((id, weights.leaf_handle()));
         }

@@ -97,7 +97,7 @@ impl NvidiaLibraries {
             None => {
                 let failure =
                     |cause| format!("{} fails its check of {} in {dtype}: {cause}", family.library(), family.name());
-                let finding = match library.as_ref().map(check) {
+                let finding = match self.gpu.untimed(|| library.as_ref().map(check)) {
                     Err(problem) => Err(problem.clone()),
                     Ok(Ok(finding)) => finding.map_err(failure),
                     Ok(Err(error)) if error.kind() == ErrorKind::Engine => Err(failure(error.to_string())),
@@ -112,11 +112,11 @@ impl NvidiaLibraries {
     }
 
     fn cublaslt(&self) -> &Result<CublasLt, String> {
-        self.cublaslt.get_or_init(|| CublasLt::open(&self.gpu))
+        self.cublaslt.get_or_init(|| self.gpu.untimed(|| CublasLt::open(&self.gpu)))
     }
 
     fn cudnn(&self) -> &Result<Cudnn, String> {
-        self.cudnn.get_or_init(|| Cudnn::open(&self.gpu))
+        self.cudnn.get_or_init(|| self.gpu.untimed(|| Cudnn::open(&self.gpu)))
     }
 
     /// cuDNN, if it is to be asked for this attention.

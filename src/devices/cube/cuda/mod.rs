@@ -135,10 +135,13 @@ impl Driver for CudaDriver {
         let (function, shared_bytes) = match kernels.entry(program.digest) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
-                let source = Source::of(&program)?;
-                let identity = source.identity(&program);
-                let function = Function::build(&self.gpu, &self.compiler, &source.name, &source.text, identity)?;
-                place.insert((function, source.shared_bytes))
+                let build = || -> Result<_> {
+                    let source = Source::of(&program)?;
+                    let identity = source.identity(&program);
+                    let function = Function::build(&self.gpu, &self.compiler, &source.name, &source.text, identity)?;
+                    Ok((function, source.shared_bytes))
+                };
+                place.insert(self.gpu.untimed(build)?)
             }
         };
         let buffers = buffers.iter().map(|buffer| &**allocation(buffer));
@@ -152,7 +155,8 @@ impl Driver for CudaDriver {
         let is_new = !self.custom_kernels.borrow().contains_key(source);
         if is_new {
             let identity = StableHasher::hash_one(source);
-            let function = Function::build(&self.gpu, &self.compiler, &source.entry, &source.text, identity)?;
+            let build = || Function::build(&self.gpu, &self.compiler, &source.entry, &source.text, identity);
+            let function = self.gpu.untimed(build)?;
             self.custom_kernels.borrow_mut().insert(source.clone(), function);
         }
         Ok(is_new)
@@ -178,6 +182,10 @@ impl Driver for CudaDriver {
     fn notify(&self, then: Notice) -> Option<Notice> {
         self.gpu.notify(then);
         None
+    }
+
+    fn cuda(&self) -> Option<&Arc<cuda::Gpu>> {
+        Some(&self.gpu)
     }
 
     fn libraries(&self) -> Option<&dyn Libraries> {
