@@ -100,7 +100,7 @@ fn resident_mebibytes() -> u64 {
 
 /// Every request has a name, a span and a size of its own, and some fail, so that traces are saved too.
 fn endure(profiler: &Profiler, options: FlightRecorderOptions, minutes: u64) -> Result<()> {
-    let _recorder = profiler.flight_recorder(options.interval(Duration::from_secs(150)).files(2))?;
+    let _recorder = profiler.flight_recorder(options.interval(Duration::from_secs(60)).files(2))?;
     let pool = SchedulerOptions::new(&[CPU]).start(|device| Ok(Tensor::rand([16, 16], device)))?;
     let batcher = pool.batcher(Batching::new(8, Duration::ZERO), |weights, rows: &[usize]| {
         let layer = |x: Tensor, index: usize| info_span!("layer", index).in_scope(|| x.matmul(weights).softmax(-1));

@@ -200,8 +200,11 @@ fn main() -> Result<ExitCode> {
     let mut is_right = true;
     for (device, (name, kind, program)) in cases {
         println!("{name}:");
-        // This starts the devices, and compiles what the mended program needs.
+        // This starts the devices, and compiles the kernels unless that is the fault.
         program(device, true)?;
+        if device != CPU && kind != FindingKind::Recompilation {
+            program(device, false)?;
+        }
         let faulty = record(name, &|| program(device, false))?.summary();
         let mended = record(&format!("{name}-mended"), &|| program(device, true))?.summary();
         match faulty.findings.iter().find(|finding| finding.kind == kind) {

@@ -48,6 +48,9 @@ pub(super) struct Buffer {
     capacity: usize,
     /// How many reports fill a chunk.
     chunk: usize,
+    /// Chunks that a ring has forgotten, the oldest first. Each is used again once no snapshot shares it. Allocating new ones
+    /// instead would fragment the heap a little more with every snapshot.
+    retired: Mutex<VecDeque<Arc<Chunk>>>,
     /// Only a ring has one.
     pub trigger: Option<Arc<dyn Trigger>>,
     census_round: AtomicU64,
@@ -78,6 +81,7 @@ impl Buffer {
             contents: Some(contents).into(),
             capacity,
             chunk,
+            retired: Mutex::default(),
             trigger,
             census_round: new_round().into(),
             is_reached: false.into(),
@@ -104,14 +108,17 @@ impl Buffer {
         }
     }
 
-    /// Starts a new chunk: in a full ring, in the memory of the oldest, unless a snapshot shares that.
+    /// Starts a new chunk: in a full ring, in the memory of one that it has forgotten.
     #[cold]
     fn seal(&self, contents: &mut Contents) {
         let chunks = self.capacity.div_ceil(self.chunk);
         let is_ring = self.trigger.is_some();
         let oldest = (is_ring && contents.full.len() == chunks).then(|| contents.full.pop_front()).flatten();
         contents.overwritten += if oldest.is_some() { self.chunk as u64 } else { 0 };
-        let mut next = oldest.and_then(Arc::into_inner);
+        let mut retired = self.retired.lock();
+        retired.extend(oldest);
+        let unshared = retired.iter().rposition(|chunk| Arc::strong_count(chunk) == 1);
+        let mut next = unshared.and_then(|place| Arc::into_inner(retired.remove(place)?));
         next.iter_mut().for_each(Chunk::clear);
         let next = next.unwrap_or_else(|| Chunk::new(self.chunk));
         contents.full.push_back(Arc::new(std::mem::replace(&mut contents.newest, next)));
@@ -127,7 +134,9 @@ impl Buffer {
 
     /// Ends the recording. Threads and messages may refer to the buffer for longer, so it is emptied.
     pub(super) fn close(&self) -> Option<Contents> {
-        self.contents.lock().take()
+        let contents = self.contents.lock().take();
+        self.retired.lock().clear();
+        contents
     }
 }
 

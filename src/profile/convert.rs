@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use super::buffer::Contents;
 use super::chunk::{Chunk, Stay, Whereabouts};
+use super::order;
 use super::record::{BlockedBy, JobDetails, Kind, Record, Text, Texts, Time};
 use super::trace::Trace;
 use crate::actors::Holder;
@@ -33,8 +34,9 @@ pub(super) fn trace(contents: Contents) -> Trace {
     }
     let began = wall_time + Duration::from_nanos(origin - started);
     let began = began.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_micros() as u64);
-    let (records, earlier) = converter.finish();
-    Trace { dropped, overwritten, earlier, ..Trace::recorded(records, began) }
+    let (mut records, earlier) = converter.finish();
+    order::arrange(&mut records);
+    Trace { dropped, overwritten, earlier, ..Trace::new(records, began) }
 }
 
 /// The tensors that a device had at one time.

@@ -17,6 +17,7 @@
 mod chrome;
 mod fields;
 mod lanes;
+mod order;
 mod queue_depth;
 mod record;
 mod trace;

@@ -8,8 +8,9 @@ use std::path::Path;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use super::record::{Kind, Place, Record, Text, Time};
-use super::{Peak, Summary, chrome, page, queue_depth};
+use super::order::sort;
+use super::record::{Kind, Place, Record, Time};
+use super::{Peak, Summary, chrome, page};
 use crate::error::ensure;
 use crate::library::file;
 use crate::{Error, Result};
@@ -35,14 +36,6 @@ pub struct Trace {
     pub(super) began: u64,
 }
 
-fn sort(records: &mut [Record]) {
-    // Of two spans that start together, the outer comes first.
-    let order = |record: &Record| (record.start, if record.kind == Kind::Span { !record.duration } else { Time::MAX });
-    if !records.is_sorted_by_key(order) {
-        records.sort_by_cached_key(order);
-    }
-}
-
 impl Trace {
     pub(super) fn new(mut records: Vec<Record>, began: u64) -> Self {
         sort(&mut records);
@@ -55,47 +48,6 @@ impl Trace {
             peaks: Vec::new(),
             began,
         }
-    }
-
-    /// A GPU may tell only how long its work took. It runs in order, so each piece began when it had been launched and
-    /// the one before it had ended. The host may see an answer only after work that was launched later, whose time is
-    /// not the answer's.
-    pub(super) fn recorded(mut records: Vec<Record>, began: u64) -> Self {
-        sort(&mut records);
-        // For each device, when each operation was launched, and the run time of all up to it.
-        let mut launches = BTreeMap::<Text, Vec<(Time, Time)>>::new();
-        for record in records.iter().filter(|record| record.kind == Kind::Operation) {
-            let launched = launches.entry(record.device.clone()).or_default();
-            launched.push((record.start, launched.last().map_or(0, |last| last.1) + record.duration));
-        }
-        let mut devices = BTreeMap::new();
-        for record in records.iter_mut().filter(|record| record.kind.occupies_device()) {
-            let (free, started, compiled): &mut (Time, Time, Time) = devices.entry(record.device.clone()).or_default();
-            let start = record.start.max(*free).max(std::mem::take(&mut record.device_start));
-            let launched = launches.get(&record.device).map_or(&[][..], Vec::as_slice);
-            if record.kind != Kind::Operation {
-                let before =
-                    |time| launched[..launched.partition_point(|(at, _)| *at < time)].last().map_or(0, |last| last.1);
-                record.duration = record.end().saturating_sub(start + before(record.end()) - before(record.start));
-            }
-            (record.start, *free) = (start, start + record.duration);
-            match record.kind {
-                Kind::Start => *started = *free,
-                Kind::Compile => *compiled = record.duration,
-                _ => {
-                    record.queue_wait_ns =
-                        start.saturating_sub(record.queued_ns.max(*started) + std::mem::take(compiled))
-                }
-            }
-        }
-        for device in devices.into_keys() {
-            let depths = queue_depth::changes(records.iter().filter(|record| record.device == device));
-            for record in records.iter_mut().filter(|record| record.kind.is_message() && record.device == device) {
-                let known = &depths[..depths.partition_point(|(time, _)| *time <= record.start)];
-                record.queue_depth = known.last().map_or(0, |(_, depth)| *depth);
-            }
-        }
-        Self::new(records, began)
     }
 
     /// Reads a file that [`save`](Self::save) wrote, plain or gzipped.

@@ -74,7 +74,7 @@ fn every_operation_is_timed_when_there_are_more_than_one_collection_takes() {
 fn kernels_that_are_compiled_in_every_step_are_a_finding() {
     on_each(&["--gpus 1"], |_| {
         let profiler = installed();
-        let x = Tensor::rand([64], Device::Cuda(0));
+        let x = Tensor::rand([1 << 14], Device::Cuda(0));
         let is_found = |length: fn(usize) -> usize| {
             profiler.start().unwrap();
             for number in 1..=6 {

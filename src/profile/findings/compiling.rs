@@ -1,6 +1,6 @@
 //! A call whose kernels are compiled long after the first step, as when its source or its form keeps changing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Finding, FindingKind, Occasions, times};
 use crate::profile::record::{Kind, Record};
@@ -15,8 +15,10 @@ pub(super) fn find(survey: &Survey) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (&place, device) in &survey.devices {
         let mut lines = BTreeMap::<(&str, &str), (Occasions<&Record>, BTreeSet<_>, usize)>::new();
-        for pair in device.windows(2).filter(|pair| pair[0].kind == Kind::Compile) {
-            let [compilation, call] = [pair[0], pair[1]];
+        let compilations = device.iter().filter(|record| record.kind == Kind::Compile);
+        let mut compilations: HashMap<u64, &Record> = compilations.map(|&record| (record.id, record)).collect();
+        for &call in device.iter().filter(|record| record.kind == Kind::Operation) {
+            let Some(compilation) = compilations.remove(&call.id) else { continue };
             let (occasions, periods, outside) = lines.entry((&call.line, &call.name)).or_default();
             occasions.add(compilation.start..compilation.end(), call);
             let job = || survey.jobs.of_record(call).map(|job| (Kind::Job as u8, job));
