@@ -35,7 +35,6 @@ pub(crate) use backends::{
 };
 pub(crate) use communicator::{Breakdown, Collectives, Communicator, Membership};
 pub use cpu::set_threads;
-pub(crate) use cpu::simd::prefetch;
 #[cfg(feature = "wgpu")]
 pub use cube::wgpu::adopt_wgpu;
 pub use device::{Device, DeviceId};

@@ -145,7 +145,6 @@ impl Listener for Buffer {
         let mut guard = self.contents.lock();
         let Some(contents) = guard.as_mut() else { return };
         let mut last = None;
-        let count = tasks.size_hint().0;
         for (context, task) in tasks {
             self.add(contents, true, |chunk| {
                 last.take_if(|(known, _)| !std::ptr::eq(*known, context) || chunk.len() == 0);
@@ -153,7 +152,6 @@ impl Listener for Buffer {
                 chunk.push_task(whereabouts, task);
             });
         }
-        contents.newest.prefetch(count);
     }
 
     fn hear(&self, context: &TraceContext, report: Report) {

@@ -7,7 +7,6 @@ use std::ops::Range;
 use super::record::Time;
 use crate::actors::report::{Report, SpanLabel, TaskExtra, TaskFacts, TaskReport};
 use crate::actors::trace::TraceContext;
-use crate::devices::prefetch;
 
 /// The most that is kept of a thread's or a job's name, in bytes.
 const MAX_NAME: usize = 1024;
@@ -121,17 +120,6 @@ impl Chunk {
             frees: task.freed.len() as u32,
             has_extra: task.extra.is_some(),
         });
-    }
-
-    /// Starts to fetch the memory of the next tasks into the cache. A ring's is long cold when its turn comes again.
-    pub(super) fn prefetch(&self, tasks: usize) {
-        fn room<T>(list: &[T], elements: usize) {
-            prefetch(list.as_ptr_range().end.cast::<u8>(), 0..elements * size_of::<T>());
-        }
-        room(&self.tasks, tasks);
-        room(&self.shapes, 16 * tasks);
-        room(&self.freed, tasks);
-        room(self.text.as_bytes(), 16 * tasks);
     }
 
     /// When its earliest task began.

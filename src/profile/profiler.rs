@@ -70,7 +70,7 @@ fn announce_change() {
 }
 
 impl Profiler {
-    /// One that keeps the first million records of a recording, which take about 400 MB, and counts the rest. To keep
+    /// One that keeps the first million records of a recording, which take about 250 MB and twice that as a trace, and counts the rest. To keep
     /// the latest, start it as a [`flight_recorder`](Self::flight_recorder).
     pub fn new() -> Self {
         Self { shared: Arc::default(), capacity: 1_000_000 }

@@ -28,7 +28,7 @@ mod quant;
 mod reduce;
 mod resample;
 mod rope;
-pub(super) mod simd;
+mod simd;
 mod softmax;
 mod sort;
 mod source;

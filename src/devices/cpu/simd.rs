@@ -99,7 +99,7 @@ pub(super) fn dispatch<R>(kernel: impl FnOnce() -> R) -> R {
 
 /// Starts to fetch these elements into the cache. They need not exist.
 #[inline(always)]
-pub(crate) fn prefetch<T>(_start: *const T, _elements: std::ops::Range<usize>) {
+pub(super) fn prefetch<T>(_start: *const T, _elements: std::ops::Range<usize>) {
     #[cfg(target_arch = "x86_64")]
     for element in _elements.step_by(64 / size_of::<T>()) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
