@@ -20,7 +20,8 @@
 //! A [`Job`] gives work a priority and a timeout, and a [`Scheduler`] spreads an application's jobs over devices.
 //! [`nn`] has modules and layers, [`train`] has optimizers and [`DataParallel`](train::DataParallel),
 //! [`library`] reads and writes files, [`custom`] adds operations of your own, and [`profile`] shows where the time went.
-//! With the cargo features of those names, `models` has pretrained models and fine-tunes them, and `serve` is an HTTP server.
+//! With the cargo features of those names, `models` has pretrained models and fine-tunes them, `onnx` imports ONNX
+//! files, and `serve` is an HTTP server.
 //!
 //! Public names keep working from one release to the next. The exception is what takes or gives the types of wgpu and
 //! tch, whose versions follow the engines'.
@@ -34,6 +35,8 @@ pub mod library;
 pub mod models;
 mod module_path;
 pub mod nn;
+#[cfg(feature = "onnx")]
+pub mod onnx;
 mod ops;
 pub mod profile;
 mod quant;

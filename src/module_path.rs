@@ -30,7 +30,7 @@ struct Table {
 static TABLE: LazyLock<RwLock<Table>> = LazyLock::new(RwLock::default);
 
 impl ModulePath {
-    fn of(path: &str) -> Self {
+    pub(crate) fn of(path: &str) -> Self {
         let mut table = TABLE.write();
         if !table.numbers.contains_key(path) && table.bytes + path.len() <= MAX_BYTES {
             let path: &'static str = String::from(path).leak();

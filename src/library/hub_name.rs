@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
+use super::file::has_ending;
 use super::{choice, index};
 
 /// `owner/name`, with a `/file`, an `@revision`, or both in either order.
@@ -50,7 +51,7 @@ fn is_plain(text: &str) -> bool {
 }
 
 fn is_file(name: &str) -> bool {
-    choice::is_weights(name) || index::is_index(Path::new(name))
+    choice::is_weights(name) || index::is_index(Path::new(name)) || has_ending(Path::new(name), &["onnx"])
 }
 
 /// The first so many segments, and the rest.

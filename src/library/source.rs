@@ -76,6 +76,11 @@ impl ModelFiles {
         &self.folder
     }
 
+    /// The file that the source named, unless it named a folder or a whole model on the hub.
+    pub fn named_file(&self) -> Option<&Path> {
+        self.named.as_deref()
+    }
+
     /// As [`look_up`](Self::look_up), but takes the cache's word that a file is absent. A file that is needed is asked
     /// for again, since that word may come from a proxy's mistake.
     fn look_up_optional(&self, name: &str) -> Result<Lookup> {

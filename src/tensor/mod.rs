@@ -67,7 +67,7 @@ pub(crate) use random::sharded;
 pub use read::Elements;
 pub(crate) use recurrent::Cell;
 pub use resample::{Interpolation, PadMode};
-pub(crate) use scope::{layer_operation, on_behalf_of, operation, users_code};
+pub(crate) use scope::{in_layer, layer_operation, on_behalf_of, operation, users_code};
 pub use slice::{Slice, Slices};
 
 use crate::error::Site;

@@ -9,6 +9,7 @@ use std::panic;
 use super::{Location, Tensor, check};
 use crate::actors::{context, unreported};
 use crate::error::Site;
+use crate::module_path::ModulePath;
 use crate::{DType, Device, Error, Result};
 
 /// What a thread is in the middle of.
@@ -18,6 +19,8 @@ enum Frame {
     /// A function of ours that queues many operations, such as a training step. They keep their names, and get the
     /// line that it was called from.
     Function(&'static panic::Location<'static>),
+    /// The user's code, in a [`LayerScope`](crate::nn::LayerScope).
+    Layer(ModulePath),
     Operation(Site),
 }
 
@@ -30,7 +33,8 @@ impl Frame {
         match self {
             Self::Operation(outer) => outer,
             Self::Function(location) if !site.backward => Site { location, ..site },
-            Self::Function(_) | Self::UsersCode => site,
+            Self::Layer(module) if !site.backward => Site { module, ..site },
+            Self::Function(_) | Self::Layer(_) | Self::UsersCode => site,
         }
     }
 
@@ -78,10 +82,15 @@ pub(crate) fn users_code<T>(body: impl FnOnce() -> T) -> T {
     Frame::UsersCode.enter(body)
 }
 
+/// Puts the operations of `body` down to a layer, unless they are part of an operation that has begun already.
+pub(crate) fn in_layer<T>(path: ModulePath, body: impl FnOnce() -> T) -> T {
+    if matches!(FRAME.get(), Frame::Operation(_)) { body() } else { Frame::Layer(path).enter(body) }
+}
+
 /// A user who indexes the empty shape of a failed tensor gets a panic that says nothing of why it is empty.
 #[cold]
 pub(super) fn warn_of_lost_shape(error: &Error) {
-    if matches!(FRAME.get(), Frame::UsersCode) {
+    if matches!(FRAME.get(), Frame::UsersCode | Frame::Layer(_)) {
         error.warn_if_unseen("a tensor's shape is given as [] because it has failed");
     }
 }

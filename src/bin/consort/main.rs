@@ -9,6 +9,7 @@ mod generate;
 mod logging;
 mod new;
 mod profile;
+mod run;
 mod serve;
 mod tensors;
 mod train;
@@ -36,6 +37,8 @@ enum Command {
     Generate(Box<generate::Options>),
     /// Serve chat, completions, embeddings and reranking over HTTP, as OpenAI's and Cohere's clients expect them.
     Serve(Box<serve::Options>),
+    /// Run an ONNX model on the tensors in a file.
+    Run(run::Options),
     /// Say where the time in a trace went, and what to do about it.
     Profile(profile::Options),
     /// List the tensors of a model, or show one.
@@ -65,6 +68,7 @@ fn run(command: Command, cluster: &mut Cluster) -> Outcome {
         Command::Finetune(options) => options.require_distinct().map(|()| options.trace.as_deref())?,
         Command::Generate(options) => options.require_distinct().map(|()| options.trace.as_deref())?,
         Command::Serve(options) => options.require_distinct().map(|()| options.trace.as_deref())?,
+        Command::Run(options) => options.require_distinct().map(|()| options.trace.as_deref())?,
         _ => None,
     };
     let has_flight_recorder = match &command {
@@ -87,6 +91,10 @@ fn run(command: Command, cluster: &mut Cluster) -> Outcome {
         }
         Command::Serve(options) => {
             serve::run(&options, &profiler)?;
+            Ok(recording.map_or(Ok(()), Recording::finish)?)
+        }
+        Command::Run(options) => {
+            run::run(&options)?;
             Ok(recording.map_or(Ok(()), Recording::finish)?)
         }
         Command::Profile(options) => profile::run(&options),

@@ -1,11 +1,12 @@
 //! `consort tensors`.
 
 use std::io::{Write, stdout};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 use consort::library::{FileLibrary, TensorInfo};
-use consort::{DType, Device};
+use consort::onnx::OnnxFile;
+use consort::{DType, Device, Tensor};
 use serde_json::{Map, Value, json};
 
 use crate::Outcome;
@@ -15,7 +16,7 @@ const SHOWN: usize = 100;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// A safetensors, GGUF, PyTorch or NumPy file, an index of shards, a folder, or a name on the Hugging Face hub.
+    /// A safetensors, GGUF, ONNX, PyTorch or NumPy file, an index of shards, a folder, or a name on the Hugging Face hub.
     source: PathBuf,
     /// Show this tensor's values, in place of the list.
     name: Option<String>,
@@ -24,8 +25,54 @@ pub(crate) struct Options {
     json: bool,
 }
 
+/// What has tensors to list.
+enum Source {
+    Weights(FileLibrary),
+    Graph(Box<OnnxFile>),
+}
+
+impl Source {
+    fn find(source: &Path) -> consort::Result<Self> {
+        match OnnxFile::is_onnx(source) {
+            true => Ok(Self::Graph(Box::new(OnnxFile::find(source)?))),
+            false => FileLibrary::find(source, Device::default()).map(Self::Weights),
+        }
+    }
+
+    fn path(&self) -> &Path {
+        match self {
+            Self::Weights(library) => library.path(),
+            Self::Graph(file) => file.path(),
+        }
+    }
+
+    fn tensors(&self) -> Vec<TensorInfo> {
+        match self {
+            Self::Weights(library) => library.tensors().collect(),
+            Self::Graph(file) => file.tensors().collect(),
+        }
+    }
+
+    fn tensor(&self, name: &str) -> consort::Result<Tensor> {
+        match self {
+            Self::Weights(library) => library.tensor(name),
+            Self::Graph(file) => file.tensor(name, Device::default()),
+        }
+    }
+
+    fn metadata(&self) -> consort::Result<Map<String, Value>> {
+        match self {
+            Self::Weights(library) => {
+                let entry = |key: &str| Ok((key.into(), library.metadata(key)?.unwrap_or_default()));
+                library.metadata_keys().into_iter().map(entry).collect()
+            }
+            Self::Graph(file) => Ok(file.metadata().into_iter().map(|(key, value)| (key, value.into())).collect()),
+        }
+    }
+}
+
 pub(crate) fn run(options: &Options) -> Outcome {
-    let library = FileLibrary::find(&options.source, Device::default())?;
+    let library = Source::find(&options.source)?;
     let text = match &options.name {
         Some(name) => show(&library, name, options.json)?,
         None => list(&library, options.json)?,
@@ -68,11 +115,8 @@ fn columns(info: &TensorInfo) -> [String; 4] {
     [printable(&info.name), encoding, format!("{:?}", info.shape), size(info.bytes)]
 }
 
-fn list(library: &FileLibrary, json: bool) -> Outcome<String> {
-    let (tensors, mut metadata) = (library.tensors().collect::<Vec<_>>(), Map::new());
-    for key in library.metadata_keys() {
-        metadata.insert(key.into(), library.metadata(key)?.unwrap_or_default());
-    }
+fn list(library: &Source, json: bool) -> Outcome<String> {
+    let (tensors, metadata) = (library.tensors(), library.metadata()?);
     if json {
         return Ok(printable_json(&json!({"metadata": metadata, "tensors": tensors})));
     }
@@ -91,9 +135,10 @@ fn list(library: &FileLibrary, json: bool) -> Outcome<String> {
     Ok(lines.join("\n"))
 }
 
-fn show(library: &FileLibrary, name: &str, json: bool) -> Outcome<String> {
-    let Some(info) = library.info(name) else {
-        let alike: Vec<_> = library.tensors().map(|info| info.name).filter(|own| own.contains(name)).take(4).collect();
+fn show(library: &Source, name: &str, json: bool) -> Outcome<String> {
+    let tensors = library.tensors();
+    let Some(info) = tensors.iter().find(|info| info.name == name) else {
+        let alike: Vec<_> = tensors.iter().map(|info| &info.name).filter(|own| own.contains(name)).take(4).collect();
         let hint =
             if alike.is_empty() { "leave the name out to list them".into() } else { format!("it has {alike:?}") };
         let path = printable(&library.path().to_string_lossy());
@@ -102,7 +147,7 @@ fn show(library: &FileLibrary, name: &str, json: bool) -> Outcome<String> {
     let tensor = library.tensor(name)?;
     let floats = tensor.dequantize().cast(DType::F32);
     if json {
-        let mut all = serde_json::to_value(&info)?;
+        let mut all = serde_json::to_value(info)?;
         all["values"] = if info.dtype.is_float() {
             floats.to_vec::<f32>()?.into()
         } else {
@@ -110,7 +155,7 @@ fn show(library: &FileLibrary, name: &str, json: bool) -> Outcome<String> {
         };
         return Ok(printable_json(&all));
     }
-    let mut text = columns(&info).join("  ");
+    let mut text = columns(info).join("  ");
     if tensor.numel() > 0 {
         let [least, mean, greatest] =
             [floats.amin_all(), floats.mean_all(), floats.amax_all()].map(|x| x.item::<f32>());
