@@ -24,9 +24,12 @@ REFUSAL = "Consort does not support "
 # For a whole model: the largest error, over the largest magnitude in the output.
 MODEL_TOLERANCE = 1e-4
 # Where activations are quantized, the last bit of a float can move an integer by a whole step, and later layers spread
-# that. onnxruntime's own results differ by up to 4.5% when its optimizations are turned on.
+# that. onnxruntime's own results differ by over 2% when its optimizations are turned on.
 QUANTIZED_TOLERANCE = 0.05
-QUANTIZED = ("quantized", "qdq", "qoperator")
+QUANTIZED = ("qdq", "qoperator")
+# With scales that follow the activations, no two runtimes agree closely: onnxruntime differs from itself by 10% in the
+# norm. Such a model must instead be as near to the model that it was made from as onnxruntime's result is, within 5%.
+MADE_FROM = {"minilm-quantized-hub": "minilm-hub"}
 
 
 def difference(case: Path, got: np.ndarray, want: np.ndarray) -> str | None:
@@ -64,7 +67,12 @@ def check(consort: str, case: Path, device: str) -> tuple[str, str]:
         if sorted(got) != sorted(wanted):
             return "wrong", f"the outputs are {sorted(got)}, not {sorted(wanted)}"
         for name, want in wanted.items():
-            if cause := difference(case, got[name], want):
+            if case.name in MADE_FROM:
+                exact = load_file(case.with_name(MADE_FROM[case.name]) / inputs.name.replace("inputs", "outputs"))[name]
+                ratio = np.linalg.norm(got[name] - exact) / np.linalg.norm(want - exact)
+                if not ratio <= 1.05:
+                    return "wrong", f"{inputs.stem}, {name}: its error is {ratio:.2f} times onnxruntime's"
+            elif cause := difference(case, got[name], want):
                 return "wrong", f"{inputs.stem}, {name}: {cause}"
     return "passed", ""
 

@@ -49,5 +49,7 @@ pub use generation::{
 pub use lora::LoraOptions;
 pub use model::Model;
 pub use pretrained::Pretrained;
+#[cfg(feature = "onnx")]
+pub use text::OnnxEmbedder;
 pub use text::{Cache, Chat, Encoding, LanguageModel, TextClassifier, TextEmbedder, Tokenizer, Tokens, Transformer};
 pub use vision::{ImageClassifier, ImageProcessor};

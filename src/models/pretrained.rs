@@ -228,7 +228,7 @@ impl Pretrained {
     /// The tokenizer for a [`TextEmbedder`](super::TextEmbedder), with sentence-transformers' settings: its limit, its
     /// lower case, and the prompt with this name, such as `query`, or else its default prompt.
     pub fn sentence_tokenizer(&self, prompt: Option<&str>) -> Result<Tokenizer> {
-        let settings = SentenceSettings::read(self.companions(), &self.config)?;
+        let settings = SentenceSettings::read(self.companions(), &self.config.json)?;
         self.whole_tokenizer()?.for_sentences(&settings, prompt, self.config.context().unwrap_or(usize::MAX))
     }
 

@@ -1,9 +1,6 @@
 //! From a file's messages to a graph: names become numbers, functions are inlined, and each node gets its kernel.
-//!
-//! Whatever Consort lacks is collected, so that one error can list it all.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
 
 use prost::Message;
 
@@ -16,7 +13,8 @@ use super::errors::{invalid, require};
 use super::file::{self, OnnxFile};
 use super::graph::{Action, Graph, Id, Node, Values};
 use super::proto::{self, Attribute};
-use super::{ValueInfo, operators};
+use super::refusals::{Refusals, shortened};
+use super::{ValueInfo, doubles, operators};
 use crate::Result;
 
 const NEWEST_OPSET: i64 = 29;
@@ -24,35 +22,6 @@ const NEWEST_OPSET: i64 = 29;
 const MAX_NODES: usize = 250_000;
 /// How deep subgraphs and calls of functions may be nested.
 const MAX_DEPTH: usize = 32;
-/// A node's name is cut to so many characters.
-const MAX_NAME: usize = 200;
-/// An error lists no more kinds of thing that are lacking.
-const MAX_LISTED: usize = 100;
-
-/// What a file has and Consort lacks. Each has the first place that it is in, and the number of places.
-#[derive(Default)]
-pub(super) struct Refusals(BTreeMap<String, (String, usize)>);
-
-impl Refusals {
-    pub(super) fn add(&mut self, what: String, place: &str) {
-        self.0.entry(shortened(&what).to_string()).or_insert_with(|| (shortened(place).to_string(), 0)).1 += 1;
-    }
-
-    pub(super) fn check(&self) -> Result<()> {
-        let described = |(what, (place, count)): (&String, &(String, usize))| match count {
-            1 => format!("{what} (in {place:?})"),
-            _ => format!("{what} (in {place:?} and {} more)", count - 1),
-        };
-        let mut listed: Vec<String> = self.0.iter().take(MAX_LISTED).map(described).collect();
-        listed.extend((self.0.len() > MAX_LISTED).then(|| format!("and {} more", self.0.len() - MAX_LISTED)));
-        require!(listed.is_empty(), File, "Consort does not support {}", listed.join("; "));
-        Ok(())
-    }
-}
-
-fn shortened(name: &str) -> Arc<str> {
-    name.chars().take(MAX_NAME).collect::<String>().into()
-}
 
 pub(super) struct Imported {
     pub graph: Graph,
@@ -67,10 +36,19 @@ pub(super) fn import(file: &OnnxFile) -> Result<Imported> {
     let initializers = file::initializers(&file.model).into_iter();
     let initializers = initializers.map(|tensor| (std::ptr::from_ref(tensor), values.fresh())).collect();
     let functions = file.model.functions.iter().map(|f| ([&f.domain, &f.name, &f.overload], f)).collect();
-    let mut importer = Importer { file, values, initializers, functions, refusals: Refusals::default(), size: 0 };
+    let mut importer = Importer {
+        file,
+        values,
+        initializers,
+        functions,
+        refusals: Refusals::default(),
+        doubles: HashSet::new(),
+        size: 0,
+    };
     let opsets = &file.model.opset_import;
     let outermost = Scope { names: HashMap::new(), outer: None, opsets, arguments: &[], prefix: "", depth: 0 };
     let graph = importer.graph(file.graph(), &outermost)?;
+    doubles::check(&graph, std::mem::take(&mut importer.doubles), &mut importer.refusals);
     let inputs = importer.signature(file::inputs(file.graph()))?;
     let outputs = importer.signature(file.graph().output.iter())?;
     Ok(Imported { graph, inputs, outputs, values: importer.values, refusals: importer.refusals })
@@ -132,6 +110,8 @@ struct Importer<'a> {
     /// By domain, name and overload.
     functions: HashMap<[&'a String; 3], &'a proto::Function>,
     refusals: Refusals,
+    /// The constants that are `f64` in the file.
+    doubles: HashSet<Id>,
     /// What has been imported so far, in nodes.
     size: usize,
 }
@@ -279,7 +259,7 @@ impl<'a> Importer<'a> {
             "If" => (Action::If, &["then_branch", "else_branch"][..]),
             "Loop" => (Action::Loop, &["body"][..]),
             "Scan" => (Action::Scan(Scan::new(attributes)), &["body"][..]),
-            "Constant" | "ConstantOfShape" => return Ok(Some(Action::Kernel(self.constant(attributes)?))),
+            "Constant" | "ConstantOfShape" => return Ok(Some(Action::Kernel(self.constant(node, attributes)?))),
             op_type => return Ok(operators::kernel(op_type, attributes).map(Action::Kernel)),
         };
         for name in subgraphs {
@@ -289,9 +269,13 @@ impl<'a> Importer<'a> {
         Ok(Some(action))
     }
 
-    fn constant(&self, attributes: &Attributes) -> Result<Kernel> {
+    fn constant(&mut self, node: &Node, attributes: &Attributes) -> Result<Kernel> {
         let tensor = attributes.tensor("value");
         let element = tensor.map(|tensor| ElementType::numbered(tensor.data_type));
+        if let Some(number) = tensor.filter(|_| attributes.op_type == "Constant").and_then(doubles::narrowed) {
+            self.doubles.extend(node.outputs.first());
+            return Ok(operators::constant(attributes, Some(number)));
+        }
         if let Some(element) = element.filter(|element| element.dtype().is_none()) {
             attributes.refuse(element.refusal());
             return Ok(operators::identity());

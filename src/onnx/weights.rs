@@ -8,8 +8,8 @@ use super::array::small_count;
 use super::data::ElementType;
 use super::file::{self, OnnxFile};
 use super::graph::{Graph, Id, Node};
-use super::import::Refusals;
 use super::proto;
+use super::refusals::Refusals;
 use crate::library::TensorInfo;
 
 const KIND: &str = "pkg.torch.export.graph_signature.InputSpec.kind";

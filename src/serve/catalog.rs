@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 
 use super::encoder::{Encoder, Forward, PIECES_AT_ONCE};
+use super::exported::Exported;
 use super::refusal::{Answer, Refusal};
 use super::{ModelKind, ServedModel, ServerOptions, invalid};
 use crate::models::{
@@ -83,6 +84,10 @@ fn load<M: Model>(pretrained: &Pretrained, device: Device) -> Result<M> {
     Ok(model.detached())
 }
 
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|cause| Error::new(crate::ErrorKind::Engine, cause.to_string()))?
+}
+
 impl Catalog {
     pub(super) async fn load(models: &[ServedModel], options: &ServerOptions) -> Result<Self> {
         if models.is_empty() {
@@ -99,17 +104,23 @@ impl Catalog {
     }
 
     async fn add(&mut self, model: &ServedModel, options: &ServerOptions) -> Result<()> {
-        let wanted = (model.clone(), options.clone());
-        let found = tokio::task::spawn_blocking(move || Found::new(&wanted.0, &wanted.1)).await;
-        let Found { pretrained, kind, tokenizer } =
-            found.map_err(|cause| Error::new(crate::ErrorKind::Engine, cause.to_string()))??;
         let name = model.source.clone();
         let priority = model.priority;
-        let vocabulary = pretrained.config().get("vocab_size")?;
         // The server's own capacity is the one that refuses requests.
         let capacity = (options.capacity * PIECES_AT_ONCE).max(options.capacity + super::completions::MAX_CHOICES);
         let pool = SchedulerOptions::new(&options.devices).capacity(capacity).when_full(WhenFull::Refuse);
         self.names.push(name.clone());
+        let wanted = (model.clone(), options.clone());
+        if let Some(exported) = blocking(move || Exported::find(&wanted.0, &wanted.1)).await? {
+            let (tokenizer, vocabulary) = (exported.tokenizer.clone(), exported.vocabulary);
+            let pool = pool.start_async(move |device| exported.replica(device)).await?;
+            let model = Encoder::on(pool, tokenizer, options).await?;
+            self.embedders.push(Served { name, priority, vocabulary, model });
+            return Ok(());
+        }
+        let wanted = (model.clone(), options.clone());
+        let Found { pretrained, kind, tokenizer } = blocking(move || Found::new(&wanted.0, &wanted.1)).await?;
+        let vocabulary = pretrained.config().get("vocab_size")?;
         if kind == ModelKind::Generation {
             let mut defaults = pretrained.generation_options()?;
             if defaults.temperature == 0.0 {

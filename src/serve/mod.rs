@@ -23,6 +23,7 @@ mod completions;
 mod connections;
 mod embeddings;
 mod encoder;
+mod exported;
 mod fields;
 mod metrics;
 mod options;

@@ -17,6 +17,7 @@ const KEY_VARIABLE: &str = "CONSORT_API_KEY";
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// Names on the Hugging Face hub, folders or GGUF files: language models, embedding models and cross-encoders.
+    /// An embedding model may be an ONNX file.
     #[arg(required = true, value_name = "MODEL")]
     models: Vec<String>,
     /// The address to listen on.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::sentence_settings::Pooling;
 use super::transformer::on_base_model;
 use super::{SentenceSettings, Tokens, Transformer};
-use crate::library::FileLibrary;
+use crate::library::{FileLibrary, ModelFiles};
 use crate::models::errors::{at, require};
 use crate::models::files::write_json;
 use crate::models::layers::{Named, flat_module};
@@ -45,20 +45,11 @@ impl TextEmbedder {
     /// If a text is longer than the model's [context](Config::context), or none of its tokens counts.
     pub fn embed(&self, tokens: &Tokens) -> Result<Tensor> {
         let is_first_only = self.sentence.poolings == [Pooling::First] && !self.base.config.family.is_decoder();
-        let mut x = if is_first_only && tokens.all_count() {
-            self.base.firsts(tokens)?.cast(DType::F32)
-        } else {
-            let hidden = self.base.forward(tokens)?.cast(DType::F32);
-            let pooled = self.sentence.poolings.iter().map(|&pooling| pool(&hidden, tokens, pooling));
-            Tensor::cat(&pooled.collect::<Result<Vec<_>>>()?, 1)
+        let pooled = match is_first_only && tokens.all_count() {
+            true => self.base.firsts(tokens)?.cast(DType::F32),
+            false => pooled(&self.base.forward(tokens)?, tokens, &self.sentence)?,
         };
-        for (layer, settings) in self.dense.iter().zip(&self.sentence.dense) {
-            x = settings.activation.apply(&layer.forward(&x.cast(layer.weight.dtype()))).cast(DType::F32);
-        }
-        if self.sentence.normalizes {
-            x = x.normalize(2.0, 1);
-        }
-        Ok(x.narrow(1, 0, self.dimensions()))
+        Ok(projected(pooled, &self.dense, &self.sentence).narrow(1, 0, self.dimensions()))
     }
 
     /// The width of a vector.
@@ -78,6 +69,41 @@ impl TextEmbedder {
     fn on(base: Transformer, sentence: SentenceSettings, dense: Vec<Named<Linear>>) -> Self {
         Self { base, dense: Named::new("dense", dense), sentence: Arc::new(sentence) }
     }
+}
+
+/// Each of the poolings, side by side, as `f32`.
+pub(super) fn pooled(hidden: &Tensor, tokens: &Tokens, sentence: &SentenceSettings) -> Result<Tensor> {
+    let hidden = hidden.cast(DType::F32);
+    let parts = sentence.poolings.iter().map(|&pooling| pool(&hidden, tokens, pooling));
+    Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1))
+}
+
+/// The steps after the pooling: dense layers, and normalizing.
+pub(super) fn projected(mut x: Tensor, dense: &[Named<Linear>], sentence: &SentenceSettings) -> Tensor {
+    for (layer, settings) in dense.iter().zip(&sentence.dense) {
+        x = settings.activation.apply(&layer.forward(&x.cast(layer.weight.dtype()))).cast(DType::F32);
+    }
+    if sentence.normalizes { x.normalize(2.0, 1) } else { x }
+}
+
+pub(super) fn load_dense(
+    files: &ModelFiles,
+    sentence: &SentenceSettings,
+    device: Device,
+) -> Result<Vec<Named<Linear>>> {
+    let mut dense = Vec::new();
+    for settings in &sentence.dense {
+        let layer = Linear::new(settings.sizes[0], settings.sizes[1], device);
+        let mut layer = Named::new("linear", if settings.has_bias { layer } else { layer.without_bias() });
+        let path = match files.optional_file(&format!("{}/model.safetensors", settings.folder))? {
+            Some(path) => path,
+            None => files.file(&format!("{}/pytorch_model.bin", settings.folder))?,
+        };
+        let loaded = layer.load_from(&FileLibrary::open(&path, device)?, LoadOptions::default().exact());
+        loaded.map_err(|cause| at(path.display(), &cause))?;
+        dense.push(layer);
+    }
+    Ok(dense)
 }
 
 /// From `[rows, length, width]` to `[rows, width]`, over the tokens that count.
@@ -125,25 +151,14 @@ impl Model for TextEmbedder {
 
 impl Architecture for TextEmbedder {
     fn build(config: &Config, device: Device) -> Result<Self> {
-        Ok(Self::on(Transformer::build(config, device)?, SentenceSettings::plain(config), Vec::new()))
+        Ok(Self::on(Transformer::build(config, device)?, SentenceSettings::plain(&config.json), Vec::new()))
     }
 
     fn load_pretrained(pretrained: &Pretrained, device: Device) -> Result<Self> {
         let files = pretrained.companions();
-        let sentence = SentenceSettings::read(files, pretrained.config())?;
+        let sentence = SentenceSettings::read(files, &pretrained.config().json)?;
         let base = pretrained.load(device)?;
-        let mut dense = Vec::new();
-        for settings in &sentence.dense {
-            let layer = Linear::new(settings.sizes[0], settings.sizes[1], device);
-            let mut layer = Named::new("linear", if settings.has_bias { layer } else { layer.without_bias() });
-            let path = match files.optional_file(&format!("{}/model.safetensors", settings.folder))? {
-                Some(path) => path,
-                None => files.file(&format!("{}/pytorch_model.bin", settings.folder))?,
-            };
-            let loaded = layer.load_from(&FileLibrary::open(&path, device)?, LoadOptions::default().exact());
-            loaded.map_err(|cause| at(path.display(), &cause))?;
-            dense.push(layer);
-        }
+        let dense = load_dense(files, &sentence, device)?;
         Ok(Self::on(base, sentence, dense))
     }
 

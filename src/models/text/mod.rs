@@ -6,6 +6,8 @@ mod decoders;
 mod embedder;
 mod encoders;
 mod language_model;
+#[cfg(feature = "onnx")]
+mod onnx_embedder;
 mod sentence_settings;
 mod settings;
 mod template;
@@ -19,6 +21,8 @@ pub use chat::Chat;
 pub use classifier::TextClassifier;
 pub use embedder::TextEmbedder;
 pub use language_model::{Cache, LanguageModel};
+#[cfg(feature = "onnx")]
+pub use onnx_embedder::OnnxEmbedder;
 pub(super) use sentence_settings::{POOLING, RANKING, SentenceSettings};
 pub(super) use settings::Settings;
 pub use tokenizer::Tokenizer;

@@ -64,10 +64,10 @@ pub(in crate::models) struct SentenceSettings {
 }
 
 impl SentenceSettings {
-    /// What that library does with a model that lacks its files.
-    pub(super) fn plain(config: &Config) -> Self {
-        let is_causal = config.json["architectures"][0].as_str().is_some_and(|class| class.ends_with("ForCausalLM"));
-        let own = POOLINGS.iter().find(|pooling| config.json[POOLING] == pooling.1).map(|pooling| pooling.0);
+    /// What that library does with a model that lacks its files, given the contents of its `config.json`.
+    pub(super) fn plain(config: &Value) -> Self {
+        let is_causal = config["architectures"][0].as_str().is_some_and(|class| class.ends_with("ForCausalLM"));
+        let own = POOLINGS.iter().find(|pooling| config[POOLING] == pooling.1).map(|pooling| pooling.0);
         Self {
             poolings: vec![own.unwrap_or(if is_causal { Pooling::Last } else { Pooling::Mean })],
             pools_prompt: true,
@@ -81,7 +81,7 @@ impl SentenceSettings {
         }
     }
 
-    pub(in crate::models) fn read(files: &ModelFiles, config: &Config) -> Result<Self> {
+    pub(in crate::models) fn read(files: &ModelFiles, config: &Value) -> Result<Self> {
         let mut settings = Self::plain(config);
         let modules = optional_json(files, "modules.json")?;
         let usual = json!([{"type": "Transformer"}, {"type": "Pooling", "path": "1_Pooling"}]);
@@ -94,7 +94,9 @@ impl SentenceSettings {
             match (kinds.last().copied(), kind) {
                 (None, "Transformer") if folder.is_empty() => {
                     // Early versions named the file after the architecture.
-                    for name in ["bert", config.model_type()].map(|kind| format!("sentence_{kind}_config.json")) {
+                    for name in ["bert", config["model_type"].as_str().unwrap_or("bert")]
+                        .map(|kind| format!("sentence_{kind}_config.json"))
+                    {
                         if settings.files.is_empty() {
                             settings.take(files, &name, false, Self::take_transformer)?;
                         }

@@ -28,6 +28,7 @@ pub struct Tokenizer {
     pipeline: tokenizers::Tokenizer,
     /// As in `tokenizer_config.json`.
     pub(super) settings: Arc<Value>,
+    vocabulary_size: usize,
     max_length: Option<usize>,
     /// What sentence-transformers puts before each text.
     prompt: String,
@@ -50,6 +51,7 @@ impl Tokenizer {
         if !vocabulary.has_possible_ids() {
             return Err(in_file(origin, format!("its tokenizer has an id that is no number below {MAX_SIZE}")));
         }
+        let vocabulary_size = vocabulary.size();
         let Vocabulary { pipeline, settings } = vocabulary;
         let specials = Arc::new(SpecialTokens::of(&pipeline));
         let pipeline = tokenizers::from_str(&pipeline.to_string());
@@ -58,6 +60,7 @@ impl Tokenizer {
         Ok(Self {
             pipeline,
             settings,
+            vocabulary_size,
             max_length: None,
             prompt: String::new(),
             uncounted: 0,
@@ -113,6 +116,11 @@ impl Tokenizer {
     #[must_use]
     pub fn for_user_text(self) -> Self {
         Self { is_for_user_text: true, ..self }
+    }
+
+    /// One more than its largest id.
+    pub fn vocabulary_size(&self) -> usize {
+        self.vocabulary_size
     }
 
     /// The most tokens that [`encode`](Self::encode) gives, if there is a limit.

@@ -119,11 +119,21 @@ impl Vocabulary {
         }
     }
 
-    /// The library makes tables that are as long as the largest id.
-    pub(super) fn has_possible_ids(&self) -> bool {
+    /// The ids that are written out. Those of a unigram model's words are their places in a list.
+    fn ids(&self) -> impl Iterator<Item = Option<u64>> {
         let words = self.pipeline["model"]["vocab"].as_object().into_iter().flatten().map(|(_, id)| id);
         let added = self.pipeline["added_tokens"].as_array().into_iter().flatten().map(|token| &token["id"]);
-        words.chain(added).all(|id| id.as_u64().is_some_and(|id| id < MAX_SIZE as u64))
+        words.chain(added).map(Value::as_u64)
+    }
+
+    /// The library makes tables that are as long as the largest id.
+    pub(super) fn has_possible_ids(&self) -> bool {
+        self.ids().all(|id| id.is_some_and(|id| id < MAX_SIZE as u64))
+    }
+
+    pub(super) fn size(&self) -> usize {
+        let listed = self.pipeline["model"]["vocab"].as_array().map_or(0, Vec::len);
+        self.ids().flatten().map(|id| id as usize + 1).fold(listed, usize::max)
     }
 }
 

@@ -19,6 +19,8 @@ enum Step {
     Where {
         hides: bool,
     },
+    /// A condition on whole queries, and the zero that replaces their weights.
+    Guard,
 }
 
 #[derive(Clone)]
@@ -42,9 +44,15 @@ impl Scores {
 
 pub(super) fn attention(matcher: &Matcher, node: &Node) -> Option<Match> {
     let [weights, values] = matcher.inputs(node.outputs[0], "MatMul")?;
+    // Another guard gives zeros to the queries where a condition holds. It can as well be applied to the result.
+    let guard = matcher.inputs::<3>(weights, "Where").filter(|&[is_blind, zero, _]| {
+        matcher.readers(weights) == 1 && matcher.facts(zero).is_size && matcher.maker(is_blind, "IsNaN").is_none()
+    });
+    let weights = guard.map_or(weights, |[.., unguarded]| unguarded);
     let softmax = softmax_behind(matcher, weights)?;
     let axis = softmax.integer("axis").unwrap_or(if softmax.opset < 13 { 1 } else { -1 });
-    let Scores { mut inputs, steps } = scores(matcher, softmax.input(0)?, MAX_STEPS)?;
+    let scores = scores(matcher, softmax.input(0)?, MAX_STEPS)?;
+    let Scores { mut inputs, steps } = guard.iter().fold(scores, |scores, guard| scores.then(Step::Guard, &guard[..2]));
     inputs.insert(2, values);
     Some(Match::new("Attention", inputs, move |call| attend(call, axis, &steps)).named_after("Softmax"))
 }
@@ -117,6 +125,7 @@ fn attend(call: &Call, axis: i64, steps: &[Step]) -> Result<Option<Tensor>> {
 
     let mut scale = 1.0;
     let mut masks = Vec::new();
+    let mut is_blind = None;
     let mut input = 3;
     for step in steps {
         match (*step, number(input)) {
@@ -130,6 +139,12 @@ fn attend(call: &Call, axis: i64, steps: &[Step]) -> Result<Option<Tensor>> {
                 masks.push(call.tensor(input)?.where_cond(yes, no));
                 input += 1;
             }
+            (Step::Guard, _) if number(input + 1) == Some(0.0) && fits(call.shape(input)?) => {
+                if call.shape(input)?.last().is_some_and(|&keys| keys > 1) {
+                    return Ok(None);
+                }
+                is_blind = Some(call.tensor(input)?);
+            }
             _ => return Ok(None),
         }
         input += 1;
@@ -140,5 +155,6 @@ fn attend(call: &Call, axis: i64, steps: &[Step]) -> Result<Option<Tensor>> {
     let mask = masks.into_iter().reduce(|sum, mask| sum + mask);
     let options = mask.iter().fold(AttentionOptions::default().scale(scale), AttentionOptions::mask);
     let y = with_heads(&query).attention(&with_heads(&key).transpose(2, 3), &with_heads(&value), options);
-    Ok(Some(if rank == 3 { y.squeeze(0) } else { y }.cast(value.dtype())))
+    let y = if rank == 3 { y.squeeze(0) } else { y }.cast(value.dtype());
+    Ok(Some(is_blind.iter().fold(y, |y, is_blind| y.masked_fill(is_blind, 0))))
 }

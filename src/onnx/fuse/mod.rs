@@ -14,8 +14,14 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use self::pattern::{Match, Matcher};
 use super::graph::{Action, Facts, Graph, Id, Node, Values};
 
-const RULES: [fn(&Matcher, &Node) -> Option<Match>; 5] =
-    [attention::attention, norms::norm, activations::activation, linear::with_bias, linear::with_batch_norm];
+const RULES: [fn(&Matcher, &Node) -> Option<Match>; 6] = [
+    attention::attention,
+    norms::norm,
+    norms::log_softmax,
+    activations::activation,
+    linear::with_bias,
+    linear::with_batch_norm,
+];
 
 pub(super) fn fuse(graph: &mut Graph, values: &mut Values) {
     graph.nodes.iter_mut().flat_map(|node| &mut node.subgraphs).for_each(|subgraph| fuse(subgraph, values));

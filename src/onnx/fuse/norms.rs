@@ -1,9 +1,9 @@
-//! Layer norm and RMS norm, as they are written with `ReduceMean`.
+//! Layer norm, RMS norm and log-softmax, as they are written with reductions.
 
 use super::pattern::{Match, Matcher};
-use crate::onnx::array::integer;
 use crate::onnx::call::position;
 use crate::onnx::graph::{Id, Node};
+use crate::onnx::operators;
 
 /// `x / sqrt(mean(x²) + eps)`, where `x` may have had its mean taken off.
 #[derive(Clone)]
@@ -53,25 +53,27 @@ fn normalized(matcher: &Matcher, id: Id) -> Option<Norm> {
     let (x, root) = quotient.or_else(|| matcher.either(id, "Mul", |x, inverse| Some((x, inverted(inverse)?))))?;
     let [sum] = matcher.inputs(root, "Sqrt")?;
     let (mean_square, eps) = matcher.plus_number(sum)?;
-    let (squares, axis) = mean_of(matcher, mean_square)?;
+    let (squares, axis) = matcher.reduced(mean_square, "ReduceMean")?;
     // Some exporters cast to `f32` before they square, as the fused operation does.
     let is_square_of = |base| matcher.product(squares, Some(base)).is(1.0, &[base; 2]);
     let base = matcher.maker(squares, "Pow").or(matcher.maker(squares, "Mul"))?.input(0)?;
     (is_square_of(base) && (base == x || matcher.before_cast(base) == Some(x))).then_some(())?;
     let centred = || {
         let [source, mean] = matcher.inputs(x, "Sub")?;
-        let (_, own_axis) = mean_of(matcher, mean).filter(|&(averaged, _)| averaged == source)?;
+        let (_, own_axis) = matcher.reduced(mean, "ReduceMean").filter(|&(averaged, _)| averaged == source)?;
         Some(Norm { x: source, is_centred: true, eps, axes: vec![axis, own_axis] })
     };
     centred().or(Some(Norm { x, is_centred: false, eps, axes: vec![axis] }))
 }
 
-/// The input and the axis of a mean over one dimension, which it keeps.
-fn mean_of(matcher: &Matcher, id: Id) -> Option<(Id, i64)> {
-    let node = matcher.maker(id, "ReduceMean").filter(|node| node.integer("keepdims") != Some(0))?;
-    let axis = match node.input(1) {
-        Some(axes) => integer(matcher.facts(axes).constant.as_ref()?.number()?),
-        None => <[i64; 1]>::try_from(&node.attribute("axes")?.ints[..]).ok()?[0],
-    };
-    Some((node.input(0)?, axis))
+/// `shifted - log(sum(exp(shifted)))`, where `shifted` is `x - max(x)`.
+pub(super) fn log_softmax(matcher: &Matcher, node: &Node) -> Option<Match> {
+    let [shifted, log] = matcher.inputs(node.outputs[0], "Sub")?;
+    let [sum] = matcher.inputs(log, "Log")?;
+    let (powers, axis) = matcher.reduced(sum, "ReduceSum")?;
+    let [x, max] = matcher.inputs(shifted, "Sub")?;
+    (matcher.inputs(powers, "Exp")? == [shifted] && matcher.reduced(max, "ReduceMax")? == (x, axis)).then_some(())?;
+    Some(Match::new("LogSoftmax", [x], move |call| {
+        Ok(Some(operators::log_softmax(&call.tensor(0)?, call.axis(axis)?)))
+    }))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::onnx::array::float;
+use crate::onnx::array::{float, integer};
 use crate::onnx::call::{Call, Kernel, Outputs};
 use crate::onnx::data::ElementType;
 use crate::onnx::graph::{Facts, Graph, Id, Node, Values};
@@ -57,7 +57,7 @@ pub(super) struct Product {
 }
 
 impl Product {
-    /// Exporters round a constant such as √2 to their own dtype, so it is compared loosely.
+    /// A constant such as √2 has been rounded to `f32`, so it is not compared exactly.
     pub(super) fn is(&self, coefficient: f64, factors: &[Id]) -> bool {
         self.factors == factors && (self.coefficient / coefficient - 1.0).abs() < 1e-6
     }
@@ -117,6 +117,16 @@ impl<'a> Matcher<'a> {
     /// The other term of a sum with a constant, and that constant.
     pub(super) fn plus_number(&self, id: Id) -> Option<(Id, f64)> {
         self.either(id, "Add", |x, number| Some((x, self.number(number)?)))
+    }
+
+    /// The input and the axis of a reduction over one dimension, which it keeps.
+    pub(super) fn reduced(&self, id: Id, op_type: &str) -> Option<(Id, i64)> {
+        let node = self.maker(id, op_type).filter(|node| node.integer("keepdims") != Some(0))?;
+        let axis = match node.input(1) {
+            Some(axes) => integer(self.facts(axes).constant.as_ref()?.number()?),
+            None => <[i64; 1]>::try_from(&node.attribute("axes")?.ints[..]).ok()?[0],
+        };
+        Some((node.input(0)?, axis))
     }
 
     /// The input of a cast to a float.

@@ -1,5 +1,6 @@
 //! Convolutions over one, two or three dimensions.
 
+use super::layout::padded;
 use super::window::{Axis, Window};
 use crate::onnx::attributes::Attributes;
 use crate::onnx::call::{Kernel, along, beside};
@@ -130,16 +131,6 @@ impl Conv {
             };
             widths.push([-cut[0], extra - cut[1]]);
         }
-        Ok(padded(whole, &widths))
+        Ok(padded(whole, &widths, 0.into()))
     }
-}
-
-/// Adds zeros first, and then cuts, which takes no copy.
-fn padded(x: Tensor, widths: &[[i64; 2]]) -> Tensor {
-    let added: Vec<[i64; 2]> = widths.iter().map(|ends| ends.map(|width| width.max(0))).collect();
-    let x = if added.iter().any(|ends| *ends != [0; 2]) { x.pad(&added, 0) } else { x };
-    let kept = |&[before, after]: &[i64; 2]| {
-        if after < 0 { Slice::from(-before.min(0)..after) } else { (-before.min(0)..).into() }
-    };
-    x.slice(&widths.iter().map(kept).collect::<Vec<_>>()[..])
 }

@@ -229,8 +229,21 @@ fn pad(call: &Call, mode: &str, attribute: &Option<Vec<i64>>, value: Scalar) -> 
         "reflect" => x.pad_with(&widths, PadMode::Reflect),
         "edge" => x.pad_with(&widths, PadMode::Replicate),
         "wrap" => x.pad_with(&widths, PadMode::Circular),
-        _ => x.pad(&widths, value),
+        _ => padded(x, &widths, value),
     })
+}
+
+/// A negative width cuts, and may cut into what is added at the other end. Cutting alone takes no copy.
+pub(super) fn padded(x: Tensor, widths: &[[i64; 2]], value: Scalar) -> Tensor {
+    let added: Vec<[i64; 2]> = widths.iter().map(|ends| ends.map(|width| width.max(0))).collect();
+    let mut x = if added.iter().any(|ends| *ends != [0; 2]) { x.pad(&added, value) } else { x };
+    for (dim, ends) in widths.iter().enumerate().filter(|(_, ends)| ends.iter().any(|&width| width < 0)) {
+        let [before, after] = ends.map(|width| width.min(0).unsigned_abs() as usize);
+        // A length that is out of range makes `narrow` report the mistake.
+        let kept = x.shape().get(dim).and_then(|size| size.checked_sub(before)?.checked_sub(after));
+        x = x.narrow(dim, before, kept.unwrap_or(usize::MAX));
+    }
+    x
 }
 
 fn depth_to_space(x: &Tensor, block: usize, is_depth_first: bool) -> Result<Tensor> {

@@ -16,19 +16,11 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
             let [turns_a, turns_b] = ["transA", "transB"].map(|name| node.flag(name, false));
             Kernel::new(move |call| {
                 let (a, b) = (call.tensor(0)?, call.tensor(1)?);
-                require!(
-                    a.rank() >= 2 && b.rank() >= 2,
-                    Shape,
-                    "it multiplies matrices, not {:?} and {:?}",
-                    a.shape(),
-                    b.shape()
-                );
+                require!(b.rank() == 2, Shape, "its second operand must be a matrix, not {:?}", b.shape());
                 let (a, b) = (turned(beside(&a, &b), turns_a), turned(b, turns_b));
                 let scaled = |x: Tensor, factor: f64| if factor == 1.0 { x } else { (&x * factor).cast(x.dtype()) };
                 Ok(match call.optional_tensor(2)?.filter(|_| beta != 0.0).map(|c| scaled(c, beta).cast(a.dtype())) {
-                    Some(c) if alpha == 1.0 && b.rank() == 2 && c.shape() == &b.shape()[1..] => {
-                        a.linear(&b.transpose(0, 1), Some(&c))
-                    }
+                    Some(c) if alpha == 1.0 && c.shape() == &b.shape()[1..] => a.linear(&b.transpose(0, 1), Some(&c)),
                     c => c.into_iter().fold(scaled(a.matmul(&b), alpha), |y, c| y + c),
                 })
             })
@@ -42,5 +34,5 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
 }
 
 pub(super) fn turned(x: Tensor, is_transposed: bool) -> Tensor {
-    if is_transposed { x.transpose(-1, -2) } else { x }
+    if is_transposed && x.rank() > 1 { x.transpose(-1, -2) } else { x }
 }

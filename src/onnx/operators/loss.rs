@@ -1,5 +1,6 @@
 //! Losses over class labels.
 
+use super::reduce::log_softmax;
 use crate::onnx::attributes::Attributes;
 use crate::onnx::call::{Call, Kernel, outputs};
 use crate::{DType, Result, Tensor};
@@ -13,7 +14,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
     let (ignored, reduction) = (node.integer("ignore_index"), node.choice("reduction", &["mean", "sum", "none"]));
     Some(Kernel::with_outputs(1 + usize::from(takes_logits), move |call| {
         let input = call.tensor(0)?;
-        let logs = if takes_logits { input.log_softmax(1) } else { input.clone() };
+        let logs = if takes_logits { log_softmax(&input, call.axis(1)?) } else { input.clone() };
         outputs([likelihood_loss(call, &logs.cast(DType::F32), ignored, reduction)?.cast(input.dtype()), logs])
     }))
 }

@@ -26,6 +26,7 @@ mod sequence;
 mod window;
 
 pub(super) use create::constant;
+pub(super) use reduce::log_softmax;
 
 use super::attributes::Attributes;
 use super::call::Kernel;

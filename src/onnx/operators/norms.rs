@@ -78,10 +78,10 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
             let [alpha, beta, bias] =
                 [("alpha", 1e-4), ("beta", 0.75), ("bias", 1.0)].map(|(name, x)| node.float(name).unwrap_or(x));
             Kernel::new(move |call| {
-                let (x, restore) = around(&call.tensor(0)?, 1)?;
+                let (x, restore) = around(&call.tensor(0)?.cast(DType::F32), 1)?;
                 let squares = (&x * &x).pad(&[[0, 0], [(size - 1) / 2, size / 2], [0, 0]], 0);
                 let means = squares.avg_pool2d(PoolOptions::new([size, 1]).stride(1));
-                restore(&(x / (means * alpha + bias).pow(beta)))
+                restore(&(x / (means * alpha + bias).pow(beta)).cast(call.dtype(0)?))
             })
         }
         _ => return None,

@@ -25,6 +25,10 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         }
         "AveragePool" => {
             let (pool, counts_padding) = (Pool::new(node), node.flag("count_include_pad", false));
+            // ONNX's reference and onnxruntime divide the last window's sum by different counts.
+            if counts_padding && pool.ceil_mode && pool.window.is_dilated() {
+                node.refuse("ceil_mode, count_include_pad and dilations together");
+            }
             Kernel::new(move |call| pool.average(call, counts_padding))
         }
         "LpPool" => {

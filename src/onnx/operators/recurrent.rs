@@ -118,8 +118,7 @@ impl Layer {
             }
             let gates = turned(&x)?.linear(&input_weights.slice(way), input_bias.as_ref());
             let weights = Weights {
-                // A product is quickest with a right operand whose rows lie in order.
-                recurrent: recurrent_weights.slice(way).transpose(0, 1).contiguous(),
+                recurrent: recurrent_weights.slice(way).transpose(0, 1),
                 recurrent_bias,
                 peepholes: peepholes.as_ref().map(|peepholes| peepholes.slice(way)),
                 activations,
@@ -136,7 +135,9 @@ impl Layer {
                 next[0].check()?;
                 let is_within = is_within.as_ref().map(|is_within| is_within.slice(step));
                 hidden.push(is_within.iter().fold(next[0].clone(), |new, is_within| is_within.where_cond(new, 0)));
-                let kept = |(new, old): (Tensor, &Tensor)| is_within.iter().fold(new, |new, is_within| is_within.where_cond(new, old));
+                let kept = |(new, old): (Tensor, &Tensor)| {
+                    is_within.iter().fold(new, |new, is_within| is_within.where_cond(new, old))
+                };
                 state = next.into_iter().zip(&state).map(kept).collect();
             }
             all.push(turned(&Tensor::stack(&hidden, 0))?);
@@ -175,9 +176,14 @@ impl Layer {
             }
             Cell::Lstm => {
                 let gates = hidden.matmul(recurrent) + input;
-                let opened = |number: usize, cell: &Tensor| {
-                    let peeped = |x: Tensor, peepholes| x + gate(peepholes, number) * cell;
-                    activate(0, weights.peepholes.iter().fold(gate(&gates, number), peeped))
+                // Without peepholes, the three gates that lie side by side take one operation.
+                let all = weights.peepholes.is_none().then(|| activate(0, gates.narrow(1, 0, 3 * width)));
+                let opened = |number: usize, cell: &Tensor| match &all {
+                    Some(all) => gate(all, number),
+                    None => {
+                        let peeped = |x: Tensor, peepholes| x + gate(peepholes, number) * cell;
+                        activate(0, weights.peepholes.iter().fold(gate(&gates, number), peeped))
+                    }
                 };
                 let cell = opened(0, &state[1]) * activate(1, gate(&gates, 3)) + opened(2, &state[1]) * &state[1];
                 vec![opened(1, &cell) * weights.activations[2](&cell), cell]

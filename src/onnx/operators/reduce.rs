@@ -3,7 +3,7 @@
 use super::layout::around;
 use crate::onnx::array::{Array, Shape, integer};
 use crate::onnx::attributes::Attributes;
-use crate::onnx::call::{Kernel, along, dimensions, outputs};
+use crate::onnx::call::{Kernel, along, dimensions, in_f32, outputs};
 use crate::onnx::errors::require;
 use crate::{DType, Scalar, Tensor};
 
@@ -48,12 +48,25 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
             })
         }
         "Softmax" => along_one_axis(node, |x, dim| x.softmax(dim)),
-        "LogSoftmax" => along_one_axis(node, |x, dim| x.log_softmax(dim)),
+        "LogSoftmax" => along_one_axis(node, log_softmax),
         "Hardmax" => along_one_axis(node, |x, dim| {
             let places = along(&Tensor::arange(0, x.shape()[dim], 1, x.device()), dim, x.rank());
             x.argmax_keepdim(dim).eq(places).cast(x.dtype())
         }),
         _ => return None,
+    })
+}
+
+/// ONNX asks for a log-probability near zero to full relative precision, so the largest term's 1 is left out of the sum.
+pub(in crate::onnx) fn log_softmax(x: &Tensor, dim: usize) -> Tensor {
+    if x.numel() == 0 {
+        return x.clone();
+    }
+    in_f32(x, |x| {
+        let largest = x.argmax_keepdim(dim);
+        let is_largest = along(&Tensor::arange(0, x.shape()[dim], 1, x.device()), dim, x.rank()).eq(&largest);
+        let shifted = x - x.gather(dim, &largest);
+        &shifted - is_largest.where_cond(0, shifted.exp()).sum_keepdim(dim).log1p()
     })
 }
 

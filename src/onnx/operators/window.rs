@@ -54,6 +54,10 @@ impl Window {
         }
     }
 
+    pub(super) fn is_dilated(&self) -> bool {
+        self.dilations.iter().flatten().any(|&dilation| dilation > 1)
+    }
+
     pub(super) fn is_same(&self) -> bool {
         self.auto_pad.starts_with("SAME")
     }

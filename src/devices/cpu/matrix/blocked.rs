@@ -95,6 +95,8 @@ impl<V: Vectors> Product<'_, V> {
                 let packs = self.blocks.packs || !Panels::fit_in_place::<V>(&b);
                 let b = if packs {
                     pack::panels(self.cpu, &b, self.blocks.pairs, panels)
+                } else if self.blocks.depth == SHALLOW_DEPTH {
+                    Panels::in_place::<V>(&b).streamed()
                 } else {
                     Panels::in_place::<V>(&b)
                 };

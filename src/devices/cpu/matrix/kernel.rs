@@ -39,6 +39,8 @@ pub(super) struct Panels<'a> {
     stride: usize,
     /// Whether each element is two `bf16`, of consecutive terms. The strip's elements then are too.
     has_pairs: bool,
+    /// If the panels stream from memory, the elements from each one that is read to the one that is prefetched.
+    lead: Option<usize>,
 }
 
 impl<'a> Panels<'a> {
@@ -51,7 +53,14 @@ impl<'a> Panels<'a> {
     pub(super) fn in_place<V: Vectors>(b: &Matrix<'a>) -> Self {
         assert!(Self::fit_in_place::<V>(b));
         let Matrix { bytes, dtype, shape, offsets: [rows, _], .. } = *b;
-        Self { bytes, dtype, shape, rows, stride: panel_width::<V>(), has_pairs: false }
+        Self { bytes, dtype, shape, rows, stride: panel_width::<V>(), has_pairs: false, lead: None }
+    }
+
+    /// Fetches the rows that follow these panels while they are read. Those are too far apart for the processor to foresee.
+    #[inline(always)]
+    pub(super) fn streamed(self) -> Self {
+        let Offsets::Strided(stride) = self.rows else { return self };
+        Self { lead: Some(self.shape[0] * stride), ..self }
     }
 
     /// Panels that are each a dense matrix, `stride` apart.
@@ -66,6 +75,7 @@ impl<'a> Panels<'a> {
             rows: Offsets::Strided(width),
             stride,
             has_pairs: pairs,
+            lead: None,
         }
     }
 }
@@ -212,6 +222,14 @@ impl<V: Vectors, const M: usize> Pass<'_, V, M> {
         let prefetched_rows = rows.min(rows_per_panel);
         let depth = self.b.shape[0];
         let mut sums = [[self.cpu.splat(0.0); W]; M];
+        if let Some(lead) = self.b.lead {
+            for term in 0..depth {
+                prefetch(panel.wrapping_add(offset(term) + lead), 0..W * V::LANES);
+                // SAFETY: the panels have this row, and `W` vectors start within it.
+                unsafe { self.add_term::<T, W, PAIRS>(&mut sums, term, panel.add(offset(term))) };
+            }
+            return sums;
+        }
         for terms in ranges(depth, if prefetched_rows == 0 { depth } else { PREFETCHED }) {
             for row in 0..prefetched_rows {
                 let start = start.wrapping_add(row * row_stride + terms.start * term_stride);

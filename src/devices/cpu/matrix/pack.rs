@@ -10,6 +10,8 @@ use super::{Matrix, MatrixMut, ranges, with_float};
 
 /// How many rows ahead of the one being copied to prefetch.
 const AHEAD: usize = 4;
+/// Short rows are prefetched further ahead, so that about this many bytes are on their way.
+const AHEAD_BYTES: usize = 8 << 10;
 
 /// Copies some rows of `a`.
 pub(super) fn strips<'m, V: Vectors>(cpu: V, a: &Matrix, pairs: bool, memory: &'m mut Vec<f32>) -> Matrix<'m> {
@@ -73,8 +75,9 @@ fn widen_rows<V: Vectors, T: Float>(cpu: V, b: &Matrix, memory: &mut [f32], stri
         #[inline(always)]
         || {
             let width = const { panel_width::<V>() };
+            let ahead = AHEAD.max(AHEAD_BYTES / (n * size_of::<T>()).max(256));
             for term in 0..terms {
-                prefetch(b.row::<T>((term + AHEAD).min(terms - 1)).as_ptr(), 0..n);
+                prefetch(b.row::<T>((term + ahead).min(terms - 1)).as_ptr(), 0..n);
                 let parts = b.row::<T>(term).chunks_exact(width);
                 let rest = parts.remainder();
                 for (panel, part) in parts.enumerate() {
