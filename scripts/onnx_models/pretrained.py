@@ -222,8 +222,4 @@ CASES: dict[str, Writer] = {
     "gru-torchscript": exported(partial(two_layers, torch.nn.GRU), "torchscript"),
     "resnet18-qdq-torchscript": lambda folder: write_quantized(resnet18(), folder, "QDQ"),
     "resnet18-qoperator-torchscript": lambda folder: write_quantized(resnet18(), folder, "QOperator"),
-    "minilm-fp16-hub": from_hub(MINILM_ONNX, "onnx/model_fp16.onnx", sentences),
-    "minilm-q4-hub": from_hub(MINILM_ONNX, "onnx/model_q4.onnx", sentences),
-    "smollm2-hub": from_hub(SMOLLM2, "onnx/model.onnx", smollm2_steps),
-    "smollm2-q4-hub": from_hub(SMOLLM2, "onnx/model_q4.onnx", smollm2_steps),
 }

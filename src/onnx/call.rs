@@ -10,11 +10,12 @@ use super::value::Value;
 use crate::{DType, Device, Result, Scalar, Tensor};
 
 pub(super) type Outputs = SmallVec<[Value; 1]>;
+type Compute = dyn Fn(&Call) -> Result<Outputs> + Send + Sync;
 
 /// What computes a node's outputs. It has been given the node's attributes.
 #[derive(Clone)]
 pub(super) struct Kernel {
-    pub run: Arc<dyn Fn(&Call) -> Result<Outputs> + Send + Sync>,
+    pub run: Arc<Compute>,
     /// The most outputs that it gives.
     pub outputs: usize,
     /// Whether the same inputs always give the same outputs.

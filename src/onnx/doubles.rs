@@ -26,10 +26,9 @@ pub(super) fn check(graph: &Graph, mut doubles: HashSet<Id>, refusals: &mut Refu
         if !node.inputs.iter().flatten().chain(results).any(|id| doubles.contains(id)) {
             return;
         }
-        let target = node.integer("to").and_then(|to| ElementType::numbered(to).dtype());
         match &*node.op_type {
             "Sqrt" | "Identity" => doubles.extend(&node.outputs),
-            "Cast" if target.is_some_and(DType::is_float) => {}
+            "Cast" if node.target_dtype().is_some_and(DType::is_float) => {}
             _ => refusals.add("the dtype f64".into(), &node.name),
         }
     });

@@ -6,8 +6,10 @@ use std::sync::Arc;
 
 use super::call::Kernel;
 use super::control::Scan;
+use super::data::ElementType;
 use super::proto::Attribute;
 use super::value::Value;
+use crate::DType;
 use crate::nn::LayerScope;
 
 /// The number of a value. The file's initializers have the first numbers.
@@ -107,6 +109,11 @@ impl Node {
 
     pub(super) fn integer(&self, name: &str) -> Option<i64> {
         self.attribute(name).map(|attribute| attribute.i.unwrap_or(0))
+    }
+
+    /// The dtype that a `Cast` gives.
+    pub(super) fn target_dtype(&self) -> Option<DType> {
+        ElementType::numbered(self.integer("to")?).dtype()
     }
 
     pub(super) fn is_pure(&self) -> bool {

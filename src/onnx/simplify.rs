@@ -16,7 +16,8 @@ use crate::DType;
 
 /// Also finds out which values are sizes, and which are invariant.
 pub(super) fn simplify(graph: &mut Graph, values: &mut Values) {
-    let mut simplifier = Simplifier { values, aliases: HashMap::new(), constants: HashMap::new() };
+    let mut simplifier =
+        Simplifier { values, aliases: HashMap::new(), constants: HashMap::new(), casts: HashMap::new() };
     for id in 0..simplifier.values.0.len() {
         if let Some(value) = simplifier.values.constant(id).cloned() {
             simplifier.define_constant(id, value);
@@ -40,6 +41,8 @@ struct Simplifier<'a> {
     /// The value that stands for each one that has been removed.
     aliases: HashMap<Id, Id>,
     constants: HashMap<(DType, Shape, Vec<u64>), Id>,
+    /// The dtype of each result of a `Cast`.
+    casts: HashMap<Id, DType>,
 }
 
 impl Simplifier<'_> {
@@ -52,6 +55,7 @@ impl Simplifier<'_> {
                 self.aliases.insert(copy, source);
                 continue;
             }
+            self.settle_dtype(&mut node);
             if self.fold(&node).is_some() {
                 continue;
             }
@@ -71,6 +75,18 @@ impl Simplifier<'_> {
 
     fn resolve(&self, id: &mut Id) {
         *id = self.aliases.get(id).copied().unwrap_or(*id);
+    }
+
+    /// A `CastLike` needs only the dtype of its second input. If that is known, a constant takes the input's place.
+    fn settle_dtype(&mut self, node: &mut Node) {
+        if let ("Cast", Some(dtype)) = (&*node.op_type, node.target_dtype()) {
+            self.casts.extend(node.outputs.first().map(|&id| (id, dtype)));
+        }
+        if let ("CastLike", Some(&dtype)) = (&*node.op_type, node.input(1).and_then(|id| self.casts.get(&id))) {
+            let id = self.values.fresh();
+            self.values.set_constant(id, Value::scalar(0, dtype));
+            node.inputs[1] = Some(id);
+        }
     }
 
     fn define_constant(&mut self, id: Id, value: Value) {

@@ -1,4 +1,4 @@
-//! `consort::models`, `consort finetune`, `generate` and `serve`, on tiny models of every family.
+//! `consort::models` and `consort::onnx`, and the commands on top of them, on tiny models of every family.
 //!
 //! The models, and what transformers gives for them, come from `scripts/make_models.py`.
 
@@ -12,6 +12,7 @@ mod http;
 #[path = "../support/devices.rs"]
 mod listed;
 mod loading;
+mod onnx;
 mod reference;
 mod runs;
 mod serve;

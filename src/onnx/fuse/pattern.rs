@@ -4,9 +4,8 @@ use std::collections::HashMap;
 
 use crate::onnx::array::{float, integer};
 use crate::onnx::call::{Call, Kernel, Outputs};
-use crate::onnx::data::ElementType;
 use crate::onnx::graph::{Facts, Graph, Id, Node, Values};
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// A product is taken apart no deeper than this.
 const MAX_DEPTH: usize = 4;
@@ -131,10 +130,7 @@ impl<'a> Matcher<'a> {
 
     /// The input of a cast to a float.
     pub(super) fn before_cast(&self, id: Id) -> Option<Id> {
-        let cast = self.maker(id, "Cast")?;
-        cast.input(0).filter(|_| {
-            cast.integer("to").and_then(|to| ElementType::numbered(to).dtype()).is_some_and(|to| to.is_float())
-        })
+        self.maker(id, "Cast").filter(|cast| cast.target_dtype().is_some_and(DType::is_float))?.input(0)
     }
 
     /// A value as a product, however that is bracketed. `atom` is not taken apart.

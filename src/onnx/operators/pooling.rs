@@ -130,7 +130,7 @@ impl Pool {
             let pads = [if counts_padding { 0 } else { axis.pads[0] }, axis.pads[1] + axis.stride];
             let counts =
                 self.sums(&Tensor::ones([1, 1, size], DType::F32, x.device()), &[Axis { size, pads, ..*axis }])?;
-            means = means / along(&counts.narrow(2, 0, places), dim, x.rank());
+            means /= along(&counts.narrow(2, 0, places), dim, x.rank());
         }
         Ok(means.cast(x.dtype()))
     }

@@ -1,0 +1,126 @@
+//! Small graphs, for what the exported models do not reach.
+
+use super::writer::{
+    self, BOOL, FLOAT, INT4, INT64, Message, UINT8, function, graph, header, integers, load, model, node,
+};
+use super::*;
+use crate::fixtures::assert_has;
+
+fn apply(model: consort::Result<OnnxModel>, x: &Tensor) -> Tensor {
+    model.unwrap().run([("x", x)]).unwrap()["y"].clone()
+}
+
+fn ramp<const N: usize>(shape: [usize; N]) -> Tensor {
+    (Tensor::arange(0, shape.iter().product::<usize>(), 1, CPU) * 0.7).sin().reshape(&shape[..])
+}
+
+#[test]
+fn nodes_may_be_in_any_order() {
+    let x = ramp([3]);
+    assert_eq!(floats(&apply(function(&[node("y = Neg a"), node("a = Relu x")], &[]), &x)), floats(&-x.relu()));
+}
+
+#[test]
+fn operands_that_do_not_fit_name_their_node() {
+    let error = |nodes: &[Message], tensors: &[Message]| {
+        function(nodes, tensors).unwrap().run([("x", &ramp([2, 3]))]).unwrap_err()
+    };
+    assert_eq!(error(&[node("a = Relu x"), node("y = MatMul a a")], &[]).module(), Some("make_y"));
+    let reshape = error(&[node("y = Reshape x shape")], &[integers("shape", &[2], &[-1, 4])]);
+    assert_has(reshape, "node \"make_y\" (Reshape): [2, 3] cannot be reshaped to [-1, 4]");
+}
+
+/// Constants are computed on the host, and inputs on the device.
+#[test]
+fn integers_come_out_the_same_on_the_host_and_on_the_device() {
+    let a = [7, -7, 7, -7, i64::MAX, i64::MIN + 1, (1 << 53) + 1, 0];
+    let b = [2, 2, -2, -2, 3, 1_000_003, 1, 5];
+    type Expected = fn(i64, i64) -> i64;
+    let operators: [(Message, Expected); 4] = [
+        (node("y = Div a b"), |a, b| a / b),
+        (node("y = Mod a b").int("fmod", 1), |a, b| a % b),
+        (node("y = Mod a b"), |a, b| (a % b + b) % b),
+        (node("y = Min a b"), i64::min),
+    ];
+    for (node, expected) in operators {
+        let want: Vec<i64> = a.into_iter().zip(b).map(|(a, b)| expected(a, b)).collect();
+        let nodes = [node];
+        let folded =
+            load(model(graph(&[], &nodes, &[integers("a", &[8], &a), integers("b", &[8], &b)], &[("y", INT64)]), 18));
+        let open = load(model(graph(&[("a", INT64), ("b", INT64)], &nodes, &[], &[("y", INT64)]), 18));
+        let inputs: Tensors =
+            [("a", a), ("b", b)].map(|(name, x)| (name.into(), Tensor::from_slice(&x, [8], CPU))).into();
+        assert_eq!(folded.unwrap().run(&Tensors::new()).unwrap()["y"].to_vec::<i64>().unwrap(), want);
+        assert_eq!(open.unwrap().run(&inputs).unwrap()["y"].to_vec::<i64>().unwrap(), want);
+    }
+}
+
+#[test]
+fn a_form_whose_shapes_do_not_suit_the_fused_operation_runs_as_it_is_written() {
+    let x = ramp([2, 3, 4, 4]);
+    let attention = |axis| {
+        let softmax = node("weights = Softmax scores").int("axis", axis);
+        function(&[node("scores = MatMul x x"), softmax, node("y = MatMul weights x")], &[])
+    };
+    let norm = |axis| {
+        let nodes = [
+            "squares = Mul x x",
+            "mean = ReduceMean squares axes",
+            "sum = Add mean eps",
+            "root = Sqrt sum",
+            "y = Div x root",
+        ];
+        function(&nodes.map(node), &[integers("axes", &[1], &[axis]), writer::floats("eps", &[], &[0.5])])
+    };
+    for axis in [-1, 3, 2, 0] {
+        assert!(error(&apply(attention(axis), &x), &x.matmul(&x).softmax(axis).matmul(&x)) < 1e-6);
+        assert!(error(&apply(norm(axis), &x), &(&x / ((&x * &x).mean_keepdim(axis) + 0.5).sqrt())) < 1e-6);
+        let ran = spans(&attention(axis).unwrap(), &[("x".into(), x.clone())].into(), "op");
+        assert_eq!(ran.contains_key("op=Softmax"), [2, 0].contains(&axis));
+    }
+}
+
+#[test]
+fn a_loop_runs_until_its_condition_fails() {
+    let nodes = ["next = Add state state", "total = ReduceSum next", "more = Less total bound", "row = Identity next"];
+    let inputs = [("turn", INT64), ("goes_on", BOOL), ("state", FLOAT)];
+    let body = graph(&inputs, &nodes.map(node), &[], &[("more", BOOL), ("next", FLOAT), ("row", FLOAT)]);
+    let tensors = [header("start", BOOL, &[]).bytes(9, [1]), writer::floats("bound", &[], &[10.0])];
+    let rows = apply(
+        function(&[node("last y = Loop _ start x").subgraph("body", body)], &tensors),
+        &Tensor::ones([1], DType::F32, CPU),
+    );
+    assert_eq!((rows.shape(), floats(&rows)), (&[4, 1][..], vec![2.0, 4.0, 8.0, 16.0]));
+}
+
+#[test]
+fn of_several_writes_to_one_place_the_last_holds() {
+    let tensors = [integers("places", &[3, 1], &[2, -3, 2]), writer::floats("updates", &[3], &[5.0, 6.0, 7.0])];
+    let y = apply(function(&[node("y = ScatterND x places updates")], &tensors), &Tensor::ones([3], DType::F32, CPU));
+    assert_eq!(floats(&y), [6.0, 1.0, 7.0]);
+}
+
+#[test]
+fn four_bit_weights_have_their_values() {
+    // The values are -8, 7, -1 and 2, in two blocks.
+    let tensors = [header("w", INT4, &[4]).bytes(9, [0x78, 0x2f]), writer::floats("scales", &[2], &[0.5, 2.0])];
+    let nodes = [node("real = DequantizeLinear w scales").int("axis", 0).int("block_size", 2), node("y = Mul x real")];
+    assert_eq!(floats(&apply(function(&nodes, &tensors), &Tensor::ones([4], DType::F32, CPU))), [-4.0, 3.5, -2.0, 4.0]);
+
+    // Each of two rows has the values 0 to 15, less the usual zero point of 8.
+    let row = [0x10, 0x32, 0x54, 0x76, 0x98, 0xba, 0xdc, 0xfe];
+    let tensors =
+        [header("w", UINT8, &[2, 1, 8]).bytes(9, row.repeat(2)), writer::floats("scales", &[2], &[0.5, -2.0])];
+    let product = node("y = com.microsoft.MatMulNBits x w scales").int("K", 16).int("N", 2).int("block_size", 16);
+    let weight = (Tensor::arange(-8.0, 8.0, 1.0, CPU).unsqueeze(1)) * Tensor::from_vec(vec![0.5f32, -2.0], [2], CPU);
+    let x = ramp([3, 16]);
+    assert!(error(&apply(function(&[product], &tensors), &x), &x.matmul(&weight)) < 1e-4);
+}
+
+#[test]
+fn a_long_sum_of_integer_products_is_exact() {
+    let weight = header("w", UINT8, &[1001, 1]).bytes(9, [255; 1001]);
+    let graph = graph(&[("x", UINT8)], &[node("y = MatMulInteger x w")], &[weight], &[("y", 6)]);
+    let y = apply(load(model(graph, 18)), &Tensor::full([1, 1001], 255, DType::U8, CPU));
+    assert_eq!(y.item::<i32>().unwrap(), 1001 * 255 * 255);
+}
