@@ -7,6 +7,7 @@ use super::errors::{invalid, require};
 use super::graph::Node;
 use super::run::Run;
 use super::value::Value;
+use super::{Dimension, ValueInfo};
 use crate::{DType, Result, Tensor};
 
 /// A loop that has not ended after so many turns is an error.
@@ -51,12 +52,19 @@ pub(super) fn repeat(run: &mut Run, node: &Node) -> Result<Outputs> {
             rows.push(row.to_tensor(run.device)?);
         }
     }
-    Ok(state.into_iter().chain(rows.iter().map(|rows| stacked(run, rows, 0))).collect())
+    let declared = &body.declared[1 + state.len()..];
+    Ok(state.into_iter().chain(rows.iter().zip(declared).map(|(rows, row)| stacked(run, rows, row, 0))).collect())
 }
 
-/// With no turn, the shape and the dtype of a row are unknown, and the result is an empty list.
-fn stacked(run: &Run, rows: &[Tensor], axis: i64) -> Value {
-    if rows.is_empty() { Tensor::zeros([0], DType::F32, run.device) } else { Tensor::stack(rows, axis) }.into()
+/// With no turn, a row has the dtype and the shape that the body declares, and its dynamic sizes are 0.
+fn stacked(run: &Run, rows: &[Tensor], declared: &Option<ValueInfo>, axis: i64) -> Value {
+    if !rows.is_empty() {
+        return Tensor::stack(rows, axis).into();
+    }
+    let size = |dimension: &Dimension| if let Dimension::Fixed(size) = dimension { *size } else { 0 };
+    let shape: Vec<usize> = declared.iter().flat_map(|row| &row.shape).flatten().map(size).collect();
+    let dtype = declared.as_ref().map_or(DType::F32, |row| row.dtype);
+    Tensor::zeros([], dtype, run.device).expand(shape).unsqueeze(axis).narrow(axis, 0, 0).into()
 }
 
 /// `Scan`. Its body takes the state and a row of each scanned input, and gives the state and a row of each other output.
@@ -113,7 +121,7 @@ impl Scan {
             if setting(&self.output_directions, number) != 0 {
                 rows.reverse();
             }
-            state.push(stacked(run, &rows, setting(&self.output_axes, number)));
+            state.push(stacked(run, &rows, &body.declared[count + number], setting(&self.output_axes, number)));
         }
         Ok(state.into())
     }

@@ -1,6 +1,6 @@
 //! Finding and opening an ONNX file, and listing what is in it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -66,6 +66,13 @@ impl OnnxFile {
     /// The ONNX file.
     pub fn path(&self) -> &Path {
         &self.reader.path
+    }
+
+    /// The files that its initializers' external data is in. They need not exist.
+    pub fn data_paths(&self) -> BTreeSet<PathBuf> {
+        let locations =
+            initializers(&self.model).into_iter().filter_map(|x| proto::entry(&x.external_data, "location"));
+        locations.map(|location| self.path().with_file_name("").join(location)).collect()
     }
 
     /// The files of the model that it belongs to, such as its tokenizer.

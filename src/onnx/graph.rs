@@ -4,6 +4,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::ValueInfo;
 use super::call::Kernel;
 use super::control::Scan;
 use super::data::ElementType;
@@ -131,6 +132,8 @@ impl Node {
 pub(super) struct Graph {
     pub inputs: Vec<Id>,
     pub outputs: Vec<Id>,
+    /// What the file declares of each output, if it is a tensor.
+    pub declared: Vec<Option<ValueInfo>>,
     pub nodes: Vec<Node>,
     pub prelude: Prelude,
 }

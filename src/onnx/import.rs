@@ -149,6 +149,10 @@ impl<'a> Importer<'a> {
         }
         self.nodes(&source.node, &mut scope, &mut graph.nodes)?;
         graph.outputs = source.output.iter().map(|output| scope.find_output(&output.name)).collect::<Result<_>>()?;
+        for output in &source.output {
+            self.count(output.r#type.as_ref().map_or(0, |declared| declared.len()) / 16, scope.depth)?;
+            graph.declared.push(ValueInfo::read(output)?.ok());
+        }
         graph.sort().map_err(|node| invalid(format!("its graph has a cycle through the node {node:?}")))?;
         Ok(graph)
     }

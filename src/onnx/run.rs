@@ -105,9 +105,9 @@ impl Run<'_> {
     }
 }
 
-/// The error of a tensor operation has its node's name already, from the node's scope.
+/// The error of a queued operation has its node's name already, from the node's scope.
 fn in_node(node: &Node, error: Error) -> Error {
-    match error.operation() {
+    match error.module() {
         Some(_) => error,
         None => Error::new(error.kind(), format!("node {:?} ({}): {error}", node.name, node.op_type)),
     }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::io::{Write, stdout};
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use consort::library::safetensors;
 use consort::nn::Module;
-use consort::onnx::OnnxModel;
+use consort::onnx::{OnnxFile, OnnxModel};
 use consort::{Device, Tensor, get_client};
 use serde_json::json;
 
@@ -46,18 +46,19 @@ pub(crate) struct Options {
 impl Options {
     /// Refuses to write over a file that is read, or to write two things to one file.
     pub(crate) fn require_distinct(&self) -> Outcome {
-        let refuse = |flag: &str, path: &Path| {
-            Err(format!("{flag} would overwrite {}; name another file", path.display()).into())
-        };
-        match &self.trace {
-            _ if [&self.model, &self.inputs].iter().any(|path| is_same_file(path, &self.outputs)) => {
-                refuse("--outputs", &self.outputs)
-            }
-            Some(trace) if [&self.model, &self.inputs, &self.outputs].iter().any(|path| is_same_file(path, trace)) => {
-                refuse("--trace", trace)
-            }
-            _ => Ok(()),
+        let written = [("--outputs", Some(&self.outputs)), ("--trace", self.trace.as_ref())];
+        let mut taken = vec![self.inputs.clone()];
+        if written.iter().any(|(_, path)| path.is_some_and(|path| path.exists())) {
+            let model = OnnxFile::find(&self.model)?;
+            taken.extend(model.data_paths().into_iter().chain([model.path().into()]));
         }
+        for (flag, path) in written.into_iter().filter_map(|(flag, path)| Some((flag, path?))) {
+            if taken.iter().any(|other| is_same_file(other, path)) {
+                return Err(format!("{flag} would overwrite {}; name another file", path.display()).into());
+            }
+            taken.push(path.clone());
+        }
+        Ok(())
     }
 }
 

@@ -20,6 +20,11 @@ const HALF_TILE: usize = 3 << 16;
 const SMALL_RESULT: usize = 1 << 14;
 const SHORTEST_PART: usize = 2048;
 const MOST_PARTS: usize = 16;
+/// A few rows times a matrix of at least so many elements are bound by reading it. If its rows lie in order and are not too
+/// long, the inner dimension is cut too, into parts of at least [`SHORTEST_STREAMED_PART`], so that each thread reads whole rows.
+const STREAMED: usize = 1 << 17;
+const LONGEST_STREAMED_ROW: usize = 8192;
+const SHORTEST_STREAMED_PART: usize = 96;
 /// A product of no more multiplications than this is done in plain loops, before a kernel could have started.
 const TINY: usize = 32;
 
@@ -89,22 +94,27 @@ pub(super) fn floats(a: View, b: View, bias: Option<&[f32]>, out: &mut Out, epil
     let [a, b] = [a, b].map(|view| Batch::new(view, out.shape));
     let [m, k] = a.shape;
     let n = b.shape[1];
-    if out.shape.elements() == m * n && m * n <= SMALL_RESULT && k >= 2 * SHORTEST_PART.max(8 * m.max(n)) {
-        return by_parts_of_the_sum(a.matrix(0), b.matrix(0), [m, n, k], bias, out, epilogue);
+    let is_streamed = m <= matrix::FEW_ROWS && b.strides[1] == 1 && (128..=LONGEST_STREAMED_ROW).contains(&n);
+    let parts = match is_streamed && k.saturating_mul(n) >= STREAMED {
+        true => k / SHORTEST_STREAMED_PART,
+        false if m * n <= SMALL_RESULT => k / SHORTEST_PART.max(8 * m.max(n)),
+        false => 1,
+    };
+    if out.shape.elements() == m * n && parts >= 2 {
+        return by_parts_of_the_sum([a.matrix(0), b.matrix(0)], [m, n, k], parts.min(MOST_PARTS), bias, out, epilogue);
     }
     with_float!(out.dtype, T => by_tiles::<T>(&a, &b, bias, out, epilogue))
 }
 
 /// Tiles of a small result would be few, and each would read a whole operand again. So a long sum is cut instead.
 fn by_parts_of_the_sum(
-    a: Matrix,
-    b: Matrix,
+    [a, b]: [Matrix; 2],
     [m, n, k]: [usize; 3],
+    count: usize,
     bias: Option<&[f32]>,
     out: &mut Out,
     epilogue: Option<&Epilogue>,
 ) -> Result<()> {
-    let count = (k / SHORTEST_PART.max(8 * m.max(n))).min(MOST_PARTS);
     let depth = k.div_ceil(1 << count.ilog2()).next_multiple_of(16);
     let mut parts = Scratch::new(k.div_ceil(depth) * m * n)?;
     pool::for_each(matrix::work(m, n, k), parts.chunks_mut(m * n).enumerate(), |(number, part)| {

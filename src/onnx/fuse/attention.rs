@@ -4,7 +4,7 @@ use super::pattern::{Match, Matcher};
 use crate::onnx::array::{broadcast, float};
 use crate::onnx::call::{Call, position};
 use crate::onnx::graph::{Id, Node};
-use crate::{AttentionOptions, DType, Result, Tensor};
+use crate::{AttentionOptions, DType, Operand, Result, Tensor};
 
 /// The most nodes between the first product and the softmax.
 const MAX_STEPS: usize = 6;
@@ -124,19 +124,22 @@ fn attend(call: &Call, axis: i64, steps: &[Step]) -> Result<Option<Tensor>> {
         |input| call.array(input).filter(|array| fits(&array.shape)).and_then(|array| array.number()).map(float);
 
     let mut scale = 1.0;
-    let mut masks = Vec::new();
+    let mut mask: Option<Tensor> = None;
     let mut is_blind = None;
     let mut input = 3;
     for step in steps {
         match (*step, number(input)) {
             (Step::Times, Some(factor)) => scale *= factor,
             (Step::Over, Some(divisor)) => scale /= divisor,
-            (Step::Plus, _) if fits(call.shape(input)?) => masks.push(call.tensor(input)?),
+            (Step::Plus, _) if fits(call.shape(input)?) => {
+                mask = Some(mask.into_iter().fold(call.tensor(input)?, |new, old| old + new))
+            }
             (Step::Where { hides }, _) if fits(call.shape(input)?) => {
                 // Adding a number is the same as replacing a score by it only if it is so large that the score is lost.
                 let Some(fill) = number(input + 1).filter(|&fill| fill < -1e30) else { return Ok(None) };
-                let [yes, no] = if hides { [fill, 0.0] } else { [0.0, fill] };
-                masks.push(call.tensor(input)?.where_cond(yes, no));
+                let condition = call.tensor(input)?;
+                let seen = mask.map_or(Operand::from(0.0), Operand::from);
+                mask = Some(if hides { condition.where_cond(fill, seen) } else { condition.where_cond(seen, fill) });
                 input += 1;
             }
             (Step::Guard, _) if number(input + 1) == Some(0.0) && fits(call.shape(input)?) => {
@@ -152,7 +155,6 @@ fn attend(call: &Call, axis: i64, steps: &[Step]) -> Result<Option<Tensor>> {
 
     let dtype = if query.dtype() == value.dtype() { query.dtype() } else { DType::F32 };
     let with_heads = |x: &Tensor| if rank == 3 { x.cast(dtype).unsqueeze(0) } else { x.cast(dtype) };
-    let mask = masks.into_iter().reduce(|sum, mask| sum + mask);
     let options = mask.iter().fold(AttentionOptions::default().scale(scale), AttentionOptions::mask);
     let y = with_heads(&query).attention(&with_heads(&key).transpose(2, 3), &with_heads(&value), options);
     let y = if rank == 3 { y.squeeze(0) } else { y }.cast(value.dtype());

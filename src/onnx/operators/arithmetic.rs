@@ -118,7 +118,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "Add" => ADD.kernel(),
         "Sub" => SUB.kernel(),
         "Mul" => MUL.kernel(),
-        "Div" => DIV.kernel_with(|a, b| exact_quotient(&(a - truncated_remainder(a, b)), b)),
+        "Div" => DIV.kernel_with(quotient),
         "Mod" if node.flag("fmod", false) => {
             let host = arithmetic!(|a, b| a % b, i64::checked_rem, |a, b| a.remainder(b), None);
             Kernel::new(move |call| match host.on_host(call.value(0)?, call.value(1)?) {
@@ -136,6 +136,10 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "Pow" => {
             let power = arithmetic!(f64::powf, |a, b| Some(a.wrapping_pow(b.try_into().ok()?)), |a, b| a.pow(b), None);
             Kernel::new(move |call| {
+                let is_on_host = call.array(0).and(call.array(1)).is_some();
+                if !is_on_host && call.dtype(0)?.is_integer() && call.dtype(1)?.is_float() {
+                    return Ok(integer_power(&call.tensor(0)?, &call.tensor(1)?).into());
+                }
                 let (result, dtype) = (power.apply(call, call.value(0)?, call.value(1)?)?, call.dtype(0)?);
                 call.either(&result, |x| Some(x.clone()), |x| x.cast(dtype))
             })
@@ -183,6 +187,18 @@ fn truncated_remainder(a: &Tensor, b: &Tensor) -> Tensor {
     }
     let floored = a.remainder(b);
     floored.ne(0).logical_and(a.lt(0).ne(b.lt(0))).where_cond(&floored - b, &floored)
+}
+
+/// The quotient of integers, rounded toward zero.
+pub(super) fn quotient(a: &Tensor, b: &Tensor) -> Tensor {
+    exact_quotient(&(a - truncated_remainder(a, b)), b)
+}
+
+/// An integer to a float's power. `f32` would lose digits, so a whole power is taken in integers.
+fn integer_power(base: &Tensor, exponent: &Tensor) -> Tensor {
+    let is_whole = exponent.ge(0).logical_and(exponent.lt(64)).logical_and(exponent.floor().eq(exponent));
+    let exact = base.pow(is_whole.where_cond(exponent, 0).cast(base.dtype()));
+    is_whole.where_cond(exact, base.cast(DType::F32).pow(exponent.cast(DType::F32)).cast(base.dtype()))
 }
 
 /// The quotient of integers that divide evenly. Tensors divide in `f32`, so each round finds some 20 more of its bits.

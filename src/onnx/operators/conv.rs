@@ -47,6 +47,7 @@ impl Conv {
 
     fn axes(&self, x: &Tensor, weight: &Tensor) -> Result<Vec<Axis>> {
         x.check().and(weight.check())?;
+        require!(weight.numel() > 0, Shape, "its weight of {:?} is empty", weight.shape());
         self.window.axes(x.shape(), weight.shape().get(2..).unwrap_or_default())
     }
 

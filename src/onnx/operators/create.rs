@@ -23,6 +23,9 @@ pub(in crate::onnx) fn constant(node: &Attributes, value: Option<Array>) -> Kern
         .or_else(|| Some(list(DType::F32, node.floats("value_floats")?.into_iter().map(Scalar::from).collect())))
         .or_else(|| Some(list(DType::I64, node.integers("value_ints")?.into_iter().map(Scalar::from).collect())))
         .map(Value::from);
+    if value.is_none() {
+        node.refuse("no plain value");
+    }
     Kernel::new(move |_| value.clone().ok_or_else(|| invalid("it has no value")))
 }
 

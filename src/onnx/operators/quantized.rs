@@ -20,6 +20,9 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
             // It applies only to 8-bit floats.
             node.ignore(&["saturate"]);
             let (layout, dtype, precision) = (Scales::new(node), node.dtype("output_dtype"), node.dtype("precision"));
+            if let Some(dtype) = dtype.filter(|dtype| !matches!(dtype, DType::U8 | DType::I8)) {
+                node.refuse(format!("output_dtype = {dtype}"));
+            }
             Kernel::new(move |call| {
                 let (scale, zero) = (layout.spread(call, call.tensor(1)?)?, call.optional_tensor(2)?);
                 let precision = precision.unwrap_or(if scale.dtype().is_float() { scale.dtype() } else { DType::F32 });
@@ -178,6 +181,9 @@ fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let inner = b.rank().saturating_sub(2);
     let depth = a.shape().last().filter(|&depth| b.shape().get(inner) == Some(depth));
     require!(depth.is_some(), Shape, "it cannot multiply {:?} by {:?}", a.shape(), b.shape());
+    if a.numel() == 0 || b.numel() == 0 {
+        return Ok(a.matmul(b).cast(DType::I32));
+    }
     in_parts(b.shape()[inner], EXACT_TERMS, |start, count| {
         Ok(a.narrow(-1, start, count).matmul(&b.narrow(inner, start, count)))
     })

@@ -1,5 +1,6 @@
 //! Reductions, running sums, and the order of elements along a dimension.
 
+use super::arithmetic::quotient;
 use super::layout::around;
 use crate::onnx::array::{Array, Shape, integer};
 use crate::onnx::attributes::Attributes;
@@ -17,7 +18,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "ReduceProd" => reduction(node, product, Some(i64::wrapping_mul)),
         "ReduceMax" => reduction(node, |x, dims| extreme(x, dims, true), Some(i64::max)),
         "ReduceMin" => reduction(node, |x, dims| extreme(x, dims, false), Some(i64::min)),
-        "ReduceMean" => on_device(|x, dims| floats(x).mean_keepdim(dims)),
+        "ReduceMean" => on_device(mean),
         "ReduceL1" => on_device(|x, dims| x.abs().sum_keepdim(dims)),
         "ReduceL2" => on_device(|x, dims| floats(x).vector_norm_keepdim(2.0, dims)),
         "ReduceSumSquare" => on_device(|x, dims| (x * x).sum_keepdim(dims)),
@@ -70,6 +71,14 @@ pub(in crate::onnx) fn log_softmax(x: &Tensor, dim: usize) -> Tensor {
     })
 }
 
+fn mean(x: &Tensor, dims: &[usize]) -> Tensor {
+    if x.dtype().is_float() {
+        return x.mean_keepdim(dims);
+    }
+    let sums = x.sum_keepdim(dims);
+    quotient(&sums, &sums.full_like(dims.iter().map(|&dim| x.shape()[dim]).product::<usize>()))
+}
+
 fn floats(x: &Tensor) -> Tensor {
     if x.dtype().is_float() { x.clone() } else { x.cast(DType::F32) }
 }
@@ -91,7 +100,8 @@ fn reduction(node: &Attributes, reducer: Reducer, on_host: Option<fn(i64, i64) -
             (!x.dtype.is_float() && dims.len() == shape.len()).then(|| Array::new(x.dtype, &reduced, [total.into()]))
         };
         // With no dimension to reduce, the elementwise steps still apply, so a new one is reduced.
-        let on_device = |x: Tensor| if dims.is_empty() { reducer(&x.unsqueeze(0), &[0]) } else { reducer(&x, &dims) };
+        let on_device =
+            |x: Tensor| if dims.is_empty() { reducer(&x.reshape([1, x.numel()]), &[0]) } else { reducer(&x, &dims) };
         let dtype = call.dtype(0)?;
         call.either(call.value(0)?, whole, |x| on_device(x).cast(dtype).reshape(&reduced[..]))
     })

@@ -77,8 +77,13 @@ impl Resize {
             if line.new == line.old && line.scale == 1.0 && line.region == [0.0, 1.0] {
                 continue;
             }
+            if line.new == 0 {
+                x = x.narrow(dim, 0, 0);
+                continue;
+            }
             require!(line.old > 0 && line.scale > 0.0, Shape, "a size of {} cannot become {}", line.old, line.new);
-            let taps = line.new.saturating_mul(2 * self.radius(line) as usize);
+            // Each term is an operation, so a short dimension counts as a longer one.
+            let taps = line.new.max(1 << 10).saturating_mul(2 * self.radius(line) as usize);
             require!(
                 taps <= MAX_TAPS,
                 Shape,

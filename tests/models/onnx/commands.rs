@@ -21,7 +21,10 @@ fn run_writes_the_outputs_under_their_names_and_times_the_model() {
     assert!(timed.as_object().unwrap().len() == 1 && timed["seconds"].as_f64().unwrap() > 0.0);
     let got = safetensors::load(workspace.path("out.safetensors"), CPU).unwrap();
     stored("bert-dynamo", "outputs", CPU).iter().for_each(|(name, want)| assert!(error(&got[name], want) < 2e-5));
-    assert_has(workspace.refusal(&format!("{run} model/inputs.safetensors")), "--outputs would overwrite");
+    for read in ["inputs.safetensors", "model.onnx", "model.onnx.data"] {
+        let by_folder = run.replace("model/model.onnx", "model");
+        assert_has(workspace.refusal(&format!("{by_folder} model/{read}")), "--outputs would overwrite");
+    }
     let misfit = "run model --device cpu --inputs model/outputs.safetensors --outputs out.safetensors";
     assert_has(workspace.refusal(misfit), "the input input_ids: i64 [batch, sequence] is missing");
 }

@@ -26,6 +26,7 @@ fn operands_that_do_not_fit_name_their_node() {
         function(nodes, tensors).unwrap().run([("x", &ramp([2, 3]))]).unwrap_err()
     };
     assert_eq!(error(&[node("a = Relu x"), node("y = MatMul a a")], &[]).module(), Some("make_y"));
+    assert_has(error(&[node("y = LSTM x x x")], &[]), "make_y");
     let reshape = error(&[node("y = Reshape x shape")], &[integers("shape", &[2], &[-1, 4])]);
     assert_has(reshape, "node \"make_y\" (Reshape): [2, 3] cannot be reshaped to [-1, 4]");
 }
@@ -123,4 +124,44 @@ fn a_long_sum_of_integer_products_is_exact() {
     let graph = graph(&[("x", UINT8)], &[node("y = MatMulInteger x w")], &[weight], &[("y", 6)]);
     let y = apply(load(model(graph, 18)), &Tensor::full([1, 1001], 255, DType::U8, CPU));
     assert_eq!(y.item::<i32>().unwrap(), 1001 * 255 * 255);
+}
+
+#[test]
+fn a_key_that_two_masks_hide_is_hidden_once() {
+    let nodes = ["scores = MatMul x x", "once = Where never scores least", "twice = Where never once least"];
+    let nodes = [&nodes[..], &["weights = Softmax twice", "y = MatMul weights x"]].concat();
+    let tensors = [header("never", BOOL, &[1]).bytes(9, [0]), writer::floats("least", &[], &[f32::MIN])];
+    let x = ramp([1, 1, 3, 3]);
+    let y = apply(function(&nodes.into_iter().map(node).collect::<Vec<_>>(), &tensors), &x);
+    assert!(error(&y, &x.mean_keepdim(2).expand(x.shape())) < 1e-6);
+}
+
+#[test]
+fn integers_keep_all_their_digits() {
+    let x = Tensor::from_vec(vec![(1i64 << 24) + 1; 2], [2], CPU);
+    let result = |text| {
+        let graph = graph(&[("x", INT64)], &[node(text)], &[writer::floats("two", &[], &[2.0])], &[("y", INT64)]);
+        apply(load(model(graph, 18)), &x).to_vec::<i64>().unwrap()[0]
+    };
+    assert_eq!([result("y = ReduceMean x"), result("y = Pow x two")], [(1 << 24) + 1, ((1i64 << 24) + 1).pow(2)]);
+}
+
+#[test]
+fn a_loop_with_no_turn_gives_no_rows_of_the_declared_shape() {
+    let inputs = [("turn", INT64), ("goes_on", BOOL)];
+    let sizes = Message::default().bytes(1, Message::default().number(1, 2));
+    let declared = Message::default().bytes(1, Message::default().number(1, FLOAT).bytes(2, sizes));
+    let body = graph(&inputs, &[node("row = Relu x")], &[], &[("goes_on", BOOL)]);
+    let body = body.bytes(12, Message::default().bytes(1, "row").bytes(2, declared));
+    let model = function(&[node("y = Loop turns _").subgraph("body", body)], &[integers("turns", &[], &[0])]);
+    assert_eq!(apply(model, &ramp([2])).shape(), [0, 2]);
+}
+
+#[test]
+fn extreme_shapes_end_quickly() {
+    let product = function(&[node("y = ReduceProd x").int("noop_with_empty_axes", 1)], &[]);
+    assert_eq!(apply(product, &ramp([1; 8])).shape(), [1; 8]);
+    let resize = node("y = Resize x _ scales").text("mode", "linear").int("antialias", 1);
+    let shrunk = apply(function(&[resize], &[writer::floats("scales", &[2], &[1.0, 1e-6])]), &ramp([1, 4]));
+    assert_eq!(shrunk.shape(), [1, 0]);
 }

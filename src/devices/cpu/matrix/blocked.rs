@@ -19,8 +19,11 @@ const GROUP: usize = 8 * ROWS;
 /// The most columns in a block.
 const WIDTH: usize = 1024;
 /// With up to so many rows in `a`, the time goes in reading `b`, and a few of its rows at a time are read to their end.
-const FEW_ROWS: usize = 12;
+pub(in super::super) const FEW_ROWS: usize = 12;
 const SHALLOW_DEPTH: usize = 16;
+/// With up to so many, memory is quickest in fewer and longer runs, which the processor prefetches by itself.
+const FEWEST_ROWS: usize = 2;
+const LONGEST_RUN: usize = 4096;
 /// A `b` that spans no more elements than this stays in the L1 cache as it is.
 const SMALL: usize = 4096;
 
@@ -34,6 +37,8 @@ pub(super) struct Blocks {
     pub pairs: bool,
     /// The rows of `b` in a block, at most.
     pub depth: usize,
+    /// Whether `b` is read once, from memory, a few rows at a time.
+    streams: bool,
 }
 
 impl Blocks {
@@ -48,7 +53,12 @@ impl Blocks {
         let streams = has_few_rows && !is_cached && b.lies_by_rows() && b.shape[1] >= 128;
         let is_worth_packing = !has_few_rows && (!is_cached || b.dtype != DType::F32);
         let packs = pairs || is_worth_packing || !b.lies_by_rows();
-        Self { packs, pairs, depth: if streams { SHALLOW_DEPTH } else { DEPTH << usize::from(pairs) } }
+        let depth = match streams {
+            true if a.shape[0] <= FEWEST_ROWS => SHALLOW_DEPTH / 2,
+            true => SHALLOW_DEPTH,
+            false => DEPTH << usize::from(pairs),
+        };
+        Self { packs, pairs, depth, streams }
     }
 
     /// Whether the kernel can take the whole product as it lies, in one block.
@@ -85,7 +95,9 @@ impl<V: Vectors> Product<'_, V> {
         let unit = panel_width::<V>();
         let depth = even(k, self.blocks.depth).next_multiple_of(4);
         let panel_rows = depth >> usize::from(self.blocks.pairs);
-        let width = even(n, (V::CACHED / panel_rows).min(WIDTH) / unit * unit).next_multiple_of(unit);
+        let has_long_runs = self.blocks.streams && self.a.shape[0] <= FEWEST_ROWS;
+        let widest = if has_long_runs { LONGEST_RUN } else { WIDTH };
+        let width = even(n, (V::CACHED / panel_rows).min(widest) / unit * unit).next_multiple_of(unit);
         let Workspace { panels, strips, sums } = workspace;
         for columns in ranges(n, width) {
             for terms in ranges(k, depth) {
@@ -95,7 +107,7 @@ impl<V: Vectors> Product<'_, V> {
                 let packs = self.blocks.packs || !Panels::fit_in_place::<V>(&b);
                 let b = if packs {
                     pack::panels(self.cpu, &b, self.blocks.pairs, panels)
-                } else if self.blocks.depth == SHALLOW_DEPTH {
+                } else if self.blocks.streams && !has_long_runs {
                     Panels::in_place::<V>(&b).streamed()
                 } else {
                     Panels::in_place::<V>(&b)

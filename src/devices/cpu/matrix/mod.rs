@@ -16,6 +16,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice;
 
+pub(super) use self::blocked::FEW_ROWS;
 pub(super) use self::output::{MatrixMut, Tile};
 use super::vectors::MAX_LANES;
 use crate::ops::{DType, Layout};
