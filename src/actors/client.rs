@@ -180,9 +180,8 @@ impl Client {
         self.0.notify(Control::Trim);
     }
 
-    /// Says that the tensors now on the device will stay, as a model's weights do. On the CPU, Linux is then asked to back
-    /// them with huge pages, which makes them quicker to read. A [`Scheduler`](crate::Scheduler) does this for its replicas.
-    pub fn note_long_lived(&self) {
+    /// Tells the engine that the tensors that are live now are likely to stay.
+    pub(crate) fn note_long_lived(&self) {
         self.0.notify(Control::LongLived);
     }
 

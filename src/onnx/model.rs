@@ -15,7 +15,7 @@ use super::value::Value;
 use super::weights::{self, Role};
 use super::{ValueInfo, fuse, schedule, simplify};
 use crate::nn::{Buffer, Mode, Module, Param, Parts, PartsMut};
-use crate::{Device, Result, Tensor, get_client};
+use crate::{Device, Result, Tensor};
 
 /// A model from an ONNX file, with named inputs and outputs.
 ///
@@ -90,7 +90,6 @@ impl OnnxModel {
         let skeleton = Skeleton::new(file, stored).map_err(in_this_file)?;
 
         params.iter().try_for_each(|param| param.wait())?;
-        get_client(device)?.note_long_lived();
 
         let updates = add_updates(&mut graph, &buffer_places);
         simplify::simplify(&mut graph, &mut values);

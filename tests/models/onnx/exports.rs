@@ -32,7 +32,8 @@ fn outputs_of_exported_graphs_match_onnxruntimes_at_each_size() {
 
 #[test]
 fn written_out_forms_run_as_fused_operations() {
-    let expected: [(&str, &[(&str, u64)], &[&str]); 5] = [
+    type Counts = &'static [(&'static str, u64)];
+    let expected: [(&str, Counts, &[&str]); 5] = [
         (
             "bert-torchscript",
             &[("Attention", 2), ("LayerNormalization", 5), ("Gelu", 2), ("Linear", 12)],
