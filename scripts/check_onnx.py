@@ -61,7 +61,9 @@ def check(consort: str, case: Path, device: str) -> tuple[str, str]:
             run = subprocess.run([consort, "run", *files, "--device", device], capture_output=True, text=True)
             if run.returncode != 0:
                 is_refused = REFUSAL in run.stderr
-                return ("refused", run.stderr.split(REFUSAL)[1].strip()) if is_refused else ("wrong", run.stderr.strip())
+                return (
+                    ("refused", run.stderr.split(REFUSAL)[1].strip()) if is_refused else ("wrong", run.stderr.strip())
+                )
             got = load_file(outputs)
         wanted = load_file(inputs.with_name(inputs.name.replace("inputs", "outputs")))
         if sorted(got) != sorted(wanted):
@@ -98,7 +100,9 @@ def main() -> None:
             if verdict == "wrong" or (verdict == "refused" and options.verbose):
                 print(f"{verdict}: {name}: {cause}", flush=True)
     share = counts["passed"] / len(cases)
-    print(f"{counts['passed']} of {len(cases)} passed ({share:.1%}), {counts['refused']} refused, {counts['wrong']} wrong")
+    print(
+        f"{counts['passed']} of {len(cases)} passed ({share:.1%}), {counts['refused']} refused, {counts['wrong']} wrong"
+    )
     sys.exit(int(counts["wrong"] > 0 or share < options.least_share))
 
 

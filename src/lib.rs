@@ -81,6 +81,10 @@ pub use wgpu;
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+#[cfg(all(doctest, feature = "onnx"))]
+#[doc = include_str!("../docs/onnx.md")]
+struct OnnxPage;
+
 #[cfg(all(doctest, feature = "models"))]
 #[doc = include_str!("../docs/models.md")]
 struct ModelsPage;
