@@ -58,7 +58,9 @@ def check(consort: str, case: Path, device: str) -> tuple[str, str]:
         with tempfile.TemporaryDirectory() as scratch:
             outputs = Path(scratch, "outputs.safetensors")
             files = [str(case / "model.onnx"), "--inputs", str(inputs), "--outputs", str(outputs)]
-            run = subprocess.run([consort, "run", *files, "--device", device], capture_output=True, text=True)
+            run = subprocess.run(
+                [consort, "run", *files, "--device", device], check=False, capture_output=True, text=True
+            )
             if run.returncode != 0:
                 is_refused = REFUSAL in run.stderr
                 return (
