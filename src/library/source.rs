@@ -161,10 +161,25 @@ impl ModelFiles {
         FileLibrary::open_file(&path, whole_model, device)
     }
 
-    fn choose_weights(&self) -> Result<PathBuf> {
+    /// Whether the model is known to have no file for [`weights`](Self::weights). It downloads nothing, and asks the hub
+    /// only for the names that transformers uses.
+    pub fn lacks_weights(&self) -> bool {
+        let is_empty = self.named.is_none() && choice::candidates(&self.local_names()).is_empty();
+        #[cfg(feature = "hub")]
+        if let Some(repository) = &self.repository {
+            return is_empty && USUAL.iter().all(|name| repository.denies(name));
+        }
+        is_empty
+    }
+
+    fn local_names(&self) -> BTreeSet<String> {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let files = entries.filter(|entry| !entry.path().is_dir());
-        let names: BTreeSet<_> = files.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        files.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    }
+
+    fn choose_weights(&self) -> Result<PathBuf> {
+        let names = self.local_names();
         #[cfg(feature = "hub")]
         if let Some(repository) = &self.repository {
             return self.choose_on_hub(repository, &names).map(|chosen| self.index_of(chosen, &names));

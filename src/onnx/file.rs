@@ -53,14 +53,9 @@ impl OnnxFile {
         Ok(Self { reader: Reader { files, path }, model, tensors })
     }
 
-    /// Whether [`find`](Self::find) is the way to open a source: it names an ONNX file, or a model that has one and no
-    /// safetensors, GGUF or PyTorch weights.
-    pub fn is_onnx(source: impl AsRef<Path>) -> bool {
-        let source = source.as_ref();
-        let has_only_onnx = |files: ModelFiles| {
-            files.named_file().is_none() && files.weights(Device::default()).is_err() && choose(&files).is_ok()
-        };
-        has_ending(source) || ModelFiles::find(source).is_ok_and(has_only_onnx)
+    /// Whether a model is an ONNX one: an ONNX file was named, or it has one and no safetensors, GGUF or PyTorch weights.
+    pub fn is_onnx(files: &ModelFiles) -> bool {
+        files.named_file().map_or_else(|| files.lacks_weights() && choose(files).is_ok(), has_ending)
     }
 
     /// The ONNX file.

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::encoder::Forward;
 use super::{ModelKind, ServedModel, ServerOptions, invalid};
+use crate::library::ModelFiles;
 use crate::models::{OnnxEmbedder, Tokenizer};
 use crate::nn::Module;
 use crate::onnx::OnnxFile;
@@ -23,7 +24,7 @@ impl Exported {
     /// Nothing, if the model is not an ONNX one.
     pub(super) fn find(model: &ServedModel, options: &ServerOptions) -> Result<Option<Self>> {
         let source = &model.source;
-        if !OnnxFile::is_onnx(source) {
+        if !OnnxFile::is_onnx(&ModelFiles::find(source)?) {
             return Ok(None);
         }
         if model.kind.is_some_and(|kind| kind != ModelKind::Embedding) {

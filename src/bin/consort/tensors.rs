@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
-use consort::library::{FileLibrary, TensorInfo};
+use consort::library::{FileLibrary, ModelFiles, TensorInfo};
 use consort::onnx::OnnxFile;
 use consort::{DType, Device, Tensor};
 use serde_json::{Map, Value, json};
@@ -33,9 +33,10 @@ enum Source {
 
 impl Source {
     fn find(source: &Path) -> consort::Result<Self> {
-        match OnnxFile::is_onnx(source) {
-            true => Ok(Self::Graph(Box::new(OnnxFile::find(source)?))),
-            false => FileLibrary::find(source, Device::default()).map(Self::Weights),
+        let files = ModelFiles::find(source)?;
+        match files.weights(Device::default()) {
+            Err(_) if OnnxFile::is_onnx(&files) => Ok(Self::Graph(Box::new(OnnxFile::find(source)?))),
+            weights => weights.map(Self::Weights),
         }
     }
 

@@ -110,6 +110,12 @@ impl Repository {
         self.cache.is_absent(&self.commit, file)
     }
 
+    /// Whether the hub says that the model has no such file. Nothing is downloaded.
+    pub(super) fn denies(&self, file: &str) -> bool {
+        let answers = || ask("HEAD", &file_address(&self.model, &self.commit, file)?);
+        self.lacks(file) || answers().is_ok_and(|answers| answers.last.status() == 404)
+    }
+
     /// Fetches a file that is not in the snapshot, if the model has it.
     pub(super) fn fetch(&self, file: &str) -> Result<Lookup> {
         match self.try_fetch(file) {
