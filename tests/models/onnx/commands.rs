@@ -69,6 +69,6 @@ fn serve_pools_an_onnx_encoder_as_its_files_say() {
     check(&workspace, "model/onnx/model.onnx", |rows| rows.amax(0));
 
     copy(&case("cnn-torchscript"), &workspace.path("cnn"));
-    let refused = workspace.command("serve cnn --devices cpu --port 0").output().unwrap();
+    let refused = workspace.command("serve cnn/model.onnx --devices cpu --port 0").output().unwrap();
     assert_has(crate::fixtures::stderr(&refused), "this one takes [\"pixel_values\"] and gives [\"logits\"]");
 }
