@@ -16,10 +16,10 @@ from typing import Any
 import peft
 import torch
 import transformers
-from make_models import DATA, FIXTURES, RUNS, assemble
-from models.tiny import MODELS
 
+from make_models import DATA, FIXTURES, RUNS, assemble
 from models import reference, tiny
+from models.tiny import MODELS
 
 TOLERANCE = 1e-4
 HUB: list[tuple[str, str, str, dict[str, Any]]] = [

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from reference_losses import cnn
 from safetensors.torch import save_file
+
+from reference_losses import cnn
 
 EMULATOR = Path(__file__).resolve().parent / "emulate-cuda"
 STEPS = 20

@@ -17,8 +17,9 @@ import onnxruntime
 import timm
 import torch
 import transformers
-from onnx_models.export import Call, Export, encoder, on_images
 from safetensors.torch import save_file
+
+from onnx_models.export import Call, Export, encoder, on_images
 
 STEPS, BATCH_SIZE = 8, 8
 ROWS = STEPS * BATCH_SIZE

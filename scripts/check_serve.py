@@ -25,8 +25,9 @@ import torch
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from serving import CHAT_MODEL, EMBEDDER, RANKER, Server, require, serve, words
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from serving import CHAT_MODEL, EMBEDDER, RANKER, Server, require, serve, words
 
 KEY = "a-key-for-this-check"
 NEW_TOKENS, CLIENTS, CAPACITY = 24, 40, 8

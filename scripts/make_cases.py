@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+
 from cases import basic, layers
 from cases.operators import F32, OPERATORS
 from cases.solving import Case, case, solve, write

@@ -17,10 +17,10 @@ from typing import Any
 import safetensors.torch
 import torch
 import transformers
-from models.reference import Example
-from models.tiny import MODELS, sentence
 
 from models import reference, tiny
+from models.reference import Example
+from models.tiny import MODELS, sentence
 
 FIXTURES = Path(__file__).parent.parent / "tests/fixtures/models"
 DATA = FIXTURES / "data"

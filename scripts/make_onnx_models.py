@@ -17,6 +17,7 @@ import traceback
 from pathlib import Path
 
 import torch
+
 from onnx_models import pretrained, tiny
 
 
