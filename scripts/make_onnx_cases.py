@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from onnx.reference import ReferenceEvaluator
 
 from onnx_models.case import write_data
 
@@ -30,6 +31,9 @@ DTYPES = {
     TensorProto.UINT8,
     TensorProto.BOOL,
 }
+# ONNX computes these in f32, and expects 1.9e-7 where the answer is 0, which is past its own tolerance. They are computed
+# again in f64.
+INEXACT = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
 def is_plain(value: onnx.ValueInfoProto) -> bool:
@@ -47,6 +51,11 @@ def named(values: list[onnx.ValueInfoProto], tensors: list[Any]) -> dict[str, np
     return arrays
 
 
+def in_f64(model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    wide = {name: array.astype(np.float64) if array.dtype == np.float32 else array for name, array in inputs.items()}
+    return [np.asarray(output, np.float32) for output in ReferenceEvaluator(model).run(None, wide)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("directory", type=Path)
@@ -60,7 +69,9 @@ def main() -> None:
         graph = test.model.graph
         onnx.save(test.model, folder / "model.onnx")
         for number, (inputs, outputs) in enumerate(test.data_sets, 1):
-            write_data(folder, number, named(graph.input, inputs), named(graph.output, outputs))
+            given = named(graph.input, inputs)
+            expected = in_f64(test.model, given) if test.name in INEXACT else outputs
+            write_data(folder, number, given, named(graph.output, expected))
         (folder / "case.json").write_text(json.dumps({"rtol": test.rtol, "atol": test.atol}) + "\n")
     print(f"wrote {len(plain)} of the {len(tests)} tests in onnx {onnx.__version__}")
 

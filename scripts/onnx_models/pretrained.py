@@ -161,6 +161,30 @@ def two_layers(kind: Any) -> Export:
     return recurrent([kind(128, 256, 2, batch_first=True, bidirectional=True)], [(8, 100), (3, 17)])
 
 
+def spectrogram() -> Export:
+    def call(_: torch.nn.Module, wave: torch.Tensor) -> torch.Tensor:
+        return torch.stft(wave, 400, 160, window=torch.hann_window(400), return_complex=False)
+
+    return Export(Call(torch.nn.Identity(), call), waves(), {"input_values": {0: "batch", 1: "samples"}}, ["bins"])
+
+
+def fourier() -> Export:
+    """A convolution of an image's spectrum, as in LaMa."""
+
+    def call(conv: torch.nn.Module, pixels: torch.Tensor) -> torch.Tensor:
+        bins = torch.fft.rfft2(pixels, norm="ortho")
+        real, imaginary = conv(torch.cat([bins.real, bins.imag], 1)).chunk(2, 1)
+        return torch.fft.irfft2(torch.complex(real, imaginary), s=pixels.shape[2:], norm="ortho")
+
+    return Export(Call(torch.nn.Conv2d(6, 6, 1), call), photos(), {"pixel_values": {0: "batch"}}, ["image"])
+
+
+def patches() -> Export:
+    window: dict[str, Any] = {"kernel_size": (3, 4), "stride": 2, "padding": 1, "dilation": (2, 1)}
+    layers = torch.nn.Sequential(torch.nn.Unfold(**window), torch.nn.ReLU(), torch.nn.Fold(224, **window))
+    return on_images(layers, photos(), "image")
+
+
 def exported(build: Callable[[], Export], exporter: str, **options: Any) -> Writer:
     return lambda folder: build().write(folder, exporter, **options)
 
@@ -218,6 +242,9 @@ CASES: dict[str, Writer] = {
     "piper-hub": from_hub("rhasspy/piper-voices", PIPER_VOICE, phonemes),
     **by_both("mobilenetv3", mobilenet),
     **by_both("unet", unet),
+    **by_both("spectrogram", spectrogram),
+    "fourier-dynamo": exported(fourier, "dynamo"),
+    **by_both("patches", patches),
     "lstm-torchscript": exported(partial(two_layers, torch.nn.LSTM), "torchscript"),
     "gru-torchscript": exported(partial(two_layers, torch.nn.GRU), "torchscript"),
     "resnet18-qdq-torchscript": lambda folder: write_quantized(resnet18(), folder, "QDQ"),

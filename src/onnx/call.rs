@@ -103,12 +103,20 @@ impl Call<'_> {
     }
 
     pub(super) fn integers(&self, input: usize) -> Result<Vec<i64>> {
+        self.require_integers(input)?;
         self.value(input)?.integers()
+    }
+
+    /// For an input of indices or sizes.
+    pub(super) fn require_integers(&self, input: usize) -> Result<()> {
+        let dtype = self.dtype(input)?;
+        require!(dtype.is_integer(), DType, "its input {input} must be integers, not {dtype}");
+        Ok(())
     }
 
     /// A list that later opsets give as an input, and earlier ones as an attribute.
     pub(super) fn list(&self, input: usize, attribute: &Option<Vec<i64>>) -> Result<Option<Vec<i64>>> {
-        self.optional(input).map_or_else(|| Ok(attribute.clone()), |value| value.integers().map(Some))
+        self.optional(input).map_or_else(|| Ok(attribute.clone()), |_| self.integers(input).map(Some))
     }
 
     pub(super) fn item(&self, input: usize) -> Result<Option<Scalar>> {
@@ -195,6 +203,11 @@ pub(super) fn along(values: &Tensor, dim: usize, rank: usize) -> Tensor {
 pub(super) fn beside(x: &Tensor, weight: &Tensor) -> Tensor {
     let converts = x.dtype().is_float() && weight.dtype().is_float() && weight.scheme().is_none();
     if converts && x.dtype() != weight.dtype() { x.cast(weight.dtype()) } else { x.clone() }
+}
+
+/// Integers become `f32`, and floats keep their dtype.
+pub(super) fn as_floats(x: &Tensor) -> Tensor {
+    if x.dtype().is_float() { x.clone() } else { x.cast(DType::F32) }
 }
 
 /// Computes a formula in `f32`, so that a half type is rounded only once.

@@ -4,7 +4,7 @@ use super::array::integer;
 use super::attributes::Attributes;
 use super::call::{Outputs, dimension};
 use super::errors::{invalid, require};
-use super::graph::Node;
+use super::graph::{Graph, Node};
 use super::run::Run;
 use super::value::Value;
 use super::{Dimension, ValueInfo};
@@ -43,17 +43,22 @@ pub(super) fn repeat(run: &mut Run, node: &Node) -> Result<Outputs> {
             break;
         }
         require!(turn < MAX_TURNS, Invalid, "it has not ended after the limit of {MAX_TURNS} turns");
-        let count = state.len();
         let inputs = [Value::scalar(turn, DType::I64), condition].into_iter().chain(state).collect();
-        let mut outputs = run.graph(body, inputs)?;
-        condition = outputs.remove(0);
-        state = outputs.drain(..count).collect();
-        for (rows, row) in rows.iter_mut().zip(outputs) {
-            rows.push(row.to_tensor(run.device)?);
-        }
+        state = take_turn(run, body, inputs, &mut rows)?;
+        condition = state.remove(0);
     }
     let declared = &body.declared[1 + state.len()..];
     Ok(state.into_iter().chain(rows.iter().zip(declared).map(|(rows, row)| stacked(run, rows, row, 0))).collect())
+}
+
+/// Runs a body once. Its last outputs are added to `rows`, and the others are returned.
+fn take_turn(run: &mut Run, body: &Graph, inputs: Vec<Value>, rows: &mut [Vec<Tensor>]) -> Result<Vec<Value>> {
+    let mut outputs = run.graph(body, inputs)?.into_vec();
+    let new_rows = outputs.split_off(outputs.len() - rows.len());
+    for (rows, row) in rows.iter_mut().zip(new_rows) {
+        rows.push(row.to_tensor(run.device)?);
+    }
+    Ok(outputs)
 }
 
 /// With no turn, a row has the dtype and the shape that the body declares, and its dynamic sizes are 0.
@@ -111,11 +116,7 @@ impl Scan {
         let mut rows = vec![Vec::new(); body.outputs.len() - count];
         for turn in 0..turns {
             state.extend(scanned.iter().map(|(input, dim)| input.narrow(*dim, turn, 1).squeeze(*dim).into()));
-            let mut outputs = run.graph(body, state)?;
-            state = outputs.drain(..count).collect();
-            for (rows, row) in rows.iter_mut().zip(outputs) {
-                rows.push(row.to_tensor(run.device)?);
-            }
+            state = take_turn(run, body, state, &mut rows)?;
         }
         for (number, mut rows) in rows.into_iter().enumerate() {
             if setting(&self.output_directions, number) != 0 {

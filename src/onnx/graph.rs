@@ -155,6 +155,12 @@ impl Graph {
         read.filter(|id| !own.contains(id)).collect()
     }
 
+    /// The number of the node that makes each value.
+    pub(super) fn makers(&self) -> HashMap<Id, usize> {
+        let numbered = self.nodes.iter().enumerate();
+        numbered.flat_map(|(number, node)| node.outputs.iter().map(move |&id| (id, number))).collect()
+    }
+
     /// Visits its nodes and those of its subgraphs, in order.
     pub(super) fn visit<'a>(&'a self, visit: &mut impl FnMut(&'a Node)) {
         for node in &self.nodes {
@@ -186,9 +192,7 @@ impl Graph {
             Open,
             Placed,
         }
-        let numbered = self.nodes.iter().enumerate();
-        let makers: HashMap<Id, usize> =
-            numbered.flat_map(|(number, node)| node.outputs.iter().map(move |&id| (id, number))).collect();
+        let makers = self.makers();
         let mut states = vec![State::New; self.nodes.len()];
         let mut order = Vec::new();
         // Each entry is a node, and whether what it reads has been placed.

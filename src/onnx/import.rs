@@ -244,6 +244,10 @@ impl<'a> Importer<'a> {
         if matches!(&node.action, Action::Kernel(kernel) if kernel.outputs < node.outputs.len()) {
             attributes.refuse(format!("{} outputs", node.outputs.len()));
         }
+        let inputs = node.inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        if inputs > operators::most_inputs(&node.op_type) {
+            attributes.refuse(format!("{inputs} inputs"));
+        }
         attributes.finish().into_iter().for_each(|what| self.refusals.add(what, &node.name));
         let kept = list.iter().filter(|(_, attribute)| attribute.g.is_none());
         node.attributes = kept.map(|&(name, attribute)| Attribute { name: name.into(), ..attribute.clone() }).collect();

@@ -89,6 +89,7 @@ impl OnnxModel {
         let stored = param_places.iter().chain(&buffer_places).map(|&(_, id)| id);
         let skeleton = Skeleton::new(file, stored).map_err(in_this_file)?;
 
+        // A model that does not fit on the device fails here, and not in its first run.
         params.iter().try_for_each(|param| param.wait())?;
 
         let updates = add_updates(&mut graph, &buffer_places);

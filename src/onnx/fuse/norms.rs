@@ -34,13 +34,7 @@ pub(super) fn norm(matcher: &Matcher, node: &Node) -> Option<Match> {
         let is_suited = x.dtype().is_float()
             && norm.axes.iter().all(|&axis| position(axis, x.rank()).is_some_and(|dim| dim + 1 == x.rank()))
             && affine.iter().flatten().all(|values| values.shape() == &x.shape()[x.rank() - 1..]);
-        Ok(is_suited.then(|| {
-            let [scale, bias] = affine.map(|values| values.map(|values| values.cast(x.dtype())));
-            match norm.is_centred {
-                true => x.layer_norm(scale.as_ref(), bias.as_ref(), norm.eps),
-                false => x.rms_norm(scale.as_ref(), norm.eps),
-            }
-        }))
+        Ok(is_suited.then(|| operators::normalize(&x, x.rank() - 1, norm.is_centred, affine, norm.eps)))
     }))
 }
 

@@ -73,13 +73,11 @@ pub(super) struct Matcher<'a> {
 
 impl<'a> Matcher<'a> {
     pub(super) fn new(graph: &'a Graph, values: &'a Values) -> Self {
-        let numbered = graph.nodes.iter().enumerate();
-        let makers = numbered.flat_map(|(number, node)| node.outputs.iter().map(move |&id| (id, number))).collect();
         let mut readers = HashMap::new();
         for id in graph.nodes.iter().flat_map(Node::reads).chain(graph.outputs.iter().copied()) {
             *readers.entry(id).or_default() += 1;
         }
-        Self { graph, values, makers, readers }
+        Self { graph, values, makers: graph.makers(), readers }
     }
 
     pub(super) fn facts(&self, id: Id) -> &Facts {

@@ -3,6 +3,7 @@
 use crate::onnx::array::{Array, float, integer};
 use crate::onnx::attributes::Attributes;
 use crate::onnx::call::{Call, Kernel};
+use crate::onnx::errors::require;
 use crate::onnx::value::Value;
 use crate::{DType, Operand, Result, Scalar, Tensor};
 
@@ -80,11 +81,15 @@ impl Binary {
     }
 
     fn kernel(self) -> Kernel {
-        Kernel::new(move |call| self.apply(call, call.value(0)?, call.value(1)?))
+        Kernel::new(move |call| {
+            require_alike(call, 0)?;
+            self.apply(call, call.value(0)?, call.value(1)?)
+        })
     }
 
     /// For an operator that takes any number of operands.
     fn folded(&self, call: &Call) -> Result<Value> {
+        require_alike(call, 0)?;
         (1..call.inputs.len())
             .try_fold(call.value(0)?.clone(), |total, next| self.apply(call, &total, call.value(next)?))
     }
@@ -92,6 +97,7 @@ impl Binary {
     /// For an operator whose integers take several operations on a device.
     fn kernel_with(self, integers: fn(&Tensor, &Tensor) -> Tensor) -> Kernel {
         Kernel::new(move |call| {
+            require_alike(call, 0)?;
             let (a, b) = (call.value(0)?, call.value(1)?);
             if call.dtype(0)?.is_float() {
                 return self.apply(call, a, b);
@@ -99,6 +105,16 @@ impl Binary {
             self.on_host(a, b).map_or_else(|| Ok(integers(&call.upload(a)?, &call.upload(b)?).into()), Ok)
         })
     }
+}
+
+/// ONNX promotes nothing, so the inputs from `first` on must have one dtype. Floats may differ, as after `to_dtype`.
+fn require_alike(call: &Call, first: usize) -> Result<()> {
+    let dtype = call.dtype(first)?;
+    for other in call.inputs[first + 1..].iter().flatten() {
+        let (other, _) = other.layout()?;
+        require!(other == dtype || other.is_float() && dtype.is_float(), DType, "it cannot mix {dtype} and {other}");
+    }
+    Ok(())
 }
 
 /// A value as a plain number, if it adds no dimension to the other operand.
@@ -121,9 +137,12 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "Div" => DIV.kernel_with(quotient),
         "Mod" if node.flag("fmod", false) => {
             let host = arithmetic!(|a, b| a % b, i64::checked_rem, |a, b| a.remainder(b), None);
-            Kernel::new(move |call| match host.on_host(call.value(0)?, call.value(1)?) {
-                Some(result) => Ok(result),
-                None => Ok(truncated_remainder(&call.tensor(0)?, &call.tensor(1)?).into()),
+            Kernel::new(move |call| {
+                require_alike(call, 0)?;
+                match host.on_host(call.value(0)?, call.value(1)?) {
+                    Some(result) => Ok(result),
+                    None => Ok(truncated_remainder(&call.tensor(0)?, &call.tensor(1)?).into()),
+                }
             })
         }
         "Mod" => arithmetic!(
@@ -227,6 +246,7 @@ fn shifted(x: &Tensor, count: &Tensor, is_left: bool) -> Tensor {
 }
 
 fn clip(call: &Call, attributes: [Option<f64>; 2]) -> Result<Value> {
+    require_alike(call, 0)?;
     let mut x = call.value(0)?.clone();
     for (side, limit) in [MAX, MIN].iter().enumerate() {
         let bound = call.optional(1 + side).cloned().or(attributes[side].map(|bound| Value::scalar(bound, DType::F32)));
@@ -242,6 +262,7 @@ fn clip(call: &Call, attributes: [Option<f64>; 2]) -> Result<Value> {
 }
 
 fn select(call: &Call) -> Result<Value> {
+    require_alike(call, 1)?;
     let [condition, yes, no] = [call.value(0)?, call.value(1)?, call.value(2)?];
     let pick = |[condition, yes, no]: [Scalar; 3]| Some(if integer(condition) != 0 { yes } else { no });
     let on_host = || Array::zip([condition.array()?, yes.array()?, no.array()?], yes.array()?.dtype, pick);

@@ -1,5 +1,6 @@
 //! Attention and rotary position embedding, where a graph has them as single operators.
 
+use super::layout::padded;
 use crate::onnx::attributes::Attributes;
 use crate::onnx::call::{Call, Kernel, Outputs, outputs};
 use crate::onnx::errors::{invalid, require};
@@ -121,12 +122,10 @@ impl Attention {
         if let Some(mask) = call.optional_tensor(3)? {
             let mask = if mask.dtype() == DType::Bool { hiding(mask) } else { mask.cast(DType::F32) };
             let mut widths = vec![[0; 2]; mask.rank()];
-            widths
-                .last_mut()
-                .zip(mask.shape().last())
-                .into_iter()
-                .for_each(|(ends, &own)| ends[1] = keys.saturating_sub(own));
-            terms.push(if widths.iter().any(|ends| ends[1] > 0) { mask.pad(&widths, f64::NEG_INFINITY) } else { mask });
+            if let Some((ends, &own)) = widths.last_mut().zip(mask.shape().last()) {
+                ends[1] = keys.saturating_sub(own) as i64;
+            }
+            terms.push(padded(mask, &widths, f64::NEG_INFINITY.into()));
         }
         let lengths = call.optional_tensor(6)?.map(|lengths| lengths.reshape([-1, 1, 1, 1]));
         let places = || Tensor::arange(0, keys, 1, device);

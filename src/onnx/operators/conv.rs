@@ -1,11 +1,11 @@
-//! Convolutions over one, two or three dimensions.
+//! Convolutions over one, two or three dimensions, and adding patches back into an image.
 
 use super::layout::padded;
 use super::window::{Axis, Window};
 use crate::onnx::attributes::Attributes;
-use crate::onnx::call::{Kernel, along, beside};
+use crate::onnx::call::{Call, Kernel, along, beside, sizes};
 use crate::onnx::errors::{invalid, require};
-use crate::{ConvOptions, Result, Slice, Tensor};
+use crate::{ConvOptions, DType, Result, Slice, Tensor};
 
 pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
     Some(match op_type {
@@ -26,8 +26,41 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
                 Ok(call.optional_tensor(2)?.into_iter().fold(y, |y, bias| y + along(&bias, 1, rank)))
             })
         }
+        "Col2Im" => {
+            let window = Window::new(node);
+            Kernel::new(move |call| fold(call, &window))
+        }
         _ => return None,
     })
+}
+
+/// From `[batch, channels * kernel, places]`, where each column is a patch, to the image that is their sum.
+fn fold(call: &Call, window: &Window) -> Result<Tensor> {
+    let patches = call.tensor(0)?;
+    let [batch, rows, columns] = patches.dims()?;
+    let image = sizes(&call.integers(1)?)?;
+    let kernel = sizes(&call.integers(2)?)?;
+    let axes = window.axes(&[&[batch, rows], &image[..]].concat(), &kernel)?;
+    let places: Vec<usize> = axes.iter().map(|axis| axis.places(false)).collect::<Result<_>>()?;
+    let [area, count] = [&kernel[..], &places].map(|sizes| sizes.iter().copied().fold(1, usize::saturating_mul));
+    let fits = rows % area == 0 && columns == count;
+    require!(fits, Shape, "{:?} is not patches of {kernel:?} at {places:?} places", patches.shape());
+
+    // Where each element of each patch lies in the padded image, as `[kernel, places]`.
+    let steps = |count: usize, step: usize| Tensor::arange(0, count, 1, patches.device()) * step;
+    let mut targets = Tensor::zeros([1, 1], DType::I64, patches.device());
+    let mut shape = vec![batch, rows / area];
+    let mut cuts = vec![[0; 2]; 2];
+    for (axis, &count) in axes.iter().zip(&places) {
+        let size = axis.size + axis.pads[0] + axis.pads[1];
+        let offsets = along(&steps(axis.kernel, axis.dilation), 1, 4) + steps(count, axis.stride);
+        targets = (targets.unsqueeze(1).unsqueeze(3) * size + offsets).flatten(2, 3).flatten(0, 1);
+        shape.push(size);
+        cuts.push(axis.pads.map(|width| -(width as i64)));
+    }
+    let zeros = Tensor::zeros(&shape[..], patches.dtype(), patches.device()).flatten(2, -1);
+    let sums = zeros.index_add(2, &targets.flatten(0, 1), &patches.reshape([batch, rows / area, area * columns]));
+    Ok(padded(sums.reshape(shape), &cuts, 0.into()))
 }
 
 #[derive(Clone)]
@@ -83,8 +116,8 @@ impl Conv {
 
     fn images(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, axes: [Axis; 2]) -> Tensor {
         let even = axes.map(|axis| axis.pads[0].min(axis.pads[1]));
-        let [down, across] = [0, 1].map(|dim| axes[dim].pads.map(|width| width - even[dim]));
-        let x = if [down, across] == [[0; 2]; 2] { x.clone() } else { x.pad(&[[0; 2], [0; 2], down, across], 0) };
+        let [down, across] = [0, 1].map(|dim| axes[dim].pads.map(|width| (width - even[dim]) as i64));
+        let x = padded(x.clone(), &[[0; 2], [0; 2], down, across], 0.into());
         x.conv2d(weight, bias, self.options(axes).padding(even))
     }
 

@@ -24,6 +24,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "GatherND" => {
             let batch_dims = node.integer("batch_dims").map_or(0, |count| node.within("batch_dims", count, 0));
             Kernel::new(move |call| {
+                call.require_integers(1)?;
                 let x = call.tensor(0)?;
                 let (rows, places, slice) = addressed(&x, &call.tensor(1)?, batch_dims)?;
                 Ok(rows.index_select(0, &places.reshape(places.numel())).reshape([places.shape(), &slice].concat()))
@@ -74,6 +75,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
 
 /// An input's indices into a dimension of this size. Negative ones have been counted from the end.
 pub(super) fn indices(call: &Call, input: usize, size: usize) -> Result<Tensor> {
+    call.require_integers(input)?;
     match call.array(input) {
         Some(array) => {
             let places = positions(array, size)?.into_iter().map(|place| place as i64).collect();
@@ -101,6 +103,7 @@ fn positions(indices: &Array, size: usize) -> Result<Shape> {
 }
 
 fn gather(call: &Call, dim: usize) -> Result<Value> {
+    call.require_integers(1)?;
     let (x, shape) = (call.value(0)?, call.shape(0)?);
     let picked = [&shape[..dim], call.shape(1)?, &shape[dim + 1..]].concat();
     if let Some(array) = call.array(1) {

@@ -5,10 +5,12 @@
 
 mod activations;
 mod arithmetic;
+mod arity;
 mod attention;
 mod conv;
 mod create;
 mod detection;
+mod fourier;
 mod index;
 mod layout;
 mod linear;
@@ -25,7 +27,9 @@ mod scatter;
 mod sequence;
 mod window;
 
+pub(super) use arity::most_inputs;
 pub(super) use create::constant;
+pub(super) use norms::normalize;
 pub(super) use reduce::log_softmax;
 
 use super::attributes::Attributes;
@@ -33,7 +37,7 @@ use super::call::Kernel;
 
 type Family = fn(&str, &Attributes) -> Option<Kernel>;
 
-const FAMILIES: [Family; 19] = [
+const FAMILIES: [Family; 20] = [
     layout::kernel,
     create::kernel,
     arithmetic::kernel,
@@ -48,6 +52,7 @@ const FAMILIES: [Family; 19] = [
     recurrent::kernel,
     resize::kernel,
     sampling::kernel,
+    fourier::kernel,
     scatter::kernel,
     quantized::kernel,
     loss::kernel,

@@ -89,7 +89,13 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
 }
 
 /// Layer norm, or RMS norm if it is not centred, over the dimensions from `dim` on. The scale and the bias broadcast.
-fn normalize(x: &Tensor, dim: usize, is_centred: bool, affine: [Option<Tensor>; 2], eps: f64) -> Tensor {
+pub(in crate::onnx) fn normalize(
+    x: &Tensor,
+    dim: usize,
+    is_centred: bool,
+    affine: [Option<Tensor>; 2],
+    eps: f64,
+) -> Tensor {
     let rows = x.flatten(dim, -1);
     let fits = affine.iter().flatten().all(|values| values.shape() == &x.shape()[dim..]);
     let [scale, bias] =

@@ -5,7 +5,7 @@
 use super::layout::around;
 use super::window::{Axis, Window};
 use crate::onnx::attributes::Attributes;
-use crate::onnx::call::{Call, Kernel, along};
+use crate::onnx::call::{Call, Kernel, along, as_floats};
 use crate::onnx::errors::require;
 use crate::{ConvOptions, DType, PoolOptions, Result, Scalar, Tensor};
 
@@ -105,8 +105,7 @@ impl Pool {
         let pool = |x: &Tensor, axis: &Axis| {
             x.max_pool2d(PoolOptions::new([axis.kernel, 1]).stride([axis.stride, 1]).dilation([axis.dilation, 1]))
         };
-        let floats = if x.dtype().is_float() { x.clone() } else { x.cast(DType::F32) };
-        Ok(self.by_axis(&floats, &axes, f64::NEG_INFINITY.into(), pool)?.cast(x.dtype()))
+        Ok(self.by_axis(&as_floats(&x), &axes, f64::NEG_INFINITY.into(), pool)?.cast(x.dtype()))
     }
 
     fn sums(&self, x: &Tensor, axes: &[Axis]) -> Result<Tensor> {

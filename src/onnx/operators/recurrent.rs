@@ -145,7 +145,9 @@ impl Layer {
         }
         let all = Tensor::stack(&all, 1);
         let member = |member: usize| {
-            Tensor::stack(&last.iter().map(|state: &Vec<Tensor>| state[member].clone()).collect::<Vec<_>>(), 0)
+            let states = Tensor::stack(&last.iter().map(|state| state[member].clone()).collect::<Vec<_>>(), 0);
+            // ONNX does not say what a sequence of length 0 ends in. onnxruntime gives zeros.
+            is_within.iter().fold(states, |states, is_within| is_within.slice(0).where_cond(states, 0))
         };
         let states = (0..last[0].len()).map(member).map(time_first);
         outputs([if self.is_batch_first { all.permute([2, 0, 1, 3]) } else { all }].into_iter().chain(states))

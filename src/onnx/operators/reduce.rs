@@ -4,7 +4,7 @@ use super::arithmetic::quotient;
 use super::layout::around;
 use crate::onnx::array::{Array, Shape, integer};
 use crate::onnx::attributes::Attributes;
-use crate::onnx::call::{Kernel, along, dimensions, in_f32, outputs};
+use crate::onnx::call::{Kernel, along, as_floats, dimensions, in_f32, outputs};
 use crate::onnx::errors::require;
 use crate::{DType, Scalar, Tensor};
 
@@ -20,7 +20,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "ReduceMin" => reduction(node, |x, dims| extreme(x, dims, false), Some(i64::min)),
         "ReduceMean" => on_device(mean),
         "ReduceL1" => on_device(|x, dims| x.abs().sum_keepdim(dims)),
-        "ReduceL2" => on_device(|x, dims| floats(x).vector_norm_keepdim(2.0, dims)),
+        "ReduceL2" => on_device(|x, dims| as_floats(x).vector_norm_keepdim(2.0, dims)),
         "ReduceSumSquare" => on_device(|x, dims| (x * x).sum_keepdim(dims)),
         "ReduceLogSum" => on_device(|x, dims| x.sum_keepdim(dims).log()),
         "ReduceLogSumExp" => on_device(|x, dims| x.logsumexp_keepdim(dims)),
@@ -77,10 +77,6 @@ fn mean(x: &Tensor, dims: &[usize]) -> Tensor {
     }
     let sums = x.sum_keepdim(dims);
     quotient(&sums, &sums.full_like(dims.iter().map(|&dim| x.shape()[dim]).product::<usize>()))
-}
-
-fn floats(x: &Tensor) -> Tensor {
-    if x.dtype().is_float() { x.clone() } else { x.cast(DType::F32) }
 }
 
 /// `on_host` combines two integers, for the reductions that sizes are computed with.

@@ -12,6 +12,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "ScatterND" => {
             let write = writer();
             Kernel::new(move |call| {
+                call.require_integers(1)?;
                 let (x, updates) = (call.tensor(0)?, call.tensor(2)?);
                 let (rows, places, slice) = addressed(&x, &call.tensor(1)?, 0)?;
                 places.check()?;
@@ -24,6 +25,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "ScatterElements" | "Scatter" => {
             let (axis, write) = (node.integer("axis").unwrap_or(0), writer());
             Kernel::new(move |call| {
+                call.require_integers(1)?;
                 let (x, indices, updates) = (call.tensor(0)?, call.tensor(1)?, call.tensor(2)?);
                 require!(updates.shape() == indices.shape(), Shape, "the updates and the indices differ in shape");
                 scatter(&x, call.axis(axis)?, &indices, &updates, write)

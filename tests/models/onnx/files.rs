@@ -15,7 +15,7 @@ fn all_that_is_lacking_is_in_one_message() {
         node("d = Cast c").int("to", DOUBLE),
         node("e = Pad d d").text("mode", "mirror"),
         node("f = org.example.Magic e"),
-        node("g = Add f wide"),
+        node("g = Add f wide x"),
         node("y places = MaxPool g").ints("kernel_shape", &[2]),
     ];
     let error = function(&nodes, &[header("wide", DOUBLE, &[1]).bytes(9, [0; 8])]).unwrap_err();
@@ -26,6 +26,7 @@ fn all_that_is_lacking_is_in_one_message() {
         "Pad with mode = \"mirror\"",
         "the operator org.example.Magic",
         "the dtype f64 (in \"wide\")",
+        "Add with 3 inputs",
         "MaxPool with 2 outputs",
     ] {
         assert_has(&error, part);

@@ -1,7 +1,7 @@
 //! Small graphs, for what the exported models do not reach.
 
 use super::writer::{
-    self, BOOL, FLOAT, INT4, INT64, Message, UINT8, function, graph, header, integers, load, model, node,
+    self, BOOL, FLOAT, INT4, INT32, INT64, Message, UINT8, function, graph, header, integers, load, model, node,
 };
 use super::*;
 use crate::fixtures::assert_has;
@@ -29,6 +29,21 @@ fn operands_that_do_not_fit_name_their_node() {
     assert_has(error(&[node("y = LSTM x x x")], &[]), "make_y");
     let reshape = error(&[node("y = Reshape x shape")], &[integers("shape", &[2], &[-1, 4])]);
     assert_has(reshape, "node \"make_y\" (Reshape): [2, 3] cannot be reshaped to [-1, 4]");
+}
+
+#[test]
+fn dtypes_that_onnx_does_not_allow_are_not_converted() {
+    let tensors = [integers("whole", &[1], &[1]), writer::floats("half", &[1], &[0.5])];
+    for (text, cause) in [
+        ("y = Add whole half", "it cannot mix i64 and f32"),
+        ("y = Div x whole", "it cannot mix f32 and i64"),
+        ("y = Max x half whole", "it cannot mix f32 and i64"),
+        ("y = Gather x half", "its input 1 must be integers, not f32"),
+        ("y = ScatterElements x half half", "its input 1 must be integers, not f32"),
+        ("y = Unsqueeze x half", "its input 1 must be integers, not f32"),
+    ] {
+        assert_has(function(&[node(text)], &tensors).unwrap().run([("x", &ramp([2]))]).unwrap_err(), cause);
+    }
 }
 
 /// Constants are computed on the host, and inputs on the device.
@@ -121,7 +136,7 @@ fn four_bit_weights_have_their_values() {
 #[test]
 fn a_long_sum_of_integer_products_is_exact() {
     let weight = header("w", UINT8, &[1001, 1]).bytes(9, [255; 1001]);
-    let graph = graph(&[("x", UINT8)], &[node("y = MatMulInteger x w")], &[weight], &[("y", 6)]);
+    let graph = graph(&[("x", UINT8)], &[node("y = MatMulInteger x w")], &[weight], &[("y", INT32)]);
     let y = apply(load(model(graph, 18)), &Tensor::full([1, 1001], 255, DType::U8, CPU));
     assert_eq!(y.item::<i32>().unwrap(), 1001 * 255 * 255);
 }
@@ -164,4 +179,76 @@ fn extreme_shapes_end_quickly() {
     let resize = node("y = Resize x _ scales").text("mode", "linear").int("antialias", 1);
     let shrunk = apply(function(&[resize], &[writer::floats("scales", &[2], &[1.0, 1e-6])]), &ramp([1, 4]));
     assert_eq!(shrunk.shape(), [1, 0]);
+}
+
+#[test]
+fn a_sequence_of_length_zero_ends_in_zeros() {
+    let tensors = [
+        writer::floats("w", &[1, 1, 1], &[1.0]),
+        header("lengths", INT32, &[2]).bytes(9, [0, 0, 0, 0, 1, 0, 0, 0]),
+        writer::floats("first", &[1, 2, 1], &[0.5, 0.5]),
+    ];
+    let y = apply(
+        function(&[node("all y = RNN x w w _ lengths first")], &tensors),
+        &Tensor::ones([1, 2, 1], DType::F32, CPU),
+    );
+    assert!(error(&y, &Tensor::from_vec(vec![0.0, 1.5f32.tanh()], [1, 2, 1], CPU)) < 1e-6);
+}
+
+#[test]
+fn a_fourier_transform_has_its_values_and_its_inverse_undoes_it() {
+    let signal = Tensor::from_vec(vec![1f32, 2.0, 3.0, 5.0, 8.0, 13.0], [1, 6, 1], CPU);
+    let sizes = [integers("two", &[], &[2]), integers("four", &[], &[4])];
+    let frames = apply(function(&[node("y = STFT x two _ four")], &sizes), &signal);
+    assert_eq!(frames.shape(), [1, 2, 3, 2]);
+    assert_eq!(floats(&frames), [11.0, 0.0, -2.0, 3.0, -3.0, 0.0, 29.0, 0.0, -5.0, 8.0, -7.0, 0.0]);
+
+    for (length, is_one_sided) in [(6, 0), (6, 1), (7, 0), (7, 1)] {
+        let nodes = [node("bins = DFT x"), node("y = DFT bins length").int("inverse", 1)];
+        let nodes = nodes.map(|node| node.int("onesided", is_one_sided));
+        let x = ramp([2, length, 3, 1]);
+        let y = apply(function(&nodes, &[integers("length", &[], &[length as i64])]), &x);
+        assert!(error(&y.narrow(3, 0, 1), &x) < 1e-6);
+    }
+    let too_long = function(&[node("y = DFT x")], &[]).unwrap().run([("x", &ramp([1, 8193, 1]))]);
+    assert_has(too_long.unwrap_err(), "its length must be from 1 to 8192, not 8193");
+}
+
+#[test]
+fn patches_that_overlap_are_added() {
+    let tensors = [integers("image", &[2], &[2, 2]), integers("kernel", &[2], &[2, 2])];
+    let model = || function(&[node("y = Col2Im x image kernel").ints("pads", &[0, 0, 0, 1])], &tensors);
+    let y = apply(model(), &Tensor::arange(0.0, 8.0, 1.0, CPU).reshape([1, 4, 2]));
+    assert_eq!((y.shape(), floats(&y)), (&[1, 1, 2, 2][..], vec![0.0, 3.0, 4.0, 11.0]));
+    assert_has(
+        model().unwrap().run([("x", &ramp([1, 4, 3]))]).unwrap_err(),
+        "is not patches of [2, 2] at [1, 2] places",
+    );
+}
+
+/// onnxruntime gives other results for these.
+#[test]
+fn corner_cases_follow_the_specification() {
+    let x = Tensor::arange(0.0, 5.0, 1.0, CPU).reshape([1, 1, 5]);
+    let result = |node: Message, tensors: &[Message]| floats(&apply(function(&[node], tensors), &x));
+    let pool = |kernel, stride| node("y = MaxPool x").ints("kernel_shape", &[kernel]).ints("strides", &[stride]);
+    assert_eq!(result(pool(2, 2).text("auto_pad", "VALID").int("ceil_mode", 1), &[]), [1.0, 3.0]);
+    assert_eq!(result(pool(1, 5).text("auto_pad", "SAME_UPPER"), &[]), [0.0]);
+
+    let bounds = [integers("last", &[1], &[-1]), integers("most", &[1], &[i64::MAX])];
+    assert!(result(node("y = Slice x last most last last"), &bounds).is_empty());
+
+    let resize =
+        node("y = Resize x _ scales").text("mode", "linear").text("coordinate_transformation_mode", "asymmetric");
+    let resized = result(resize, &[writer::floats("scales", &[3], &[1.0, 1.0, 1.125])]);
+    assert!(distance(&resized, &[0.0, 1.0, 2.0, 3.0, 4.0].map(|place| place / 1.125)) < 1e-6);
+
+    let inputs = [("turn", INT64), ("goes_on", BOOL)];
+    let body = graph(
+        &inputs,
+        &["ends = Less turn turn", "row = ReduceMax x"].map(node),
+        &[],
+        &[("ends", BOOL), ("row", FLOAT)],
+    );
+    assert_eq!(result(node("y = Loop turns _").subgraph("body", body), &[integers("turns", &[], &[3])]), [4.0; 3]);
 }
