@@ -110,7 +110,8 @@ impl Call<'_> {
     /// For an input of indices or sizes.
     pub(super) fn require_integers(&self, input: usize) -> Result<()> {
         let dtype = self.dtype(input)?;
-        require!(dtype.is_integer(), DType, "its input {input} must be integers, not {dtype}");
+        let is_valid = dtype.is_integer() || self.value(input)?.is_empty();
+        require!(is_valid, DType, "its input {input} must be integers, not {dtype}");
         Ok(())
     }
 
@@ -124,7 +125,12 @@ impl Call<'_> {
     }
 
     pub(super) fn integer(&self, input: usize) -> Result<i64> {
+        self.require_integers(input)?;
         self.value(input)?.item().map(integer)
+    }
+
+    pub(super) fn integer_or(&self, input: usize, default: i64) -> Result<i64> {
+        self.optional(input).map_or(Ok(default), |_| self.integer(input))
     }
 
     /// A dimension of the first input.

@@ -49,6 +49,11 @@ impl Value {
         }
     }
 
+    /// An empty value may have any dtype, since the rows of a `Loop` that took no turn need not declare one.
+    pub(super) fn is_empty(&self) -> bool {
+        self.layout().is_ok_and(|(_, shape)| shape.contains(&0))
+    }
+
     pub(super) fn to_tensor(&self, device: Device) -> Result<Tensor> {
         match self {
             Self::Host(array) => Ok(array.to_tensor(device)),

@@ -109,8 +109,9 @@ impl Binary {
 
 /// ONNX promotes nothing, so the inputs from `first` on must have one dtype. Floats may differ, as after `to_dtype`.
 fn require_alike(call: &Call, first: usize) -> Result<()> {
-    let dtype = call.dtype(first)?;
-    for other in call.inputs[first + 1..].iter().flatten() {
+    let mut operands = call.inputs.iter().skip(first).flatten().filter(|operand| !operand.is_empty());
+    let Some((dtype, _)) = operands.next().map(|operand| operand.layout()).transpose()? else { return Ok(()) };
+    for other in operands {
         let (other, _) = other.layout()?;
         require!(other == dtype || other.is_float() && dtype.is_float(), DType, "it cannot mix {dtype} and {other}");
     }
@@ -182,7 +183,10 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "BitShift" => {
             let is_left =
                 node.required("direction", |node, name| Some(node.choice(name, &["LEFT", "RIGHT"]))) == "LEFT";
-            Kernel::new(move |call| Ok(shifted(&call.tensor(0)?, &call.tensor(1)?, is_left)))
+            Kernel::new(move |call| {
+                require_alike(call, 0)?;
+                Ok(shifted(&call.tensor(0)?, &call.tensor(1)?, is_left))
+            })
         }
         "Where" => Kernel::new(select),
         "Not" => unary(|x| f64::from(x == 0.0), |x| i64::from(x == 0), Tensor::logical_not),

@@ -4,7 +4,6 @@
 use std::f64::consts::TAU;
 
 use super::layout::padded;
-use crate::onnx::array::integer;
 use crate::onnx::attributes::Attributes;
 use crate::onnx::call::{Call, Kernel, along};
 use crate::onnx::errors::require;
@@ -19,7 +18,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
             let axis = if node.opset < 20 { node.integer("axis").unwrap_or(1) } else { -2 };
             let is_inverse = node.flag("inverse", false);
             let is_one_sided = node.flag("onesided", false);
-            Kernel::new(move |call| dft(call, call.item(2)?.map_or(axis, integer), is_inverse, is_one_sided))
+            Kernel::new(move |call| dft(call, call.integer_or(2, axis)?, is_inverse, is_one_sided))
         }
         "STFT" => {
             let is_one_sided = node.flag("onesided", true);
@@ -30,12 +29,12 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
 }
 
 fn dft(call: &Call, axis: i64, is_inverse: bool, is_one_sided: bool) -> Result<Tensor> {
-    let input = call.tensor(0)?;
+    let input = float_input(call)?;
     let dim = call.axis(axis)?;
     require!(dim + 1 < input.rank(), Shape, "its axis cannot be the last, which holds the parts of complex numbers");
     let size = input.shape()[dim] as i64;
     let gives_reals = is_inverse && is_one_sided;
-    let length = checked_length(call.item(1)?.map_or(if gives_reals { 2 * (size - 1) } else { size }, integer))?;
+    let length = checked_length(call.integer_or(1, if gives_reals { 2 * (size - 1) } else { size })?)?;
     let half = length / 2 + 1;
 
     let mut widths = vec![[0; 2]; input.rank()];
@@ -56,12 +55,12 @@ fn dft(call: &Call, axis: i64, is_inverse: bool, is_one_sided: bool) -> Result<T
 
 fn stft(call: &Call, is_one_sided: bool) -> Result<Tensor> {
     // PyTorch's older exporter leaves out the last dimension of a real signal.
-    let input = call.tensor(0)?;
+    let input = float_input(call)?;
     let signal = if input.rank() == 2 { input.unsqueeze(2) } else { input.clone() };
     let [batch, samples, parts] = signal.dims()?;
     let window = call.optional_tensor(2)?;
     let usual_length = window.as_ref().map_or(samples, Tensor::numel) as i64;
-    let length = checked_length(call.item(3)?.map_or(usual_length, integer))?;
+    let length = checked_length(call.integer_or(3, usual_length)?)?;
     require!(window.iter().all(|window| window.shape() == [length]), Shape, "its window is not a frame of {length}");
     require!(length <= samples, Shape, "a frame of {length} is longer than the signal of {samples}");
     let step = call.integer(1)?;
@@ -74,6 +73,12 @@ fn stft(call: &Call, is_one_sided: bool) -> Result<Tensor> {
     let frames = window.iter().fold(frames, |frames, window| frames * along(window, 2, 4));
     let bins = if is_one_sided { length / 2 + 1 } else { length };
     Ok(transform(&frames, length, bins, -1.0)?.cast(input.dtype()))
+}
+
+fn float_input(call: &Call) -> Result<Tensor> {
+    let dtype = call.dtype(0)?;
+    require!(dtype.is_float(), DType, "its signal must be floats, not {dtype}");
+    call.tensor(0)
 }
 
 fn checked_length(length: i64) -> Result<usize> {

@@ -33,7 +33,9 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "OneHot" => {
             let axis = node.integer("axis").unwrap_or(-1);
             Kernel::new(move |call| {
-                let (ids, depth, values) = (call.tensor(0)?.cast(DType::I64), call.integer(1)?, call.tensor(2)?);
+                // The indices and the depth may be floats.
+                let (ids, values) = (call.tensor(0)?.cast(DType::I64), call.tensor(2)?);
+                let depth = integer(call.value(1)?.item()?);
                 let dim = dimension(axis, ids.rank() + 1)?;
                 let classes = along(&Tensor::arange(0, depth, 1, ids.device()), dim, ids.rank() + 1);
                 let is_hot = ids.lt(0).where_cond(&ids + depth, &ids).unsqueeze(dim).eq(classes);
@@ -42,7 +44,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         }
         "Trilu" => {
             let triangle = if node.flag("upper", true) { Tensor::triu } else { Tensor::tril };
-            Kernel::new(move |call| Ok(triangle(&call.tensor(0)?, call.item(1)?.map_or(0, integer))))
+            Kernel::new(move |call| Ok(triangle(&call.tensor(0)?, call.integer_or(1, 0)?)))
         }
         "NonZero" => Kernel::new(|call| {
             let shape = call.shape(0)?;

@@ -27,7 +27,11 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         }
         "Einsum" => {
             let equation = node.required("equation", Attributes::text);
-            Kernel::new(move |call| Ok(Tensor::einsum(&equation, &call.tensors()?.iter().collect::<Vec<_>>())))
+            Kernel::new(move |call| {
+                let y = Tensor::einsum(&equation, &call.tensors()?.iter().collect::<Vec<_>>());
+                // Our sums widen integers, and ONNX's do not.
+                Ok(if y.dtype().is_integer() { y.cast(call.dtype(0)?) } else { y })
+            })
         }
         _ => return None,
     })

@@ -62,6 +62,10 @@ impl Pool {
     fn new(node: &Attributes) -> Self {
         node.required("kernel_shape", Attributes::integers);
         let window = Window::new(node);
+        // Runtimes disagree on where the first window then starts.
+        if window.may_cut_input() {
+            node.refuse("SAME padding and a stride that is 2 or more above its window");
+        }
         // With automatic padding, both modes give the same size.
         Self { ceil_mode: node.flag("ceil_mode", false) && window.auto_pad == "NOTSET", window }
     }

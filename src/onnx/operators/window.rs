@@ -62,6 +62,13 @@ impl Window {
         self.auto_pad.starts_with("SAME")
     }
 
+    /// Whether the formula for `SAME` padding can give less than -1, so that it would cut the start of the input.
+    pub(super) fn may_cut_input(&self) -> bool {
+        let dilation = |dim: usize| self.dilations.iter().flatten().nth(dim).copied().unwrap_or(1);
+        let mut sizes = self.kernel.iter().flatten().zip(self.strides.iter().flatten()).enumerate();
+        self.is_same() && sizes.any(|(dim, (kernel, &stride))| stride > (kernel - 1) * dilation(dim) + 2)
+    }
+
     /// For an input of `[batch, channels, ..]`, and a kernel with a size for each of its other dimensions.
     pub(super) fn axes(&self, shape: &[usize], kernel: &[usize]) -> Result<Vec<Axis>> {
         let count = kernel.len();

@@ -40,6 +40,8 @@ fn dtypes_that_onnx_does_not_allow_are_not_converted() {
         ("y = Max x half whole", "it cannot mix f32 and i64"),
         ("y = Gather x half", "its input 1 must be integers, not f32"),
         ("y = ScatterElements x half half", "its input 1 must be integers, not f32"),
+        ("y order = TopK x half", "its input 1 must be integers, not f32"),
+        ("y = DFT whole", "its signal must be floats, not i64"),
         ("y = Unsqueeze x half", "its input 1 must be integers, not f32"),
     ] {
         assert_has(function(&[node(text)], &tensors).unwrap().run([("x", &ramp([2]))]).unwrap_err(), cause);
@@ -233,7 +235,8 @@ fn corner_cases_follow_the_specification() {
     let result = |node: Message, tensors: &[Message]| floats(&apply(function(&[node], tensors), &x));
     let pool = |kernel, stride| node("y = MaxPool x").ints("kernel_shape", &[kernel]).ints("strides", &[stride]);
     assert_eq!(result(pool(2, 2).text("auto_pad", "VALID").int("ceil_mode", 1), &[]), [1.0, 3.0]);
-    assert_eq!(result(pool(1, 5).text("auto_pad", "SAME_UPPER"), &[]), [0.0]);
+    assert_eq!(result(pool(1, 2).text("auto_pad", "SAME_UPPER"), &[]), [0.0, 2.0, 4.0]);
+    assert_has(function(&[pool(1, 3).text("auto_pad", "SAME_UPPER")], &[]).unwrap_err(), "MaxPool with SAME padding");
 
     let bounds = [integers("last", &[1], &[-1]), integers("most", &[1], &[i64::MAX])];
     assert!(result(node("y = Slice x last most last last"), &bounds).is_empty());
@@ -251,4 +254,21 @@ fn corner_cases_follow_the_specification() {
         &[("ends", BOOL), ("row", FLOAT)],
     );
     assert_eq!(result(node("y = Loop turns _").subgraph("body", body), &[integers("turns", &[], &[3])]), [4.0; 3]);
+}
+
+#[test]
+fn a_sum_in_einsum_keeps_its_dtype() {
+    let nodes = [node("sums = Einsum x").text("equation", "ij->i"), node("y = Add sums x")];
+    let model = load(model(graph(&[("x", INT32)], &nodes, &[], &[("y", INT32)]), 18));
+    let y = apply(model, &Tensor::from_vec(vec![1, 2, 3, 4], [2, 2], CPU));
+    assert_eq!(y.to_vec::<i32>().unwrap(), [4, 9, 6, 11]);
+}
+
+#[test]
+fn the_rows_of_a_loop_with_no_turn_may_be_indices_though_they_declare_no_dtype() {
+    let body = graph(&[("turn", INT64), ("goes_on", BOOL)], &[node("row = Identity turn")], &[], &[("goes_on", BOOL)]);
+    let body = body.bytes(12, Message::default().bytes(1, "row"));
+    let nodes =
+        [node("rows = Loop zero _").subgraph("body", body), node("next = Add rows zero"), node("y = Gather x next")];
+    assert_eq!(apply(function(&nodes, &[integers("zero", &[], &[0])]), &ramp([2])).shape(), [0]);
 }
