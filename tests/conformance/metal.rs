@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 use consort::faults::Fault;
-use consort::nn::{Lstm, Module as _, Param, RnnOptions};
+use consort::nn::{Lstm, Module as _, PagedKvCache, PagedKvOptions, Param, RnnOptions};
 use consort::train::{AdamW, DataParallel, Optimizer, Sgd};
 use consort::wgpu::naga::back::msl;
 use consort::wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
 use consort::wgpu::naga::{self, AddressSpace, Module, StorageAccess};
-use consort::{DType, Device, Tensor};
+use consort::{DType, Device, Priority, Tensor};
 
 use crate::placement::Placement;
 use crate::{Outcome, case, runner, workloads};
@@ -120,6 +120,21 @@ fn recur(device: Device) -> Outcome<()> {
     Ok(())
 }
 
+/// A prompt and then one more token, which take different kernels.
+fn attend_to_pages(device: Device) -> Outcome<()> {
+    for dtype in FLOATS {
+        let mut cache = PagedKvCache::new(PagedKvOptions::new(1, 2, 8).dtype(dtype), device)?;
+        let sequence = cache.sequence(&[1; 21], Priority::Normal, 0);
+        for tokens in [20, 1] {
+            let mut step = cache.step();
+            let x = Tensor::ones([step.add(&sequence, tokens)?, 2, 8], dtype, device);
+            step.attend(0, [&x; 3], 1.0, None).wait()?;
+            step.commit()?;
+        }
+    }
+    Ok(())
+}
+
 /// With so many parameters that launches take all the buffers that they may.
 fn train(device: Device) -> Outcome<()> {
     let batch = Tensor::ones([4, 8], DType::F32, device);
@@ -168,6 +183,7 @@ fn every_kernel_translates_to_metal() -> Outcome<()> {
     convert_and_sort(fused)?;
     multiply_by_plain_schemes(fused)?;
     recur(fused)?;
+    attend_to_pages(fused)?;
     train(fused)?;
 
     let translated = TRANSLATED.lock().unwrap();

@@ -1,11 +1,10 @@
 //! What every engine must do, on each device under test.
 
-use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use consort::nn::{Linear, Module};
 use consort::train::{AdamW, Optimizer};
-use consort::{AttentionOptions, DType, Device, DeviceInfo, ErrorKind, Generator, Tensor, get_client};
+use consort::{AttentionOptions, DType, Device, ErrorKind, Generator, Tensor, get_client};
 
 use crate::harness::*;
 
@@ -199,13 +198,13 @@ fn an_idle_engine_wakes_none_of_its_threads() {
         engines().into_iter().for_each(|device| assert_eq!(floats(&(vector(&[1.0], device) + 1)), [2.0]));
         // A vendor's Vulkan driver starts threads with timers of their own, which inherit the name of the one that opened it.
         let is_vendors =
-            |info: &DeviceInfo| matches!(info.device, Device::Vulkan(_)) && info.is_usable() && !info.software;
+            |info: &consort::DeviceInfo| matches!(info.device, Device::Vulkan(_)) && info.is_usable() && !info.software;
         let has_namesakes = cfg!(feature = "wgpu") && consort::devices().iter().any(is_vendors);
         let switches = || {
             let tasks = std::fs::read_dir("/proc/self/task").unwrap();
             let statuses = tasks.filter_map(|task| std::fs::read_to_string(task.unwrap().path().join("status")).ok());
             // cubecl's threads are named DSD. The oldest threads are listed first.
-            let mut names = BTreeSet::new();
+            let mut names = std::collections::BTreeSet::new();
             let ours = statuses
                 .filter(|status| ["actor<", "watcher<", "DSD-"].iter().any(|name| status.contains(name)))
                 .filter(|status| names.insert(status.lines().next().map(String::from)) || !has_namesakes);
