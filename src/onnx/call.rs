@@ -107,6 +107,11 @@ impl Call<'_> {
         self.value(input)?.integers()
     }
 
+    pub(super) fn integer_tensor(&self, input: usize) -> Result<Tensor> {
+        self.require_integers(input)?;
+        self.tensor(input)
+    }
+
     /// For an input of indices or sizes.
     pub(super) fn require_integers(&self, input: usize) -> Result<()> {
         let dtype = self.dtype(input)?;

@@ -54,8 +54,8 @@ fn dft(call: &Call, axis: i64, is_inverse: bool, is_one_sided: bool) -> Result<T
 }
 
 fn stft(call: &Call, is_one_sided: bool) -> Result<Tensor> {
-    // PyTorch's older exporter leaves out the last dimension of a real signal.
     let input = float_input(call)?;
+    // PyTorch's older exporter leaves out the last dimension of a real signal.
     let signal = if input.rank() == 2 { input.unsqueeze(2) } else { input.clone() };
     let [batch, samples, parts] = signal.dims()?;
     let window = call.optional_tensor(2)?;

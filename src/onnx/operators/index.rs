@@ -24,9 +24,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "GatherND" => {
             let batch_dims = node.integer("batch_dims").map_or(0, |count| node.within("batch_dims", count, 0));
             Kernel::new(move |call| {
-                call.require_integers(1)?;
-                let x = call.tensor(0)?;
-                let (rows, places, slice) = addressed(&x, &call.tensor(1)?, batch_dims)?;
+                let (rows, places, slice) = addressed(&call.tensor(0)?, &call.integer_tensor(1)?, batch_dims)?;
                 Ok(rows.index_select(0, &places.reshape(places.numel())).reshape([places.shape(), &slice].concat()))
             })
         }

@@ -12,9 +12,8 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "ScatterND" => {
             let write = writer();
             Kernel::new(move |call| {
-                call.require_integers(1)?;
                 let (x, updates) = (call.tensor(0)?, call.tensor(2)?);
-                let (rows, places, slice) = addressed(&x, &call.tensor(1)?, 0)?;
+                let (rows, places, slice) = addressed(&x, &call.integer_tensor(1)?, 0)?;
                 places.check()?;
                 let wanted = [places.shape(), &slice].concat();
                 require!(updates.shape() == wanted, Shape, "the updates must be {wanted:?}, not {:?}", updates.shape());
@@ -25,8 +24,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "ScatterElements" | "Scatter" => {
             let (axis, write) = (node.integer("axis").unwrap_or(0), writer());
             Kernel::new(move |call| {
-                call.require_integers(1)?;
-                let (x, indices, updates) = (call.tensor(0)?, call.tensor(1)?, call.tensor(2)?);
+                let (x, indices, updates) = (call.tensor(0)?, call.integer_tensor(1)?, call.tensor(2)?);
                 require!(updates.shape() == indices.shape(), Shape, "the updates and the indices differ in shape");
                 scatter(&x, call.axis(axis)?, &indices, &updates, write)
             })

@@ -41,7 +41,7 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
         "SequenceInsert" => Kernel::new(|call| {
             let mut members = members(call)?.to_vec();
             let end = members.len();
-            let index = if call.optional(2).is_some() { call.integer(2)? } else { end as i64 };
+            let index = call.integer_or(2, end as i64)?;
             members.insert(if index == end as i64 { end } else { place(index, end)? }, call.value(1)?.clone());
             sequence(members)
         }),
@@ -49,11 +49,10 @@ pub(super) fn kernel(op_type: &str, node: &Attributes) -> Option<Kernel> {
             let (axis, keeps) = (node.integer("axis").unwrap_or(0), node.flag("keepdims", true));
             Kernel::new(move |call| {
                 let size = call.shape(0)?[call.axis(axis)?] as i64;
-                let length = match call.optional(1) {
-                    Some(_) if !call.shape(1)?.is_empty() => return sequence(split(call, axis, &call.integers(1)?)?),
-                    Some(_) => call.integer(1)?,
-                    None => 1,
-                };
+                if call.optional(1).is_some() && !call.shape(1)?.is_empty() {
+                    return sequence(split(call, axis, &call.integers(1)?)?);
+                }
+                let length = call.integer_or(1, 1)?;
                 require!(
                     length > 0 && size / length <= MAX_PARTS,
                     Invalid,

@@ -65,8 +65,9 @@ impl Window {
     /// Whether the formula for `SAME` padding can give less than -1, so that it would cut the start of the input.
     pub(super) fn may_cut_input(&self) -> bool {
         let dilation = |dim: usize| self.dilations.iter().flatten().nth(dim).copied().unwrap_or(1);
+        let span = |dim: usize, kernel: usize| Axis { kernel, dilation: dilation(dim), ..Axis::UNIT }.span();
         let mut sizes = self.kernel.iter().flatten().zip(self.strides.iter().flatten()).enumerate();
-        self.is_same() && sizes.any(|(dim, (kernel, &stride))| stride > (kernel - 1) * dilation(dim) + 2)
+        self.is_same() && sizes.any(|(dim, (&kernel, &stride))| stride >= span(dim, kernel) + 2)
     }
 
     /// For an input of `[batch, channels, ..]`, and a kernel with a size for each of its other dimensions.

@@ -228,7 +228,7 @@ fn patches_that_overlap_are_added() {
     );
 }
 
-/// onnxruntime gives other results for these.
+/// onnxruntime gives other results for most of these.
 #[test]
 fn corner_cases_follow_the_specification() {
     let x = Tensor::arange(0.0, 5.0, 1.0, CPU).reshape([1, 1, 5]);
