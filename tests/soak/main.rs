@@ -1,11 +1,13 @@
-//! Threads and tasks share tensors and devices, while jobs are cancelled and devices are starved, broken and lost.
-//! Whatever survives must be right, nothing may hang, and memory must not grow.
+//! Threads, tasks, sessions and partitioned trainers share devices and preempt each other, while jobs are cancelled and
+//! devices are starved, broken and lost. Whatever survives must be right, nothing may hang, and memory must not grow.
 //!
 //! `CONSORT_SOAK_SECONDS` is 6 by default, `CONSORT_SOAK_SEED` is 0, and `CONSORT_TEST_DEVICES` adds to three CPU devices.
 
 #[path = "../support/devices.rs"]
 mod listed;
 mod program;
+mod sessions;
+mod training;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -14,7 +16,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use consort::faults::Fault;
-use consort::{Device, ErrorKind, Job, Priority, Result, get_client};
+use consort::{Device, Error, ErrorKind, Job, Priority, Result, get_client};
 use futures_util::future::join_all;
 use program::{Dice, Known, Shelves, queue};
 
@@ -49,15 +51,17 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 fn judge(outcome: Result<(Vec<f32>, Vec<f32>)>) {
-    use ErrorKind::*;
     match outcome {
         Ok((got, expected)) => assert_eq!((RIGHT.fetch_add(1, Relaxed), got).1, expected),
-        Err(error) => {
-            let provoked = matches!(error.kind(), OutOfMemory | DeviceLost | Timeout | Cancelled | Overloaded);
-            assert!(provoked || error.to_string().contains(INJECTED), "{error}");
-            FAILED.fetch_add(1, Relaxed);
-        }
+        Err(error) => require_provoked(&error),
     }
+}
+
+fn require_provoked(error: &Error) {
+    use ErrorKind::*;
+    let provoked = matches!(error.kind(), OutOfMemory | DeviceLost | Timeout | Cancelled | Overloaded);
+    assert!(provoked || error.to_string().contains(INJECTED), "{error}");
+    FAILED.fetch_add(1, Relaxed);
 }
 
 fn read(Known { tensor, values }: Known) -> Result<(Vec<f32>, Vec<f32>)> {
@@ -92,8 +96,10 @@ async fn in_task(mut dice: Dice, devices: &[Device], shelves: &Shelves) {
 
 fn make_trouble(dice: &mut Dice, device: Device) {
     let (client, pause) = (get_client(device).unwrap(), Duration::from_micros(dice.below(4000) as u64));
-    let fault = match dice.below(40) {
-        0 if matches!(device, Device::Cpu(_)) => Some(Fault::lose_device().times(1)),
+    let roll = dice.below(40);
+    let loses_device = roll == 0 && matches!(device, Device::Cpu(_));
+    let fault = match roll {
+        _ if loses_device => Some(Fault::lose_device().times(1)),
         1 => Some(Fault::panic(INJECTED).after(dice.below(9)).times(1)),
         2 => Some(Fault::fail(INJECTED).after(dice.below(9)).times(2)),
         3..9 => Some(Fault::stall()),
@@ -105,14 +111,14 @@ fn make_trouble(dice: &mut Dice, device: Device) {
     consort::set_threads(1 + dice.below(3)).unwrap();
     let fault = fault.map(|fault| fault.inject(device));
     thread::sleep(pause);
-    drop(fault);
+    // A scheduler may reopen the device before `mend` sees that it was lost.
+    LOSSES.fetch_add(fault.filter(|_| loses_device).map_or(0, |fault| fault.strikes()), Relaxed);
     client.set_memory_budget(None);
     mend(device);
 }
 
 fn mend(device: Device) {
     if get_client(device).map_or(true, |client| client.memory().is_err()) {
-        LOSSES.fetch_add(1, Relaxed);
         consort::reopen(device).unwrap();
     }
 }
@@ -135,7 +141,12 @@ fn round(seed: u64, devices: &[Device]) -> usize {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
             scope.spawn(move || drop(runtime.block_on(join_all(tasks))))
         });
-        let ended: Vec<_> = threads.into_iter().chain(executors).map(|worker| worker.join().is_ok()).collect();
+        let others = [
+            scope.spawn(move || sessions::take_turns(dice(5), devices)),
+            scope.spawn(move || training::train(dice(6), devices)),
+        ];
+        let ended: Vec<_> =
+            threads.into_iter().chain(executors).chain(others).map(|worker| worker.join().is_ok()).collect();
         over.store(true, Relaxed);
         assert!(!ended.contains(&false));
     });
@@ -177,6 +188,8 @@ fn what_survives_is_right_and_nothing_hangs_or_grows() {
     let (middle, last) = (heaps[..heaps.len() * 2 / 3].iter().max().unwrap(), heaps[heaps.len() - 1]);
     let heap = HEAP.load(Relaxed);
     println!("{} rounds: {right} right, {failed} failed, {losses} devices lost; a heap of {heap} bytes", heaps.len());
-    assert!(right > failed / 4 && failed > 0);
+    let [turns, steps] = [&sessions::TURNS, &training::STEPS].map(|count| count.load(Relaxed));
+    println!("{turns} turns of sessions and {steps} training steps were right");
+    assert!(right > failed / 4 && failed > 0 && turns > 0 && steps > 0);
     assert!(last <= middle + middle / 4 + (2 << 20), "the heap grew from {middle} to {last} bytes");
 }
