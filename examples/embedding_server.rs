@@ -38,7 +38,7 @@ struct Options {
     /// How many requests of each priority may be in progress. More are answered with 503.
     #[arg(long, default_value_t = 256, value_parser = Whole::<usize>::new().range(1..=1 << 20))]
     capacity: usize,
-    /// The most requests in a batch. A request counts once for every 256 tokens.
+    /// The most requests in a batch. A request of many texts counts once for each part of about 256 tokens.
     #[arg(long, default_value_t = 16, value_parser = Whole::<usize>::new().range(1..))]
     batch_size: usize,
     /// How long a request may wait for others to join its batch.
@@ -78,10 +78,10 @@ async fn serve(options: Options) -> Outcome {
     settings.batch_size = options.batch_size;
     settings.batch_delay = Duration::from_millis(options.batch_delay_ms);
     settings.timeout = Some(Duration::from_secs(options.timeout));
-    settings.accepts_token_ids = options.token_ids;
+    settings.accept_token_ids = options.token_ids;
     // A text gets the vector that sentence-transformers gives it, even if it spells out a special token.
-    settings.parses_special_tokens = true;
-    settings.ignores_unknown_parameters = true;
+    settings.parse_special_tokens = true;
+    settings.ignore_unknown_parameters = true;
     let server = Server::start(&[model], settings).await?;
 
     #[cfg(feature = "fault-injection")]

@@ -21,7 +21,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         names => names.iter().map(|name| name.parse()).collect::<Result<_, _>>()?,
     };
 
-    let model = OnnxModel::load(model, devices[0])?;
+    let model = OnnxModel::from_pretrained(model, devices[0])?;
     let data = FileLibrary::open(data, devices[0])?;
     let names: Vec<String> = model.inputs().iter().map(|input| input.name.clone()).collect();
     let inputs = names.iter().map(|name| data.tensor(name)).collect::<Result<Vec<_>, _>>()?;

@@ -23,8 +23,8 @@
 //! With the cargo features of those names, `models` has pretrained models and fine-tunes them, `onnx` imports ONNX
 //! files, and `serve` is an HTTP server.
 //!
-//! Public names keep working from one release to the next. The exception is what takes or gives the types of wgpu and
-//! tch, whose versions follow the engines'.
+//! Public names keep working from one release to the next. There are two exceptions: items that these docs do not
+//! show, and functions that take or return the types of wgpu and tch, whose versions follow the engines'.
 
 mod actors;
 pub mod custom;
@@ -56,7 +56,7 @@ pub use actors::{
 pub use devices::adopt_wgpu;
 #[cfg(feature = "fault-injection")]
 pub use devices::faults;
-pub use devices::{Device, DeviceId, DeviceInfo, GpuSettings, LibraryReport, devices, set_threads};
+pub use devices::{CudaLibraries, Device, DeviceId, DeviceInfo, GpuSettings, devices, set_threads};
 pub use error::{Error, ErrorKind, Result, Shortage};
 pub use half::{bf16, f16};
 pub use ops::{DType, Element, RopeLayout, Scalar};
@@ -76,15 +76,21 @@ pub use tensor::{
 #[cfg(feature = "wgpu")]
 pub use wgpu;
 
-/// Runs the README's example with the doctests.
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+/// Runs the Rust examples of the README and the manual with the doctests.
+#[cfg(all(doctest, feature = "cli"))]
+mod manual {
+    macro_rules! pages {
+        ($($page:ident)*) => {$(
+            #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
+            mod $page {}
+        )*};
+    }
 
-#[cfg(all(doctest, feature = "onnx"))]
-#[doc = include_str!("../docs/onnx.md")]
-struct OnnxPage;
+    #[doc = include_str!("../README.md")]
+    mod readme {}
 
-#[cfg(all(doctest, feature = "models"))]
-#[doc = include_str!("../docs/models.md")]
-struct ModelsPage;
+    pages! {
+        architecture checkpoints cuda custom data devices embedding finetuning layers libraries models onnx operators
+        optimizers performance profiling quantization scaling serving training
+    }
+}

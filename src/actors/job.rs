@@ -157,8 +157,8 @@ impl JobHandle {
         self.0.priority
     }
 
-    /// Where the job's time has gone so far. They are whole for the work that a read or a `sync` has waited for, and can be
-    /// read after the job has returned.
+    /// Where the job's time has gone so far. The totals include all work that a read or a `sync` has waited for.
+    /// They can still be read after the job has returned.
     ///
     /// ```
     /// use consort::{Device, Job, Tensor};

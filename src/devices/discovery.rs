@@ -55,11 +55,11 @@ impl DeviceInfo {
     /// # Errors
     ///
     /// If a variable of the [`GpuSettings`](crate::GpuSettings) is mistyped.
-    pub fn libraries(&self) -> Result<LibraryReport> {
+    pub fn cuda_libraries(&self) -> Result<CudaLibraries> {
         match self.device {
             #[cfg(feature = "cuda")]
             Device::Cuda(_) if self.is_usable() => super::cube::cuda::report(),
-            _ => Ok(LibraryReport::default()),
+            _ => Ok(CudaLibraries::default()),
         }
     }
 }
@@ -68,7 +68,7 @@ impl DeviceInfo {
 /// a later report may have more problems.
 #[derive(Clone, Debug, Default, serde::Serialize)]
 #[non_exhaustive]
-pub struct LibraryReport {
+pub struct CudaLibraries {
     /// The version and the file of each library that was found, by its name.
     pub found: BTreeMap<&'static str, String>,
     /// Why a library is not used, or not for everything.

@@ -39,7 +39,7 @@ pub use cpu::set_threads;
 pub use cube::wgpu::adopt_wgpu;
 pub use device::{Device, DeviceId};
 pub(crate) use discovery::require;
-pub use discovery::{DeviceInfo, LibraryReport, devices};
+pub use discovery::{CudaLibraries, DeviceInfo, devices};
 #[cfg(any(feature = "wgpu", feature = "cuda", feature = "tch"))]
 use engine::Notice;
 pub(crate) use engine::{Capabilities, Deferred, Engine, Input, OnDevice, Output, Payload};

@@ -53,7 +53,7 @@ impl GpuSettings {
     }
 
     /// Whether the `cuda` engine uses cuBLASLt and cuDNN. On, unless set.
-    pub fn libraries(self, libraries: bool) -> Self {
+    pub fn cuda_libraries(self, libraries: bool) -> Self {
         Self { libraries, ..self }
     }
 

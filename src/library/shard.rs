@@ -32,10 +32,8 @@ pub(super) struct Shard {
 fn may_keep(file: &File) -> bool {
     use std::os::fd::AsRawFd;
 
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointer is to a live `rlimit`, which the call only fills in.
-    let is_known = unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } == 0;
-    is_known && (file.as_raw_fd() as libc::rlim_t) < limit.rlim_cur / 2
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    limit.is_none_or(|limit| (file.as_raw_fd() as u64) < limit / 2)
 }
 
 #[cfg(not(unix))]

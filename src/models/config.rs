@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
@@ -38,12 +39,16 @@ pub struct Config {
 }
 
 impl Config {
-    /// The settings in the contents of a `config.json`.
+    /// The settings that a `config.json` would hold, from `serde_json::json!` or any other value that serializes to them.
     ///
     /// # Errors
     ///
     /// Names an architecture or a setting that is not supported, or a value that is not possible.
-    pub fn new(json: Value) -> Result<Self> {
+    pub fn new(settings: impl Serialize) -> Result<Self> {
+        Self::from_json(serde_json::to_value(settings).map_err(invalid)?)
+    }
+
+    fn from_json(json: Value) -> Result<Self> {
         let Value::Object(mut keys) = json else { return Err(invalid("the settings must be a JSON object")) };
         let model_type = keys.get("model_type").and_then(Value::as_str);
         let family = Family::named(model_type.ok_or_else(|| invalid("it names no model_type"))?)?;
@@ -86,10 +91,10 @@ impl Config {
     }
 
     /// The same settings, but for one.
-    pub fn with(&self, key: &str, value: impl Into<Value>) -> Result<Self> {
+    pub fn with(&self, key: &str, value: impl Serialize) -> Result<Self> {
         let mut json = Value::clone(&self.json);
-        json[key] = value.into();
-        let Self { family, json, .. } = Self::new(json)?;
+        json[key] = serde_json::to_value(value).map_err(invalid)?;
+        let Self { family, json, .. } = Self::from_json(json)?;
         Ok(Self { family, json, ..self.clone() })
     }
 
@@ -118,7 +123,7 @@ impl Config {
     }
 
     /// The same settings, for a classifier with these outputs.
-    pub fn with_labels(&self, labels: &[impl AsRef<str>]) -> Result<Self> {
+    pub(super) fn with_labels(&self, labels: &[impl AsRef<str>]) -> Result<Self> {
         let numbered = || labels.iter().map(AsRef::as_ref).enumerate();
         let by_id: Map<_, _> = numbered().map(|(id, name)| (id.to_string(), name.into())).collect();
         let by_name: Map<_, _> = numbered().map(|(id, name)| (name.into(), id.into())).collect();
@@ -176,7 +181,7 @@ impl std::str::FromStr for Config {
     type Err = crate::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::new(serde_json::from_str(text).map_err(invalid)?)
+        Self::from_json(serde_json::from_str(text).map_err(invalid)?)
     }
 }
 

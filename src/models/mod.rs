@@ -42,9 +42,10 @@ mod text;
 mod vision;
 
 pub use config::Config;
-pub use finetune::{Decay, FineTune, Progress, Summary, Task, Validation};
+pub use finetune::{FineTune, FineTuneProgress, FineTuneReport, ScheduleKind, Task, Validation};
 pub use generation::{
-    Finish, Generation, GenerationOptions, Piece, PieceStream, Sampler, TextGenerator, TextGeneratorOptions, TextStream,
+    Detokenizer, FinishReason, Generation, GenerationOptions, Piece, PieceStream, Sampler, TextGenerator,
+    TextGeneratorOptions,
 };
 pub use lora::LoraOptions;
 pub use model::Model;

@@ -65,7 +65,8 @@ pub enum Head {
     Classifier,
 }
 
-/// What the loaders need of a model. Users cannot name this trait.
+/// What the loaders need of a model. Users cannot name this trait, and its methods may change in any release.
+#[doc(hidden)]
 pub trait Architecture: Module {
     /// The layers, whose weights have yet to be drawn or loaded.
     fn build(config: &Config, device: Device) -> Result<Self>

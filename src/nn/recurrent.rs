@@ -35,9 +35,9 @@ impl RnnOptions {
         Self { bidirectional, ..self }
     }
 
-    /// Whether the gates have biases.
-    pub fn bias(self, bias: bool) -> Self {
-        Self { bias, ..self }
+    /// Leaves out the biases of the gates.
+    pub fn without_bias(self) -> Self {
+        Self { bias: false, ..self }
     }
 
     /// The probability of dropout on the output of each layer but the last, in training.

@@ -112,7 +112,7 @@ impl OnnxFile {
         data.map_err(|cause| in_file(self.path(), cause))?.to_tensor(device)
     }
 
-    /// The model, with its weights on a device; see [`OnnxModel::load`].
+    /// The model, with its weights on a device; see [`OnnxModel::from_pretrained`].
     pub fn load(&self, device: Device) -> Result<OnnxModel> {
         tracing::debug_span!("load_model").in_scope(|| OnnxModel::from_file(self, device))
     }

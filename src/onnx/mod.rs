@@ -9,7 +9,7 @@
 //! use consort::{Device, Tensor};
 //!
 //! let device = Device::default();
-//! let model = OnnxModel::load("resnet.onnx", device)?.detached();
+//! let model = OnnxModel::from_pretrained("resnet.onnx", device)?.detached();
 //! let images = Tensor::randn([2, 3, 224, 224], device);
 //! let outputs = model.run([("pixel_values", &images)])?;
 //! println!("{}", outputs["logits"].argmax(1));

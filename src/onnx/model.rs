@@ -55,7 +55,7 @@ impl OnnxModel {
     ///
     /// Lists every operator, attribute and dtype in the file that Consort lacks. Or names what is wrong with the file,
     /// such as a cycle, or external data that is cut off or lies outside its folder.
-    pub fn load(source: impl AsRef<Path>, device: Device) -> Result<Self> {
+    pub fn from_pretrained(source: impl AsRef<Path>, device: Device) -> Result<Self> {
         OnnxFile::find(source)?.load(device)
     }
 

@@ -9,6 +9,7 @@ use crate::{DType, Result, Tensor};
 
 /// The size of one dimension of an input or an output.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Dimension {
     /// It is always this.
     Fixed(usize),

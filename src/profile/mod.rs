@@ -55,7 +55,7 @@ pub use peaks::Peak;
 pub use profiler::Profiler;
 pub use recording::{Recording, flight_recorder, to_file};
 pub use rows::{Grouping, Row};
-pub use story::{Segment, SegmentKind, Story};
+pub use story::{BlockingJob, Segment, SegmentKind, Story};
 pub use summary::{DeviceSummary, Period, Summary};
 pub use trace::Trace;
 pub use view::TraceRecord;

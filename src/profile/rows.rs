@@ -48,7 +48,7 @@ pub struct Row {
     pub bound: Option<&'static str>,
 }
 
-/// A trace's work by the values of one field, from [`Trace::by`]. `Display` gives a table, whose length is the precision.
+/// A trace's work by the values of one field, from [`Trace::group_by`]. `Display` gives a table, whose length is the precision.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Grouping {
@@ -166,7 +166,7 @@ impl Trace {
     /// # Errors
     ///
     /// If there is no such field. The error lists those that there are.
-    pub fn by<'a>(&'a self, field: &str) -> Result<Grouping> {
+    pub fn group_by<'a>(&'a self, field: &str) -> Result<Grouping> {
         let survey = Survey::of(self);
         let mut values = HashMap::<&str, Option<Cow<str>>>::new();
         for record in &self.records {

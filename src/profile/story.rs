@@ -39,14 +39,26 @@ pub struct Story {
     pub peak_bytes: Option<u64>,
     /// For each of its batches or shared steps in the trace, how many requests that had.
     pub batch_sizes: Vec<usize>,
-    /// Whose work kept it waiting, by its own totals, with each one's priority and seconds.
-    pub blocked_by: Vec<(String, String, f64)>,
+    /// The jobs whose work kept it waiting, according to its own totals.
+    pub blocked_by: Vec<BlockingJob>,
     /// The chain of waits and work that decided when it ended, in order. Their times add up to the part that the trace has.
     pub critical_path: Vec<Segment>,
     /// The same time by its causes, with each operation apart; the longest first.
     pub causes: Vec<Segment>,
     /// All its work, on or off that path, by operation.
     pub operations: Vec<Row>,
+}
+
+/// A job that had the device while the subject of a [`Story`] waited for it.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct BlockingJob {
+    /// Its name, which is empty for work outside any named job.
+    pub job: String,
+    /// The priority of its work.
+    pub priority: String,
+    /// How long the subject waited for it.
+    pub seconds: f64,
 }
 
 /// What a request was waiting for.
@@ -128,7 +140,11 @@ impl Trace {
         }
         let Subject { period, record, messages, batches, namesakes, .. } = subject;
         let totals = record.totals.as_deref();
-        let blockers = totals.iter().flat_map(|totals| &totals.blocked_by);
+        let blockers = totals.iter().flat_map(|totals| &totals.blocked_by).map(|by| BlockingJob {
+            job: by.job.to_string(),
+            priority: by.priority.to_string(),
+            seconds: seconds(by.ns),
+        });
         let ran = messages.iter().filter(|message| message.kind == Kind::Operation && !message.interrupted);
         Ok(Story {
             period,
@@ -138,7 +154,7 @@ impl Trace {
                 .map_or_else(|| ran.map(|message| message.messages()).sum(), |totals| totals.operations),
             peak_bytes: totals.map(|totals| totals.peak_bytes),
             batch_sizes: batches.iter().flat_map(|batch| &batch.totals).map(|totals| totals.requests.len()).collect(),
-            blocked_by: blockers.map(|by| (by.job.to_string(), by.priority.to_string(), seconds(by.ns))).collect(),
+            blocked_by: blockers.collect(),
             critical_path: path(&survey, &pieces),
             causes: causes(&survey, &pieces),
             operations: rows::by_operation(self, messages.into_iter().filter(|message| message.kind.is_work())),

@@ -71,7 +71,7 @@ impl<'a> TraceRecord<'a> {
         self.0.span.split(NESTED).filter(|name| !name.is_empty())
     }
 
-    /// A field's value in the innermost of those spans that has it; or else what [`Trace::by`] groups by under that name.
+    /// A field's value in the innermost of those spans that has it; or else what [`Trace::group_by`] groups by under that name.
     pub fn field(self, name: &str) -> Option<Cow<'a, str>> {
         fields::value(&self.0.span_fields, name).or_else(|| self.0.attribute(name).map(Cow::Borrowed))
     }

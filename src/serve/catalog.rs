@@ -47,7 +47,7 @@ struct Found {
 impl Found {
     fn new(model: &ServedModel, options: &ServerOptions) -> Result<Self> {
         let pretrained = Pretrained::find(&model.source)?.dtype(options.dtype);
-        let pretrained = options.scheme.into_iter().try_fold(pretrained, Pretrained::quantize)?;
+        let pretrained = options.quantize.into_iter().try_fold(pretrained, Pretrained::quantize)?;
         if pretrained.config().context().is_none() {
             return Err(invalid(format!("{} is a model of images, and only models of text are served", model.source)));
         }
@@ -60,7 +60,7 @@ impl Found {
         }
         let tokenizer =
             if kind == ModelKind::Embedding { pretrained.sentence_tokenizer(None)? } else { pretrained.tokenizer()? };
-        let tokenizer = if options.parses_special_tokens { tokenizer } else { tokenizer.for_user_text() };
+        let tokenizer = if options.parse_special_tokens { tokenizer } else { tokenizer.for_user_text() };
         // Fetching the weights can take longer than a replica may take to start.
         pretrained.files().weights(Device::default())?;
         Ok(Self { pretrained, kind, tokenizer })
@@ -127,7 +127,7 @@ impl Catalog {
                 defaults.temperature = 1.0;
             }
             let pool = pool.start_async(move |device| load::<LanguageModel>(&pretrained, device)).await?;
-            let generator = TextGenerator::on(&pool, &tokenizer, options.generation).await?;
+            let generator = TextGenerator::from_scheduler(&pool, &tokenizer, options.generation).await?;
             self.writers.push(Served { name, priority, vocabulary, model: Writer { generator, defaults } });
             return Ok(());
         }

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::completions::{Api, Request};
 use super::refusal::{Answer, Refusal};
 use super::routes::{Call, Service, unix_time};
-use crate::models::{Finish, PieceStream};
+use crate::models::{FinishReason, PieceStream};
 use crate::{Job, Result};
 
 /// What one choice has added.
@@ -23,7 +23,7 @@ struct Update {
     text: String,
     tokens: usize,
     cached_tokens: usize,
-    finish: Option<Finish>,
+    finish: Option<FinishReason>,
 }
 
 /// The updates of one choice. The last has its finish or an error.
@@ -36,7 +36,7 @@ fn updates(index: usize, pieces: PieceStream) -> BoxStream<'static, Result<Updat
             tokens: piece.iter().count(),
             text: piece.map(|piece| piece.text).unwrap_or_default(),
             cached_tokens: pieces.cached_tokens(),
-            finish: pieces.finish(),
+            finish: pieces.finish_reason(),
         });
         let goes_on = update.as_ref().is_ok_and(|update| update.finish.is_none());
         Some((update, goes_on.then_some(pieces)))
@@ -90,8 +90,8 @@ pub(super) async fn answer(api: Api, service: Arc<Service>, mut call: Call) -> A
     if choices.request.is_streamed { choices.stream().await } else { choices.collect().await }
 }
 
-fn reason(finish: Finish) -> &'static str {
-    if finish == Finish::Length { "length" } else { "stop" }
+fn reason(finish: FinishReason) -> &'static str {
+    if finish == FinishReason::Length { "length" } else { "stop" }
 }
 
 fn event(data: impl std::fmt::Display) -> String {
@@ -155,7 +155,7 @@ impl Choices {
             *text += &update.text;
             *finish = update.finish;
         }
-        let choice = |(index, (text, finish)): (usize, (String, Option<Finish>))| match self.api {
+        let choice = |(index, (text, finish)): (usize, (String, Option<FinishReason>))| match self.api {
             Api::Chat => {
                 choice(index, "message", json!({"role": "assistant", "content": text, "refusal": null}), finish)
             }
@@ -206,6 +206,6 @@ impl Choices {
     }
 }
 
-fn choice(index: usize, key: &str, content: Value, finish: Option<Finish>) -> Value {
+fn choice(index: usize, key: &str, content: Value, finish: Option<FinishReason>) -> Value {
     json!({"index": index, key: content, "logprobs": null, "finish_reason": finish.map(reason)})
 }

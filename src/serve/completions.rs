@@ -9,7 +9,7 @@ use super::fields::{Fields, Input, Inputs};
 use super::refusal::{Answer, Refusal};
 use super::routes::Service;
 use crate::Priority;
-use crate::models::{Chat, GenerationOptions, TextStream};
+use crate::models::{Chat, Detokenizer, GenerationOptions};
 
 /// The most choices in a request, over all its prompts.
 pub(super) const MAX_CHOICES: usize = 128;
@@ -69,7 +69,7 @@ impl Request {
         fields.off("logprobs", &[json!(false)]);
         let prompts = match api {
             Api::Chat => vec![chat_prompt(fields, served, options)?],
-            Api::Completions => text_prompts(fields, served, options, choices, service.options.accepts_token_ids)?,
+            Api::Completions => text_prompts(fields, served, options, choices, service.options.accept_token_ids)?,
         };
         Ok(Self { model, prompts, choices, is_streamed, streams_usage, priority })
     }
@@ -100,7 +100,7 @@ fn sampling(fields: &mut Fields, served: &Served<Writer>) -> Answer<GenerationOp
     if stops.len() > MAX_STOP_STRINGS {
         return Err(Refusal::of("stop", format!("may have at most {MAX_STOP_STRINGS} strings")));
     }
-    TextStream::new(served.model.generator.tokenizer(), &stops).map_err(|cause| Refusal::of("stop", cause))?;
+    Detokenizer::new(served.model.generator.tokenizer(), &stops).map_err(|cause| Refusal::of("stop", cause))?;
     options.stop.extend(stops);
     let biases: BTreeMap<u32, f32> = fields.optional("logit_bias")?.unwrap_or_default();
     let is_possible = |(&id, bias): (&u32, &f32)| (id as usize) < served.vocabulary && bias.abs() <= 100.0;
@@ -195,11 +195,11 @@ fn text_prompts(
     served: &Served<Writer>,
     mut options: GenerationOptions,
     choices: usize,
-    accepts_token_ids: bool,
+    accept_token_ids: bool,
 ) -> Answer<Vec<Prompt>> {
     let asked = fields.optional("max_tokens")?;
     options.max_tokens = Some(COMPLETION_TOKENS);
-    let inputs = fields.required::<Inputs>("prompt")?.into_list("prompt", MAX_CHOICES / choices, accepts_token_ids)?;
+    let inputs = fields.required::<Inputs>("prompt")?.into_list("prompt", MAX_CHOICES / choices, accept_token_ids)?;
     let echoes = fields.flag("echo")?;
     fields.off("best_of", &[json!(choices)]);
     fields.off("suffix", &[json!("")]);

@@ -49,11 +49,11 @@ impl Request {
         let name = fields.optional::<Value>("model")?;
         let model = choose(&service.catalog.embedders, name.as_ref().and_then(Value::as_str), "embeddings")?;
         let served = &service.catalog.embedders[model];
-        let inputs = fields.required::<Inputs>("input")?.into_list("input", MAX_TEXTS, options.accepts_token_ids)?;
+        let inputs = fields.required::<Inputs>("input")?.into_list("input", MAX_TEXTS, options.accept_token_ids)?;
         let format = fields.optional("encoding_format")?.unwrap_or(Format::Float);
         let dimensions = fields.number("dimensions", 1..=served.model.width)?.unwrap_or(served.model.width);
         fields.ignore(&["user"]);
-        if !options.ignores_unknown_parameters {
+        if !options.ignore_unknown_parameters {
             fields.finish()?;
         }
         let encode = |(index, input)| {

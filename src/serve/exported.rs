@@ -30,14 +30,14 @@ impl Exported {
         if model.kind.is_some_and(|kind| kind != ModelKind::Embedding) {
             return Err(invalid(format!("{source} is an ONNX model, and those are served only for embeddings")));
         }
-        let tokenizer = OnnxEmbedder::load(&OnnxFile::find(source)?, Device::default())?.tokenizer().clone();
+        let tokenizer = OnnxEmbedder::from_pretrained(source, Device::default())?.tokenizer().clone();
         let vocabulary = tokenizer.vocabulary_size();
-        let tokenizer = if options.parses_special_tokens { tokenizer } else { tokenizer.for_user_text() };
-        Ok(Some(Self { source: source.into(), dtype: options.dtype, scheme: options.scheme, tokenizer, vocabulary }))
+        let tokenizer = if options.parse_special_tokens { tokenizer } else { tokenizer.for_user_text() };
+        Ok(Some(Self { source: source.into(), dtype: options.dtype, scheme: options.quantize, tokenizer, vocabulary }))
     }
 
     pub(super) fn replica(&self, device: Device) -> Result<Forward> {
-        let mut model = OnnxEmbedder::load(&OnnxFile::find(&self.source)?, device)?.normalized();
+        let mut model = OnnxEmbedder::from_pretrained(&self.source, device)?.normalized();
         if let Some(scheme) = self.scheme {
             model.quantize(scheme)?;
         }

@@ -102,11 +102,11 @@ pub(super) enum Input {
 
 impl Inputs {
     /// From 1 to `most` inputs, of the parameter with this name.
-    pub(super) fn into_list(self, name: &str, most: usize, accepts_token_ids: bool) -> Answer<Vec<Input>> {
+    pub(super) fn into_list(self, name: &str, most: usize, accept_token_ids: bool) -> Answer<Vec<Input>> {
         let list = match self {
             Self::Text(text) => vec![Input::Text(text)],
             Self::Texts(texts) => texts.into_iter().map(Input::Text).collect(),
-            Self::Tokens(_) | Self::TokenLists(_) if !accepts_token_ids => return Err(Refusal::token_ids(name)),
+            Self::Tokens(_) | Self::TokenLists(_) if !accept_token_ids => return Err(Refusal::token_ids(name)),
             Self::Tokens(ids) => vec![Input::Tokens(ids)],
             Self::TokenLists(lists) => lists.into_iter().map(Input::Tokens).collect(),
         };

@@ -99,7 +99,11 @@ impl fmt::Debug for Server {
     }
 }
 
-/// Catches Ctrl-C and, on Unix, SIGTERM from now on. The future comes with the first of them.
+/// Catches Ctrl-C and, on Unix, SIGTERM from now on. The future is ready when the first of them arrives.
+///
+/// # Panics
+///
+/// If it is called outside a tokio runtime.
 pub fn stop_signal() -> Result<impl Future<Output = ()>> {
     let uncaught = |cause| invalid(format!("cannot catch signals: {cause}"));
     std::cfg_select! {

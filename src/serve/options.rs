@@ -91,12 +91,13 @@ pub struct ServerOptions {
     /// What the models compute in. Weights that are packed in their file stay so.
     pub dtype: DType,
     /// Quantizes the weights as they are loaded.
-    pub scheme: Option<Scheme>,
+    pub quantize: Option<Scheme>,
     /// The settings of the language models.
     pub generation: TextGeneratorOptions,
     /// How many requests of each priority may be in progress. A request counts once for each choice.
     pub capacity: usize,
-    /// The most requests in a batch of embeddings or reranking. A request counts once for every 256 tokens.
+    /// The most requests in a batch of embeddings or reranking. A request of many texts counts once for each part of
+    /// about 256 tokens.
     pub batch_size: usize,
     /// How long such a request may wait for others to join its batch.
     pub batch_delay: Duration,
@@ -107,11 +108,11 @@ pub struct ServerOptions {
     /// How long the server waits for a client to send or to read, before it drops the connection.
     pub idle_timeout: Duration,
     /// Whether token ids are taken as input. They must be the model's own, which those of OpenAI's clients are not.
-    pub accepts_token_ids: bool,
+    pub accept_token_ids: bool,
     /// Whether a special token that a request spells out becomes that token.
-    pub parses_special_tokens: bool,
+    pub parse_special_tokens: bool,
     /// Whether `/v1/embeddings` ignores the parameters that it does not know, in place of refusing them.
-    pub ignores_unknown_parameters: bool,
+    pub ignore_unknown_parameters: bool,
 }
 
 impl Default for ServerOptions {
@@ -122,7 +123,7 @@ impl Default for ServerOptions {
             api_key: None,
             devices: vec![Device::default()],
             dtype: DType::F32,
-            scheme: None,
+            quantize: None,
             generation: TextGeneratorOptions::default(),
             capacity: 256,
             batch_size: 16,
@@ -130,9 +131,9 @@ impl Default for ServerOptions {
             timeout: None,
             connections: 1024,
             idle_timeout: Duration::from_secs(30),
-            accepts_token_ids: false,
-            parses_special_tokens: false,
-            ignores_unknown_parameters: false,
+            accept_token_ids: false,
+            parse_special_tokens: false,
+            ignore_unknown_parameters: false,
         }
     }
 }

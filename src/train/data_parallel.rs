@@ -339,7 +339,8 @@ impl<M: Module + Clone> DataParallel<M> {
     }
 
     /// One [`step`](Self::step) on all of these batches, as if they were joined. They are worked through one at a time,
-    /// and their gradients accumulate on each device and are summed once.
+    /// and their gradients accumulate on each device. They are summed over the devices once, or for each batch if the
+    /// trainer is partitioned.
     #[track_caller]
     pub fn step_accumulating<B: Batch, L: IntoLoss>(
         &mut self,

@@ -83,33 +83,7 @@ impl<M: Module + Clone, H: FnMut(&mut BTreeMap<String, Tensor>) -> Result<()>> W
         batch: &B,
         loss: impl FnMut(&M, &Shard<B>) -> L,
     ) -> Result<Option<Step>> {
-        self.step_accumulating_deferred(std::slice::from_ref(batch), loss)
-    }
-
-    /// As [`DataParallel::step_accumulating_deferred`].
-    #[track_caller]
-    pub fn step_accumulating_deferred<B: Batch, L: IntoLoss>(
-        self,
-        batches: &[B],
-        loss: impl FnMut(&M, &Shard<B>) -> L,
-    ) -> Result<Option<Step>> {
-        ensure!(!batches.is_empty(), Shape, "a step needs at least one batch");
-        self.trainer.defer_step(batches, Hooked(PerShard(loss), self.hook), Site::here("step"))
-    }
-
-    /// As [`DataParallel::step_joined_deferred`].
-    #[track_caller]
-    pub fn step_joined_deferred<B: Batch, O: IntoBatch, L: IntoTensor>(
-        self,
-        batch: &B,
-        forward: impl FnMut(&M, &Shard<B>) -> O,
-        loss: impl FnMut(&M, &O::Batch) -> L,
-    ) -> Result<Option<Step>> {
-        self.trainer.defer_step(
-            std::slice::from_ref(batch),
-            Hooked(Joined(forward, loss), self.hook),
-            Site::here("step"),
-        )
+        self.trainer.defer_step(std::slice::from_ref(batch), Hooked(PerShard(loss), self.hook), Site::here("step"))
     }
 
     /// As [`DataParallel::step_joined`].

@@ -20,15 +20,19 @@ use crate::tensor::{LabelUse, users_code};
 use crate::{DType, Device, Result, Tensor};
 
 /// What the forward closure of a [joined step](DataParallel::step_joined) returns: a [`Batch`], or a `Result` of one.
-pub trait IntoBatch {
-    /// The tensors.
-    type Batch: Batch;
+pub trait IntoBatch: sealed::IntoBatch {}
 
-    /// The tensors, or the error.
-    fn into_batch(self) -> Result<Self::Batch>;
+impl<B: sealed::IntoBatch> IntoBatch for B {}
+
+mod sealed {
+    pub trait IntoBatch {
+        type Batch: super::Batch;
+
+        fn into_batch(self) -> crate::Result<Self::Batch>;
+    }
 }
 
-impl<B: Batch> IntoBatch for B {
+impl<B: Batch> sealed::IntoBatch for B {
     type Batch = B;
 
     fn into_batch(self) -> Result<B> {
@@ -36,7 +40,7 @@ impl<B: Batch> IntoBatch for B {
     }
 }
 
-impl<B: Batch> IntoBatch for Result<B> {
+impl<B: Batch> sealed::IntoBatch for Result<B> {
     type Batch = B;
 
     fn into_batch(self) -> Result<B> {

@@ -12,7 +12,8 @@ fn generator(devices: &[Device]) -> TextGenerator {
     let tokenizer = Tokenizer::find("tests/fixtures/models/tokenizers/bytes").unwrap();
     let pretrained = Pretrained::find("tests/fixtures/models/llama").unwrap();
     let pool = SchedulerOptions::new(devices).start(move |device| pretrained.load::<LanguageModel>(device)).unwrap();
-    block_on(TextGenerator::on(&pool, &tokenizer, TextGeneratorOptions::default().prompt_tokens(256))).unwrap()
+    block_on(TextGenerator::from_scheduler(&pool, &tokenizer, TextGeneratorOptions::default().prompt_tokens(256)))
+        .unwrap()
 }
 
 /// The tokens of users whose prompts differ in length.

@@ -26,7 +26,7 @@ fn saved(folder: &Path, count: usize) -> Vec<Trace> {
 }
 
 fn layers(trace: &Trace) -> Vec<String> {
-    let mut names: Vec<String> = trace.by("index").unwrap().rows.into_iter().map(|row| row.name).collect();
+    let mut names: Vec<String> = trace.group_by("index").unwrap().rows.into_iter().map(|row| row.name).collect();
     names.sort();
     names
 }

@@ -1,7 +1,7 @@
 //! The sampler, stop strings, streamed decoding and `consort generate`.
 
 use consort::Tensor;
-use consort::models::{Finish, GenerationOptions, LanguageModel, Sampler, TextStream, Tokenizer};
+use consort::models::{Detokenizer, FinishReason, GenerationOptions, LanguageModel, Sampler, Tokenizer};
 use serde_json::json;
 
 use crate::fixtures::*;
@@ -43,7 +43,7 @@ fn streamed_text_has_whole_characters_and_nothing_of_a_stop_string() {
     let tokenizer = Tokenizer::find(fixture("tokenizers/bytes")).unwrap();
     let streamed = |text: &str, stop: &[&str]| {
         let mut stream =
-            TextStream::new(&tokenizer, &Vec::from_iter(stop.iter().map(|stop| stop.to_string()))).unwrap();
+            Detokenizer::new(&tokenizer, &Vec::from_iter(stop.iter().map(|stop| stop.to_string()))).unwrap();
         let mut shown = String::from_iter(tokenizer.ids(text).unwrap().into_iter().map(|id| stream.push(id).unwrap()));
         shown += &stream.flush().unwrap();
         (shown, stream.is_stopped())
@@ -66,13 +66,16 @@ fn a_generation_says_why_it_has_ended() {
             (0..280).filter(|&id| !tokenizer.decode(&[id]).unwrap().starts_with(char::is_alphabetic)).collect();
         change(&mut options);
         let mut generation = model.generate(&tokenizer, &[7, 8], &options).unwrap();
-        (Vec::from_iter(generation.by_ref().map(Result::unwrap)), generation.finish().unwrap())
+        (Vec::from_iter(generation.by_ref().map(Result::unwrap)), generation.finish_reason().unwrap())
     };
     let (pieces, finish) = run(&|_| ());
-    assert_eq!((pieces.len(), finish), (158, Finish::Length));
-    assert_eq!(run(&|options| options.end_tokens = vec![pieces[0].token]), (pieces[..1].to_vec(), Finish::EndToken));
+    assert_eq!((pieces.len(), finish), (158, FinishReason::Length));
+    assert_eq!(
+        run(&|options| options.end_tokens = vec![pieces[0].token]),
+        (pieces[..1].to_vec(), FinishReason::EndToken)
+    );
     let (stopped, finish) = run(&|options| options.stop = vec![pieces[0].text.clone() + &pieces[1].text]);
-    assert_eq!((stopped.len(), finish), (2, Finish::StopString));
+    assert_eq!((stopped.len(), finish), (2, FinishReason::StopString));
     assert!(stopped.iter().all(|piece| piece.text.is_empty()));
 }
 

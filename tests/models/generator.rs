@@ -14,7 +14,7 @@ pub(crate) fn start(pretrained: &Pretrained, devices: &[Device], options: TextGe
     let tokenizer = pretrained.tokenizer().unwrap();
     let pretrained = pretrained.clone();
     let pool = SchedulerOptions::new(devices).start(move |device| pretrained.load(device)).unwrap();
-    block_on(TextGenerator::on(&pool, &tokenizer, options)).unwrap()
+    block_on(TextGenerator::from_scheduler(&pool, &tokenizer, options)).unwrap()
 }
 
 /// The tokens of texts that are generated together.
@@ -98,7 +98,7 @@ fn a_conversations_next_turn_finds_the_device_that_has_its_cache() {
     for cached in [0, 48, 80] {
         let mut pieces = generator.generate(&Job::new(), &text, &greedy(10)).unwrap();
         text.extend(std::iter::from_fn(|| pieces.next_blocking()).map(|piece| piece.unwrap().token));
-        assert_eq!((pieces.cached_tokens(), pieces.finish()), (cached, Some(Finish::Length)));
+        assert_eq!((pieces.cached_tokens(), pieces.finish_reason()), (cached, Some(FinishReason::Length)));
         text.extend(prompt(2, 22));
     }
 }

@@ -155,7 +155,7 @@ fn outputs_of_classifiers_and_rankers_are_those_of_transformers() {
         let model: TextClassifier = pretrained.load(device)?;
         case.check(&model.logits(&tokens)?, &case.json["logits"])?;
         case.check(&model.detached().logits(&tokens)?, &case.json["logits"])?;
-        case.json.get("scores").map_or(Ok(()), |scores| case.check(&model.rank(&tokens)?, scores))
+        case.json.get("scores").map_or(Ok(()), |scores| case.check(&model.scores(&tokens)?, scores))
     });
 }
 

@@ -156,7 +156,7 @@ fn embeddings_and_ranks_are_the_librarys_and_models_are_found_by_kind_and_name()
 
     let ranker = consort::models::Pretrained::find(workspace.path("bert-ranker")).unwrap();
     let pairs = Vec::from_iter(texts.iter().map(|text| ranker.tokenizer().unwrap().encode_pair("use", text).unwrap()));
-    let scores = ranker.load::<TextClassifier>(CPU).unwrap().rank(&Tokens::new(&pairs, CPU).unwrap()).unwrap();
+    let scores = ranker.load::<TextClassifier>(CPU).unwrap().scores(&Tokens::new(&pairs, CPU).unwrap()).unwrap();
     let scores: Vec<f32> = scores.to_vec().unwrap();
     let ranked =
         server.post(RERANK, &json!({"query": "use", "documents": texts, "top_n": 30, "return_documents": true})).json();

@@ -71,7 +71,7 @@ fn stacked_layers_in_both_directions_with_lengths_match_pytorch_to_the_second_de
 
 #[test]
 fn a_sequence_can_be_read_in_pieces_and_in_a_half_type() {
-    let lstm = with_waves(Lstm::new(3, 4, RnnOptions::default().layers(2).bias(false), tested()));
+    let lstm = with_waves(Lstm::new(3, 4, RnnOptions::default().layers(2).without_bias(), tested()));
     assert!(lstm.state_dict().keys().eq(["weight_hh_l0", "weight_hh_l1", "weight_ih_l0", "weight_ih_l1"]));
     let x = wave(&[2, 5, 3], 0, tested());
     let whole = floats(&lstm.forward(&x, None, None).0);
@@ -126,7 +126,7 @@ fn mistakes_are_named() {
 #[test]
 fn an_input_weight_with_the_wrong_number_of_gates_is_refused() {
     for rows in [16, 64] {
-        let mut layer = Lstm::new(3, 8, RnnOptions::default().bias(false), tested());
+        let mut layer = Lstm::new(3, 8, RnnOptions::default().without_bias(), tested());
         *layer.parameters_mut().remove(0).1 = Param::new(wave(&[rows, 3], 0, tested()));
         let error = layer.forward(&wave(&[2, 5, 3], 1, tested()), None, None).0.check().unwrap_err();
         assert!(error.kind() == ErrorKind::Shape && error.to_string().contains("gates"), "{error}");

@@ -54,7 +54,7 @@ fn a_story_follows_the_critical_path_across_devices_and_leaves_out_what_ran_besi
             (SegmentKind::Run, "cpu:1", "abs"),
         ];
         assert_eq!(long_parts(&story), wanted, "{story}");
-        assert_eq!((&*story.spans, story.operation_count, &*story.blocked_by[0].0), ("http id=7", 4, "index"));
+        assert_eq!((&*story.spans, story.operation_count, &*story.blocked_by[0].job), ("http id=7", 4, "index"));
         assert!(story.operations.iter().any(|row| row.name == "cos"));
         assert_mentions(&story, &["slow took", "Critical path", "Blocked by", file!()]);
         assert_mentions(trace.story("slo").unwrap_err(), &["\"slo\"", "\"slow\"", "\"index\""]);
@@ -127,14 +127,19 @@ fn a_field_tells_spans_of_one_name_apart() {
             }
             x.wait().unwrap();
         });
-        let mut rows: Vec<_> =
-            trace.by("index").unwrap().rows.into_iter().map(|row| (row.name, row.span_count, row.calls)).collect();
+        let mut rows: Vec<_> = trace
+            .group_by("index")
+            .unwrap()
+            .rows
+            .into_iter()
+            .map(|row| (row.name, row.span_count, row.calls))
+            .collect();
         rows.sort();
         let wanted = [("(no index)", 0, 1), ("index=0", 2, 4), ("index=1", 1, 21), ("index=2", 1, 2)];
         assert_eq!(rows, wanted.map(|(name, spans, calls)| (name.to_owned(), spans, calls)));
-        assert_eq!(trace.by("note").unwrap().rows[0].name, "note=not index=9");
-        assert_eq!(trace.by("device").unwrap().rows[0].name, "device=cpu:0");
-        assert_mentions(trace.by("layer").unwrap_err(), &["\"layer\"", "index", "note", "job"]);
+        assert_eq!(trace.group_by("note").unwrap().rows[0].name, "note=not index=9");
+        assert_eq!(trace.group_by("device").unwrap().rows[0].name, "device=cpu:0");
+        assert_mentions(trace.group_by("layer").unwrap_err(), &["\"layer\"", "index", "note", "job"]);
         let in_layer = |record: &consort::profile::TraceRecord| record.field("index").is_some_and(|index| index == "1");
         let products: Vec<_> = trace.records().filter(|record| record.kind() == "operation").filter(in_layer).collect();
         assert!(products.len() == 20 && products.iter().all(|record| record.spans().eq(["layer", "inner"])));

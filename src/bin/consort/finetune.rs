@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use consort::models::{Decay, FineTune, LoraOptions, Progress, Task};
+use consort::models::{FineTune, FineTuneProgress, LoraOptions, ScheduleKind, Task};
 use consort::profile::Profiler;
 use consort::train::{Cluster, Partition};
 use consort::{DType, Device, Scheme};
@@ -202,10 +202,10 @@ impl Options {
         run.steps = self.steps;
         run.batch_size = self.batch_size;
         run.learning_rate = self.lr;
-        run.decay = match self.schedule {
-            ScheduleName::Constant => Decay::Constant,
-            ScheduleName::Linear => Decay::Linear,
-            ScheduleName::Cosine => Decay::Cosine,
+        run.schedule = match self.schedule {
+            ScheduleName::Constant => ScheduleKind::Constant,
+            ScheduleName::Linear => ScheduleKind::Linear,
+            ScheduleName::Cosine => ScheduleKind::Cosine,
         };
         run.warmup = self.warmup;
         run.weight_decay = self.weight_decay;
@@ -247,7 +247,7 @@ struct StepLine<'a> {
     validation_perplexity: Option<f64>,
 }
 
-fn print(Progress { step, epoch, validation, .. }: &Progress) -> Outcome {
+fn print(FineTuneProgress { step, epoch, validation, .. }: &FineTuneProgress) -> Outcome {
     let line = StepLine {
         step: step.number,
         loss: step.loss.into(),

@@ -58,7 +58,7 @@ pub(crate) fn run(options: &Options) -> Outcome {
         answers.push(options.show(&trace.story(name)?, None)?);
     }
     if let Some(field) = &options.by {
-        answers.push(options.show(&trace.by(field)?, Some(u16::MAX))?);
+        answers.push(options.show(&trace.group_by(field)?, Some(u16::MAX))?);
     }
     if let Some(baseline) = &baseline {
         answers.push(options.show(&trace.against(baseline), None)?);

@@ -63,7 +63,7 @@ impl Options {
 }
 
 pub(crate) fn run(options: &Options) -> Outcome {
-    let model = OnnxModel::load(&options.model, options.device)?.detached();
+    let model = OnnxModel::from_pretrained(&options.model, options.device)?.detached();
     let inputs = safetensors::load(&options.inputs, options.device)?;
     let client = get_client(options.device)?;
     let run = || -> consort::Result<BTreeMap<String, Tensor>> {

@@ -56,7 +56,8 @@ pub(crate) struct Options {
     /// How many requests of each priority may be in progress. More are answered with 503.
     #[arg(long, value_name = "N", default_value_t = 256)]
     capacity: usize,
-    /// The most requests in a batch of embeddings or reranking. A request counts once for every 256 tokens.
+    /// The most requests in a batch of embeddings or reranking. A request of many texts counts once for each part of
+    /// about 256 tokens.
     #[arg(long, value_name = "N", default_value_t = 16)]
     batch_size: usize,
     /// How long such a request may wait for others to join its batch. Without waiting, batches still grow with the load.
@@ -120,7 +121,7 @@ impl Options {
         options.port = self.port;
         options.devices = self.devices.clone();
         options.dtype = self.dtype;
-        options.scheme = self.quant;
+        options.quantize = self.quant;
         options.generation = options.generation.sequences(self.sequences);
         if let Some(dtype) = self.cache_dtype {
             options.generation = options.generation.cache_dtype(dtype);
@@ -137,8 +138,8 @@ impl Options {
         options.timeout = self.timeout.map(Duration::from_secs);
         options.connections = self.connections;
         options.idle_timeout = Duration::from_secs(self.idle_timeout);
-        options.accepts_token_ids = self.token_ids;
-        options.parses_special_tokens = self.special_tokens;
+        options.accept_token_ids = self.token_ids;
+        options.parse_special_tokens = self.special_tokens;
         Ok(options)
     }
 }

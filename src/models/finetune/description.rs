@@ -25,10 +25,10 @@ pub(super) enum Difference {
 
 impl Description {
     pub(super) fn new(run: &FineTune, model: String, data: String) -> Self {
-        let FineTune { learning_rate, decay, warmup, weight_decay, dtype, .. } = run;
+        let FineTune { learning_rate, schedule, warmup, weight_decay, dtype, .. } = run;
         let mut settings = format!("--dtype {dtype}");
         if run.optimizer.is_none() {
-            let schedule = format!("{decay:?}").to_lowercase();
+            let schedule = format!("{schedule:?}").to_lowercase();
             let clip_norm = run.clip_norm.unwrap_or(0.0);
             settings += &format!(" --lr {learning_rate} --schedule {schedule} --warmup {warmup}");
             settings += &format!(" --weight-decay {weight_decay} --clip-norm {clip_norm}");

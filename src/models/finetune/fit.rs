@@ -7,13 +7,13 @@ use super::output::Output;
 use super::plan::{self, Plan};
 use super::report::{Report, Watch, note};
 use super::trained::{Rows, Trained};
-use super::{FineTune, Progress, Summary, Validation};
+use super::{FineTune, FineTuneProgress, FineTuneReport, Validation};
 use crate::models::Pretrained;
 use crate::models::errors::in_file;
 use crate::train::{Checkpoints, DataLoader, DataParallel, Interrupt, Partition, Portion, Position, Shard};
 use crate::{DType, Error, ErrorKind, Result};
 
-pub(super) fn run(run: &FineTune, watch: Watch) -> Result<Summary> {
+pub(super) fn run(run: &FineTune, watch: Watch) -> Result<FineTuneReport> {
     train(run, watch).map_err(|error| match error.kind() {
         ErrorKind::OutOfMemory => Error::new(error.kind(), format!("{error}\n{}", ways_to_save_memory(run))),
         ErrorKind::NonFinite => Error::new(error.kind(), format!("{error}; try a smaller --lr")),
@@ -44,7 +44,7 @@ fn ways_to_save_memory(run: &FineTune) -> String {
     format!("to use less memory, try {}", open.join("; "))
 }
 
-fn train(run: &FineTune, watch: Watch) -> Result<Summary> {
+fn train(run: &FineTune, watch: Watch) -> Result<FineTuneReport> {
     run.check()?;
     let pretrained = Pretrained::find(&run.model)?;
     plan::check(run, &pretrained)?;
@@ -135,7 +135,7 @@ impl Training<'_> {
     }
 
     /// Ends a run that has no step to take. A new one gets a checkpoint, so that it can be continued.
-    fn without_steps(&mut self, is_new: bool) -> Result<Summary> {
+    fn without_steps(&mut self, is_new: bool) -> Result<FineTuneReport> {
         if is_new {
             self.save()?;
             self.checkpoints.wait()?;
@@ -144,10 +144,10 @@ impl Training<'_> {
         if let Some(validation) = validation {
             note(self.run, &validation.to_string());
         }
-        Ok(Summary { steps: self.trainer.steps(), validation, is_finished: true, exit_code: None })
+        Ok(FineTuneReport { steps: self.trainer.steps(), validation, is_finished: true, exit_code: None })
     }
 
-    fn fit(&mut self, steps: u64, watch: Watch) -> Result<Summary> {
+    fn fit(&mut self, steps: u64, watch: Watch) -> Result<FineTuneReport> {
         let run = self.run;
         let interrupt = run.catch_signals.then(Interrupt::catch).transpose()?;
         let exit_code = || interrupt.as_ref().and_then(Interrupt::exit_code);
@@ -163,7 +163,7 @@ impl Training<'_> {
             if let Some(step) =
                 self.trainer.step_accumulating_deferred(&parts, |model, shard| model.loss(&shard.batch))?
             {
-                report.step(&Progress { step, epoch, validation: None });
+                report.step(&FineTuneProgress { step, epoch, validation: None });
             }
             queued += 1;
             epoch = next_epoch;
@@ -186,11 +186,11 @@ impl Training<'_> {
                 self.save()?;
             }
             let validation = if validates { self.validate(&|| exit_code().is_some())? } else { None };
-            report.step(&Progress { step, epoch, validation });
+            report.step(&FineTuneProgress { step, epoch, validation });
         }
         self.checkpoints.wait()?;
         let is_finished = queued >= steps;
-        Ok(Summary {
+        Ok(FineTuneReport {
             steps: queued,
             validation: report.validation,
             is_finished,

@@ -14,9 +14,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::optimizer::Decay;
 use self::optimizer::OwnOptimizer;
-pub use self::report::{Progress, Summary, Validation};
+pub use self::optimizer::ScheduleKind;
+pub use self::report::{FineTuneProgress, FineTuneReport, Validation};
 use super::LoraOptions;
 use super::errors::require;
 use crate::train::{Cluster, Optimizer, Partition};
@@ -32,8 +32,8 @@ pub enum Task {
     Classification,
 }
 
-/// A fine-tuning run: `consort finetune`, with a field for each of its flags. The defaults are those of transformers'
-/// `Trainer`. See `docs/finetuning.md` for the forms of data.
+/// A fine-tuning run: `consort finetune`, with a field for each of its flags. The optimizer and its schedule have
+/// the defaults of transformers' `Trainer`. See `docs/finetuning.md` for the forms of data.
 ///
 /// ```no_run
 /// use consort::models::FineTune;
@@ -96,7 +96,7 @@ pub struct FineTune {
     /// AdamW's highest learning rate; 5e-5, unless set.
     pub learning_rate: f64,
     /// How the learning rate falls after the warm-up; along a line, unless set.
-    pub decay: Decay,
+    pub schedule: ScheduleKind,
     /// The steps over which the learning rate rises from 0.
     pub warmup: u64,
     /// The decay of all the weights but biases and layer norms; 0, unless set.
@@ -156,7 +156,7 @@ impl FineTune {
             shuffle: true,
             seed: 0,
             learning_rate: 5e-5,
-            decay: Decay::Linear,
+            schedule: ScheduleKind::Linear,
             warmup: 0,
             weight_decay: 0.0,
             clip_norm: Some(1.0),
@@ -188,13 +188,13 @@ impl FineTune {
     ///
     /// Before training starts: a bad row, by its file and line; a model or a setting that is not supported; or an `out`
     /// that holds another model or another run's checkpoint. Later errors leave the last checkpoint whole.
-    pub fn run(&self) -> Result<Summary> {
+    pub fn run(&self) -> Result<FineTuneReport> {
         self.run_with(|_| ControlFlow::Continue(()))
     }
 
     /// As [`run`](Self::run), and calls `watch` after each step, on rank 0. If that breaks, the run takes a checkpoint and
     /// stops, without saving the model.
-    pub fn run_with(&self, mut watch: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Summary> {
+    pub fn run_with(&self, mut watch: impl FnMut(&FineTuneProgress) -> ControlFlow<()>) -> Result<FineTuneReport> {
         fit::run(self, &mut watch)
     }
 

@@ -12,7 +12,7 @@ use crate::train::{AdamW, Optimizer, ParamGroup};
 /// How the learning rate changes from the end of the warm-up to the last step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Decay {
+pub enum ScheduleKind {
     /// It stays as it is.
     Constant,
     /// It falls to 0 along a line.
@@ -47,15 +47,15 @@ pub(super) fn optimizer(run: &FineTune, steps: u64) -> Optimizer {
     if let Some(OwnOptimizer(make)) = &run.optimizer {
         return make(steps);
     }
-    let FineTune { warmup, decay, .. } = *run;
+    let FineTune { warmup, schedule: kind, .. } = *run;
     // Unlike `Schedule`'s, the `Trainer`'s warm-up starts from 0.
     let factor = move |updates: u64| {
         let Some(done) = updates.checked_sub(warmup) else { return updates as f64 / warmup as f64 };
         let progress = (done as f64 / steps.saturating_sub(warmup).max(1) as f64).min(1.0);
-        match decay {
-            Decay::Constant => 1.0,
-            Decay::Linear => 1.0 - progress,
-            Decay::Cosine => 0.5 * (1.0 + (PI * progress).cos()),
+        match kind {
+            ScheduleKind::Constant => 1.0,
+            ScheduleKind::Linear => 1.0 - progress,
+            ScheduleKind::Cosine => 0.5 * (1.0 + (PI * progress).cos()),
         }
     };
     let is_not_decayed =

@@ -36,7 +36,7 @@ impl fmt::Display for Validation {
 /// A step that has finished.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Progress {
+pub struct FineTuneProgress {
     /// Its number, its loss and its rates.
     pub step: Step,
     /// The pass over the data that it belongs to, from 1.
@@ -48,7 +48,7 @@ pub struct Progress {
 /// How a run has ended.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Summary {
+pub struct FineTuneReport {
     /// The steps that have been taken, with those before it was resumed.
     pub steps: u64,
     /// The last validation that this call made.
@@ -66,7 +66,7 @@ pub(super) fn note(run: &FineTune, text: &str) {
     }
 }
 
-pub(super) type Watch<'a> = &'a mut dyn FnMut(&Progress) -> ControlFlow<()>;
+pub(super) type Watch<'a> = &'a mut dyn FnMut(&FineTuneProgress) -> ControlFlow<()>;
 
 pub(super) struct Report<'a> {
     run: &'a FineTune,
@@ -95,8 +95,8 @@ impl<'a> Report<'a> {
         self.bar.suspend(|| note(self.run, text));
     }
 
-    pub(super) fn step(&mut self, progress: &Progress) {
-        let Progress { step, epoch, validation } = progress;
+    pub(super) fn step(&mut self, progress: &FineTuneProgress) {
+        let FineTuneProgress { step, epoch, validation } = progress;
         self.bar.set_message(format!("epoch {epoch}  loss {:.4}  {:.1} rows/s", step.loss, step.samples_per_second));
         self.bar.inc(1);
         if let Some(cause) = &step.skipped {
@@ -115,7 +115,7 @@ impl<'a> Report<'a> {
         }
     }
 
-    fn write_log(&mut self, Progress { step, validation, .. }: &Progress) -> Result<()> {
+    fn write_log(&mut self, FineTuneProgress { step, validation, .. }: &FineTuneProgress) -> Result<()> {
         let Some(log) = &mut self.log else { return Ok(()) };
         let scalars = [
             ("train/loss", Some(step.loss.into())),

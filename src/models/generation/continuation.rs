@@ -1,6 +1,6 @@
 //! One text that is being continued: from a model's scores to its next piece. It holds no tensor.
 
-use super::{Finish, GenerationOptions, Piece, Sampler, TextStream};
+use super::{Detokenizer, FinishReason, GenerationOptions, Piece, Sampler};
 use crate::models::Tokenizer;
 use crate::models::errors::require;
 use crate::{Device, Result};
@@ -8,11 +8,11 @@ use crate::{Device, Result};
 #[derive(Debug)]
 pub(super) struct Continuation {
     sampler: Sampler,
-    stream: TextStream,
+    stream: Detokenizer,
     end_tokens: Vec<u32>,
     /// How many more tokens it may give.
     pub left: usize,
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
 }
 
 impl Continuation {
@@ -33,10 +33,10 @@ impl Continuation {
         require!(fits, "{count} tokens of prompt and {left} more pass the model's limit of {context}");
         Ok(Self {
             sampler: Sampler::new(options, prompt)?,
-            stream: TextStream::new(tokenizer, &options.stop)?,
+            stream: Detokenizer::new(tokenizer, &options.stop)?,
             end_tokens: options.end_tokens.clone(),
             left,
-            finish: (left == 0).then_some(Finish::Length),
+            finish: (left == 0).then_some(FinishReason::Length),
         })
     }
 
@@ -55,9 +55,9 @@ impl Continuation {
             text += &self.stream.flush()?;
         }
         let reasons = [
-            (self.stream.is_stopped(), Finish::StopString),
-            (is_end, Finish::EndToken),
-            (self.left == 0, Finish::Length),
+            (self.stream.is_stopped(), FinishReason::StopString),
+            (is_end, FinishReason::EndToken),
+            (self.left == 0, FinishReason::Length),
         ];
         self.finish = reasons.into_iter().find(|(holds, _)| *holds).map(|(_, reason)| reason);
         Ok(Piece { token, text })

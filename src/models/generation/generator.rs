@@ -12,7 +12,7 @@ use super::adapter::Adapter;
 use super::affinity::RecentPrompts;
 use super::continuation::Continuation;
 use super::stepper::{Event, Request, TextStepper};
-use super::{Finish, GenerationOptions, Piece};
+use super::{FinishReason, GenerationOptions, Piece};
 use crate::models::errors::require;
 use crate::models::{LanguageModel, Pretrained, Tokenizer};
 use crate::nn::{PagedKvCache, PagedKvOptions, PagedKvStatus};
@@ -108,7 +108,7 @@ impl TextGenerator {
         let tokenizer = pretrained.tokenizer()?.for_user_text();
         let pretrained = pretrained.clone();
         let pool = SchedulerOptions::new(devices).start_async(move |device| pretrained.load(device)).await?;
-        Self::on(&pool, &tokenizer, TextGeneratorOptions::default()).await
+        Self::from_scheduler(&pool, &tokenizer, TextGeneratorOptions::default()).await
     }
 
     /// Uses the models of a pool of your own, whose other jobs share their weights.
@@ -116,7 +116,7 @@ impl TextGenerator {
     /// # Errors
     ///
     /// If an option is out of its range, or no device works.
-    pub async fn on(
+    pub async fn from_scheduler(
         pool: &Scheduler<LanguageModel>,
         tokenizer: &Tokenizer,
         options: TextGeneratorOptions,
@@ -220,7 +220,7 @@ impl TextGenerator {
 pub struct PieceStream {
     /// `None` if no token was asked for.
     events: Option<StepStream<Event>>,
-    finish: Option<Finish>,
+    finish: Option<FinishReason>,
     shared: Option<usize>,
 }
 
@@ -237,7 +237,7 @@ impl PieceStream {
     }
 
     /// Why it has ended, once it has given its last piece.
-    pub fn finish(&self) -> Option<Finish> {
+    pub fn finish_reason(&self) -> Option<FinishReason> {
         self.finish
     }
 

@@ -6,16 +6,16 @@ mod adapter;
 mod affinity;
 mod allowance;
 mod continuation;
+mod detokenizer;
 mod generator;
 mod options;
 mod sampler;
 mod stepper;
-mod text_stream;
 
+pub use detokenizer::Detokenizer;
 pub use generator::{PieceStream, TextGenerator, TextGeneratorOptions};
 pub use options::GenerationOptions;
 pub use sampler::Sampler;
-pub use text_stream::TextStream;
 
 use self::continuation::Continuation;
 use super::errors::invalid;
@@ -38,7 +38,7 @@ pub struct Piece {
 /// Why a [`Generation`] has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Finish {
+pub enum FinishReason {
     /// The model gave one of the end tokens.
     EndToken,
     /// The text reached a stop string.
@@ -68,7 +68,7 @@ impl Generation {
     }
 
     /// Why it has ended, once it has given its last piece.
-    pub fn finish(&self) -> Option<Finish> {
+    pub fn finish_reason(&self) -> Option<FinishReason> {
         self.continuation.finish
     }
 
@@ -82,7 +82,7 @@ impl Iterator for Generation {
     type Item = Result<Piece>;
 
     fn next(&mut self) -> Option<Result<Piece>> {
-        let goes_on = self.continuation.left > 0 && self.finish().is_none();
+        let goes_on = self.continuation.left > 0 && self.finish_reason().is_none();
         goes_on.then(|| self.step().inspect_err(|_| self.continuation.left = 0))
     }
 }

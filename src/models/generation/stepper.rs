@@ -9,7 +9,7 @@ use super::adapter::Adapter;
 use super::affinity::Home;
 use super::allowance::Allowance;
 use super::continuation::Continuation;
-use super::{Finish, Piece, TextGeneratorOptions};
+use super::{FinishReason, Piece, TextGeneratorOptions};
 use crate::models::LanguageModel;
 use crate::nn::{KvSequence, PagedKvCache, PagedKvStatus};
 use crate::{ActiveRequest, DType, Device, Elements, Error, ErrorKind, Job, Priority, Result, Stepper};
@@ -61,7 +61,7 @@ impl Request {
 #[derive(Debug)]
 pub(super) struct Event {
     pub piece: Piece,
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
     /// How many of the text's earlier tokens the model has not had to read.
     pub shared: usize,
 }

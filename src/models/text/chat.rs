@@ -107,11 +107,6 @@ fn common_prefix<T: PartialEq>(a: &[T], b: &[T]) -> usize {
 }
 
 impl Tokenizer {
-    /// Whether the model has a chat template.
-    pub fn has_chat_template(&self) -> bool {
-        !self.settings["chat_template"].is_null()
-    }
-
     /// The text that asks the model for its next answer in a conversation.
     ///
     /// # Errors

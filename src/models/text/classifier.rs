@@ -19,7 +19,7 @@ use crate::{DType, Device, Result, Tensor};
 /// let pretrained = Pretrained::find("cross-encoder/ms-marco-MiniLM-L6-v2")?;
 /// let model: TextClassifier = pretrained.load(Device::default())?;
 /// let pair = pretrained.tokenizer()?.encode_pair("Where is Paris?", "Paris is in France.")?;
-/// println!("{}", model.rank(&Tokens::new(&[pair], Device::default())?)?);
+/// println!("{}", model.scores(&Tokens::new(&[pair], Device::default())?)?);
 /// # Ok::<(), consort::Error>(())
 /// ```
 #[derive(Clone, Debug)]
@@ -63,7 +63,7 @@ impl TextClassifier {
     /// # Errors
     ///
     /// If the model has several outputs.
-    pub fn rank(&self, pairs: &Tokens) -> Result<Tensor> {
+    pub fn scores(&self, pairs: &Tokens) -> Result<Tensor> {
         let activation = super::sentence_settings::ranking_activation(&self.base.config)?;
         Ok(activation.apply(&self.logits(pairs)?.cast(DType::F32)).squeeze(1))
     }

@@ -1,5 +1,7 @@
 //! An ONNX graph of a text encoder, with its tokenizer and sentence-transformers' pooling.
 
+use std::path::Path;
+
 use serde_json::Value;
 
 use super::embedder::{load_dense, pooled, projected};
@@ -26,9 +28,9 @@ const USUAL_CONTEXT: usize = 512;
 /// files say, and by the mean if there are none.
 ///
 /// ```no_run
-/// use consort::{Device, models::OnnxEmbedder, onnx::OnnxFile};
+/// use consort::{Device, models::OnnxEmbedder};
 ///
-/// let model = OnnxEmbedder::load(&OnnxFile::find("Xenova/all-MiniLM-L6-v2")?, Device::default())?;
+/// let model = OnnxEmbedder::from_pretrained("Xenova/all-MiniLM-L6-v2", Device::default())?;
 /// let vectors = model.embed(&model.tokenizer().batch(&["a cat", "a dog"], Device::default())?)?;
 /// # Ok::<(), consort::Error>(())
 /// ```
@@ -49,7 +51,8 @@ impl OnnxEmbedder {
     /// # Errors
     ///
     /// If the graph has other inputs or outputs, or the model has no `tokenizer.json`.
-    pub fn load(file: &OnnxFile, device: Device) -> Result<Self> {
+    pub fn from_pretrained(source: impl AsRef<Path>, device: Device) -> Result<Self> {
+        let file = &OnnxFile::find(source)?;
         let graph = file.load(device)?.detached();
         let inputs: Vec<&str> = graph.inputs().iter().map(|info| info.name.as_str()).collect();
         let outputs: Vec<&str> = graph.outputs().iter().map(|info| info.name.as_str()).collect();

@@ -166,7 +166,7 @@ impl Tokenizer {
         Tokens::new(&texts.iter().map(|text| self.encode(text.as_ref())).collect::<Result<Vec<_>>>()?, device)
     }
 
-    /// The text of some tokens, without the special ones. [`TextStream`](crate::models::TextStream) does it as they come.
+    /// The text of some tokens, without the special ones. [`Detokenizer`](crate::models::Detokenizer) does it as they come.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.pipeline.decode(ids, &DecodeOptions::default()).map_err(invalid)
     }

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{Bytes, ROWS, Seconds, holdings_table, plain, share, table, work_table};
-use crate::profile::{Change, Comparison, Grouping, LiveMemory, Segment, Story};
+use crate::profile::{BlockingJob, Change, Comparison, Grouping, LiveMemory, Segment, Story};
 
 impl Display for Grouping {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -95,7 +95,7 @@ impl Display for Story {
             |segment: &Segment| Seconds((segment.start_seconds - self.period.start_seconds).max(0.0)).to_string();
         table(f, headings("Critical path "), order.iter().map(|&part| cells(&path[part], after(&path[part]))))?;
 
-        let blockers = self.blocked_by.iter().map(|(job, priority, seconds)| {
+        let blockers = self.blocked_by.iter().map(|BlockingJob { job, priority, seconds }| {
             [
                 if job.is_empty() { "(unnamed work)" } else { job }.into(),
                 priority.clone(),

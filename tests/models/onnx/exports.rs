@@ -13,7 +13,7 @@ fn outputs_of_exported_graphs_match_onnxruntimes_at_each_size() {
     for (_, device) in listed("cpu") {
         for folder in std::fs::read_dir(case("")).unwrap() {
             let name = &folder.unwrap().file_name().into_string().unwrap();
-            let model = OnnxModel::load(case(name), device).unwrap().detached();
+            let model = OnnxModel::from_pretrained(case(name), device).unwrap().detached();
             for suffix in ["", "-2", "-3"].iter().filter(|x| case(name).join(format!("inputs{x}.safetensors")).exists())
             {
                 let got = model.run(&stored(name, &format!("inputs{suffix}"), device)).unwrap();
@@ -61,7 +61,7 @@ fn a_trace_names_the_nodes() {
 fn sizes_are_computed_with_no_read_from_the_device() {
     let device = Device::Cpu(7);
     for name in ["bert-torchscript", "bert-dynamo", "gpt2-torchscript", "llama-dynamo", "cnn-torchscript"] {
-        let (model, inputs) = (OnnxModel::load(case(name), device).unwrap(), stored(name, "inputs", device));
+        let (model, inputs) = (OnnxModel::from_pretrained(case(name), device).unwrap(), stored(name, "inputs", device));
         let stall = Fault::stall().times(1).inject(device);
         let held = Tensor::ones([1], DType::F32, device).exp();
         // If `run` read anything, it would wait for the stalled device.

@@ -125,9 +125,9 @@ fn external_data_must_be_whole_and_in_the_models_folder() {
     copy(&case("bert-dynamo"), &folder);
     let data = folder.join("model.onnx.data");
     fs::write(&data, &fs::read(&data).unwrap()[..1000]).unwrap();
-    assert_has(OnnxModel::load(&folder, CPU).unwrap_err(), "model.onnx.data: it is cut off");
+    assert_has(OnnxModel::from_pretrained(&folder, CPU).unwrap_err(), "model.onnx.data: it is cut off");
     fs::remove_file(&data).unwrap();
-    assert_has(OnnxModel::load(&folder, CPU).unwrap_err(), "model.onnx.data: the model has no such file");
+    assert_has(OnnxModel::from_pretrained(&folder, CPU).unwrap_err(), "model.onnx.data: the model has no such file");
 
     let outside = root.path().join("outside.bin");
     fs::write(&outside, [0; 8]).unwrap();
@@ -137,7 +137,7 @@ fn external_data_must_be_whole_and_in_the_models_folder() {
             .number(14, 1);
         let graph = graph(&[("x", FLOAT)], &[node("y = Add x w")], &[weight], &[("y", FLOAT)]);
         fs::write(folder.join("model.onnx"), model(graph, 18)).unwrap();
-        OnnxModel::load(&folder, CPU)
+        OnnxModel::from_pretrained(&folder, CPU)
     };
     fs::create_dir(folder.join("weights")).unwrap();
     fs::write(folder.join("weights/w"), [0; 8]).unwrap();

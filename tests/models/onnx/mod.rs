@@ -27,7 +27,7 @@ fn case(name: &str) -> PathBuf {
 }
 
 fn exported(name: &str) -> OnnxModel {
-    OnnxModel::load(case(name), CPU).unwrap()
+    OnnxModel::from_pretrained(case(name), CPU).unwrap()
 }
 
 fn stored(name: &str, file: &str, device: Device) -> Tensors {
@@ -62,5 +62,5 @@ fn spans(model: &OnnxModel, inputs: &Tensors, field: &str) -> BTreeMap<String, u
         run();
         profiler.stop().unwrap()
     });
-    trace.by(field).unwrap().rows.into_iter().map(|row| (row.name, row.span_count)).collect()
+    trace.group_by(field).unwrap().rows.into_iter().map(|row| (row.name, row.span_count)).collect()
 }

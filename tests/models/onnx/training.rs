@@ -60,7 +60,7 @@ fn two_devices_train_as_one_does_and_the_result_is_saved_both_ways() {
     let want = floats(&output(&trained, CNN, "logits"));
     let folder = tempfile::tempdir().unwrap();
     trained.save_onnx(folder.path().join("tuned.onnx")).unwrap();
-    assert_eq!(floats(&output(&OnnxModel::load(folder.path(), CPU).unwrap(), CNN, "logits")), want);
+    assert_eq!(floats(&output(&OnnxModel::from_pretrained(folder.path(), CPU).unwrap(), CNN, "logits")), want);
 
     // This model has folded its batch norms already, and must fold them again.
     let mut fresh = exported(CNN).detached();
@@ -77,7 +77,8 @@ fn every_fixture_is_the_same_model_once_it_is_saved() {
     for name in std::fs::read_dir(case("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
         let (model, inputs, folder) = (exported(&name), stored(&name, "inputs", CPU), tempfile::tempdir().unwrap());
         model.save_onnx(folder.path().join("model.onnx")).unwrap();
-        let [before, after] = [model, OnnxModel::load(folder.path(), CPU).unwrap()].map(|x| x.run(&inputs).unwrap());
+        let [before, after] =
+            [model, OnnxModel::from_pretrained(folder.path(), CPU).unwrap()].map(|x| x.run(&inputs).unwrap());
         assert!(before.values().map(floats).eq(after.values().map(floats)), "{name}");
     }
 }

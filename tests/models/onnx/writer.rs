@@ -118,7 +118,7 @@ pub(super) fn model(graph: Message, opset: i64) -> Message {
 pub(super) fn load(model: impl AsRef<[u8]>) -> consort::Result<OnnxModel> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("model.onnx"), model).unwrap();
-    OnnxModel::load(folder.path(), CPU)
+    OnnxModel::from_pretrained(folder.path(), CPU)
 }
 
 /// A model from `x` to `y`, both floats.

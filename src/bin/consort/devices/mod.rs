@@ -5,8 +5,8 @@ mod check;
 
 use std::io::{Write, stdout};
 
-use consort::{DType, Device, DeviceInfo, GpuSettings, LibraryReport, Tensor, get_client};
-use indicatif::HumanBytes;
+use bytesize::ByteSize;
+use consort::{CudaLibraries, DType, Device, DeviceInfo, GpuSettings, Tensor, get_client};
 
 use self::check::Check;
 use crate::Outcome;
@@ -29,7 +29,7 @@ struct Diagnosis {
     /// It opened, and gave the right answer.
     ready: bool,
     dtypes: Vec<DType>,
-    libraries: LibraryReport,
+    libraries: CudaLibraries,
     #[serde(skip_serializing_if = "Option::is_none")]
     check: Option<Check>,
 }
@@ -45,12 +45,12 @@ impl Diagnosis {
         }
         let ready = info.problem.is_none();
         let check = (checks && ready).then(|| Check::of(info.device, &dtypes));
-        Self { libraries: info.libraries().unwrap_or_default(), ready, info, dtypes, check }
+        Self { libraries: info.cuda_libraries().unwrap_or_default(), ready, info, dtypes, check }
     }
 
     fn status(&self) -> String {
         let hardware = self.info.description.clone().map(|name| {
-            let memory = self.info.memory_bytes.map(|bytes| HumanBytes(bytes).to_string());
+            let memory = self.info.memory_bytes.map(|bytes| ByteSize(bytes).to_string());
             let notes = [Some(name), memory, self.info.software.then(|| "in software".into())];
             notes.into_iter().flatten().collect::<Vec<_>>().join(", ")
         });
@@ -64,7 +64,7 @@ impl Diagnosis {
 
     /// A line for each library that was found or has a problem, and one for the paths.
     fn library_lines(&self) -> Vec<String> {
-        let LibraryReport { found, problems, paths, .. } = &self.libraries;
+        let CudaLibraries { found, problems, paths, .. } = &self.libraries;
         let found = found.iter().map(|(name, file)| format!("{name} {file}"));
         let problems = problems.iter().map(|(name, problem)| format!("{name}: {problem}"));
         let paths: Vec<String> = paths.iter().map(|(family, path)| format!("{family} by {path}")).collect();
@@ -82,7 +82,7 @@ fn examine(info: &DeviceInfo) -> Outcome<Vec<DType>> {
         return Err(format!("it computed {got:?} instead of {ANSWER:?}; update its driver").into());
     }
     // A library is checked at its first use. The product has seen to cuBLASLt.
-    let paths = info.libraries()?.paths;
+    let paths = info.cuda_libraries()?.paths;
     for case in answers::CASES.iter().filter(|case| paths.get(case.name) == Some(&"cuDNN")) {
         case.run(info.device, DType::BF16)?;
     }

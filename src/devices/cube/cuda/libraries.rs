@@ -13,7 +13,7 @@ use super::super::view::View;
 use super::flash::{self, Flash};
 use super::{calls, checks, padding};
 use crate::devices::cuda::{self, CublasLt, Cudnn};
-use crate::devices::{FALLBACK, GpuSettings, LibraryReport};
+use crate::devices::{CudaLibraries, FALLBACK, GpuSettings};
 use crate::ops::{AttentionOp, Conv};
 use crate::{DType, ErrorKind, Result};
 
@@ -173,8 +173,8 @@ impl Libraries for NvidiaLibraries {
 }
 
 /// What has been found, and what checks have failed so far. This opens no GPU.
-pub(in crate::devices) fn report() -> Result<LibraryReport> {
-    let mut report = LibraryReport::default();
+pub(in crate::devices) fn report() -> Result<CudaLibraries> {
+    let mut report = CudaLibraries::default();
     let is_on = GpuSettings::get()?.libraries;
     for (name, describe) in [(CUBLASLT, CublasLt::describe as fn() -> _), (CUDNN, cuda::describe_cudnn)] {
         match if is_on { describe() } else { Err("the libraries are turned off".into()) } {

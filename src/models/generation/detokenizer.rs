@@ -10,7 +10,7 @@ const MAX_STOP_BYTES: usize = 1024;
 
 /// Turns tokens into text that is safe to show: whole characters, and nothing of a stop string or after one.
 #[derive(Clone, Debug)]
-pub struct TextStream {
+pub struct Detokenizer {
     tokenizer: Tokenizer,
     stop: Vec<String>,
     /// A decoder may strip the space at the start of a text, so new tokens are decoded behind these, which are a letter's.
@@ -23,7 +23,7 @@ pub struct TextStream {
     is_stopped: bool,
 }
 
-impl TextStream {
+impl Detokenizer {
     /// # Errors
     ///
     /// If a stop string is empty, or longer than 1,024 bytes.
