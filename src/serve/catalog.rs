@@ -28,12 +28,24 @@ pub(super) struct Writer {
     pub defaults: GenerationOptions,
 }
 
+/// A model that gives each text a score for each of its labels.
+pub(super) struct Classifier {
+    pub encoder: Encoder,
+    pub labels: Vec<String>,
+    /// Whether each label has a probability of its own, so that they need not add up to 1.
+    pub is_multi_label: bool,
+    /// Whether its outputs are plain numbers, and no probabilities.
+    pub is_regression: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Catalog {
     /// In the order in which they were given.
     pub names: Vec<String>,
     pub writers: Vec<Served<Writer>>,
     pub embedders: Vec<Served<Encoder>>,
+    pub classifiers: Vec<Served<Classifier>>,
+    /// The classifiers that have one output.
     pub rankers: Vec<Served<Encoder>>,
 }
 
@@ -69,7 +81,8 @@ impl Found {
 
 fn kind_of(pretrained: &Pretrained) -> Result<ModelKind> {
     if pretrained.has_classifier()? {
-        return Ok(ModelKind::Reranking);
+        let has_one_output = pretrained.config().labels()?.len() == 1;
+        return Ok(if has_one_output { ModelKind::Reranking } else { ModelKind::Classification });
     }
     let is_writer = pretrained.config().is_decoder() && pretrained.files().optional_file("modules.json")?.is_none();
     Ok(if is_writer { ModelKind::Generation } else { ModelKind::Embedding })
@@ -133,22 +146,34 @@ impl Catalog {
         }
         let window =
             pretrained.config().context().unwrap_or(usize::MAX).min(tokenizer.max_length().unwrap_or(usize::MAX));
+        let config = pretrained.config().clone();
         let build = move |device| -> Result<Forward> {
             if kind == ModelKind::Embedding {
                 let model = load::<TextEmbedder>(&pretrained, device)?.normalized();
                 return Ok(Forward { width: model.dimensions(), run: Box::new(move |tokens| model.embed(tokens)) });
             }
             let model = load::<TextClassifier>(&pretrained, device)?;
-            Ok(Forward { width: 1, run: Box::new(move |tokens| model.logits(tokens)) })
+            Ok(Forward { width: model.config().labels()?.len(), run: Box::new(move |tokens| model.logits(tokens)) })
         };
         let model = Encoder::on(pool.start_async(build).await?, tokenizer.truncating(window)?, options).await?;
-        let list = if kind == ModelKind::Embedding { &mut self.embedders } else { &mut self.rankers };
-        list.push(Served { name, priority, vocabulary, model });
+        if kind == ModelKind::Embedding {
+            self.embedders.push(Served { name, priority, vocabulary, model });
+            return Ok(());
+        }
+        if model.width == 1 {
+            self.rankers.push(Served { name: name.clone(), priority, vocabulary, model: model.clone() });
+        }
+        let problem = config.get::<Option<String>>("problem_type")?.unwrap_or_default();
+        let is_multi_label = problem == "multi_label_classification";
+        let is_regression = problem == "regression" || model.width == 1 && !is_multi_label;
+        let model = Classifier { encoder: model, labels: config.labels()?, is_multi_label, is_regression };
+        self.classifiers.push(Served { name, priority, vocabulary, model });
         Ok(())
     }
 
     fn encoders(&self) -> impl Iterator<Item = &Encoder> {
-        self.embedders.iter().chain(&self.rankers).map(|served| &served.model)
+        let classifiers = self.classifiers.iter().map(|served| &served.model.encoder);
+        self.embedders.iter().map(|served| &served.model).chain(classifiers)
     }
 
     /// The highest priority that a request for a model of this kind has unasked.
@@ -160,6 +185,7 @@ impl Catalog {
             ModelKind::Generation => highest(&self.writers),
             ModelKind::Embedding => highest(&self.embedders),
             ModelKind::Reranking => highest(&self.rankers),
+            ModelKind::Classification => highest(&self.classifiers),
         }
     }
 

@@ -27,6 +27,7 @@ pub(super) struct Forward {
     pub run: Box<Run>,
 }
 
+#[derive(Clone)]
 pub(super) struct Encoder {
     pub pool: Scheduler<Forward>,
     batcher: Batcher<Forward, Piece, Vec<f32>>,

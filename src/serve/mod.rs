@@ -1,4 +1,4 @@
-//! An HTTP server for chat, completions, embeddings and reranking, in the shapes of OpenAI's and Cohere's APIs.
+//! An HTTP server for chat, completions, embeddings, reranking and classification. It follows OpenAI's and Cohere's APIs.
 //!
 //! It is `consort serve` as a library, and runs on tokio. It needs the cargo feature `serve`, which `cli` includes, and
 //! uses only Consort's public API.
@@ -19,6 +19,7 @@
 mod admission;
 mod catalog;
 mod choices;
+mod classify;
 mod completions;
 mod connections;
 mod embeddings;

@@ -24,8 +24,10 @@ pub enum ModelKind {
     Generation,
     /// Embeddings.
     Embedding,
-    /// Reranking.
+    /// Reranking, by a classifier with one output. Such a model is served for classification too.
     Reranking,
+    /// The labels of texts.
+    Classification,
 }
 
 /// A model for a [`Server`](super::Server).

@@ -20,11 +20,11 @@ use super::connections::{Activity, Busy};
 use super::fields::Fields;
 use super::metrics::Metrics;
 use super::refusal::{Answer, Refusal};
-use super::{ModelKind, ServerOptions, choices, embeddings, rerank};
+use super::{ModelKind, ServerOptions, choices, classify, embeddings, rerank};
 use crate::Priority;
 
 const ROUTES: &str =
-    "/v1/chat/completions, /v1/completions, /v1/embeddings, /v1/rerank, /v1/models, /health and /metrics";
+    "/v1/chat/completions, /v1/completions, /v1/embeddings, /v1/rerank, /v1/classify, /v1/models, /health and /metrics";
 
 pub(super) struct Service {
     pub catalog: Catalog,
@@ -57,6 +57,7 @@ pub(super) enum Route {
     Completions,
     Embeddings,
     Rerank,
+    Classify,
 }
 
 impl Route {
@@ -66,6 +67,7 @@ impl Route {
             Self::Completions => "/v1/completions",
             Self::Embeddings => "/v1/embeddings",
             Self::Rerank => "/v1/rerank",
+            Self::Classify => "/v1/classify",
         }
     }
 
@@ -74,6 +76,7 @@ impl Route {
             Self::Chat | Self::Completions => ModelKind::Generation,
             Self::Embeddings => ModelKind::Embedding,
             Self::Rerank => ModelKind::Reranking,
+            Self::Classify => ModelKind::Classification,
         }
     }
 }
@@ -123,7 +126,7 @@ impl Call {
 pub(super) fn router(service: Arc<Service>) -> Router {
     let runs =
         |route: Route| post(move |State(service), Extension(activity), request| run(route, service, activity, request));
-    let routes = [Route::Chat, Route::Completions, Route::Embeddings, Route::Rerank];
+    let routes = [Route::Chat, Route::Completions, Route::Embeddings, Route::Rerank, Route::Classify];
     let router = routes.into_iter().fold(Router::new(), |router, route| router.route(route.path(), runs(route)));
     router
         .route("/v2/rerank", runs(Route::Rerank))
@@ -186,6 +189,7 @@ async fn run(route: Route, service: Arc<Service>, activity: Arc<Activity>, reque
             Route::Completions => choices::answer(Api::Completions, service.clone(), call).await,
             Route::Embeddings => embeddings::answer(service.clone(), call).await,
             Route::Rerank => rerank::answer(service.clone(), call).await,
+            Route::Classify => classify::answer(service.clone(), call).await,
         }
     };
     let late = |_| Err(Refusal::new(StatusCode::GATEWAY_TIMEOUT, format!("the request timed out after {limit:?}")));

@@ -11,6 +11,7 @@ use crate::http::{Served, reply};
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
 const EMBEDDINGS: &str = "/v1/embeddings";
+const CLASSIFY: &str = "/v1/classify";
 const RERANK: &str = "/v1/rerank";
 
 /// A language model in `model`, and other models in folders of their names.
@@ -166,6 +167,48 @@ fn embeddings_and_ranks_are_the_librarys_and_models_are_found_by_kind_and_name()
         let index = result["index"].as_u64().unwrap() as usize;
         assert!((result["relevance_score"].as_f64().unwrap() - f64::from(scores[index])).abs() < 1e-5);
         assert_eq!(result["document"]["text"], texts[index]);
+    }
+}
+
+#[test]
+fn a_classifier_gives_its_labels_and_a_regression_its_numbers() {
+    let workspace = workspace(&["distilbert", "bert-ranker"]);
+    let server = serve(&workspace, "distilbert bert-ranker");
+    let texts = ["the work", "you may use the license", &"a ".repeat(400)];
+    let logits = |name: &str, second: Option<&str>| {
+        let pretrained = consort::models::Pretrained::find(workspace.path(name)).unwrap();
+        let tokenizer = pretrained.tokenizer().unwrap().truncating(160).unwrap();
+        let encode = |text| second.map_or_else(|| tokenizer.encode(text), |second| tokenizer.encode_pair(text, second));
+        let tokens = Tokens::new(&texts.map(|text| encode(text).unwrap()), CPU).unwrap();
+        pretrained.load::<TextClassifier>(CPU).unwrap().logits(&tokens).unwrap()
+    };
+    let all = |answer: &Value, key: &str| -> Vec<f32> {
+        answer["data"].as_array().unwrap().iter().flat_map(|item| numbers(&item[key])).collect()
+    };
+
+    let answer = server.post(CLASSIFY, &json!({"model": "distilbert", "input": texts})).json();
+    let expected = logits("distilbert", None);
+    assert!(distance(&all(&answer, "probs"), &expected.softmax(1).to_vec().unwrap()) < 1e-5);
+    assert_eq!(answer["labels"], json!(["red", "green", "blue"]));
+    for (index, best) in expected.argmax(1).to_vec::<i64>().unwrap().into_iter().enumerate() {
+        assert_eq!(answer["data"][index]["label"], answer["labels"][best as usize]);
+        assert_eq!(answer["data"][index]["truncated"], index == 2);
+    }
+
+    let pairs = json!({"model": "bert-ranker", "input": texts, "text_pair": ["use", "use", "use"]});
+    let answer = server.post(CLASSIFY, &pairs).json();
+    assert!(distance(&all(&answer, "logits"), &logits("bert-ranker", Some("use")).to_vec().unwrap()) < 1e-5);
+    assert!(answer["data"][0].get("label").is_none());
+    assert_eq!(server.post(RERANK, &json!({"query": "a", "documents": ["b"]})).json()["model"], "bert-ranker");
+
+    for (body, parameter) in [
+        (json!({"input": ["a", ""]}), "input"),
+        (json!({"input": [1, 2]}), "input"),
+        (json!({"input": ["a", "b"], "text_pair": "c"}), "text_pair"),
+        (json!({"input": "a", "top_k": 2}), "top_k"),
+    ] {
+        let answer = server.post(CLASSIFY, &with(json!({"model": "distilbert"}), body));
+        assert_eq!(answer.refusal(), (400, parameter.into()));
     }
 }
 
@@ -348,10 +391,8 @@ fn a_client_that_stops_sending_or_only_trickles_is_dropped() {
 #[test]
 fn a_mistake_in_the_command_is_named() {
     let workspace = workspace(&["vit"]);
-    copy(&Workspace::new("qwen3-classifier").path("model"), &workspace.path("classifier"));
     for (arguments, cause) in [
         ("vit", "a model of images"),
-        ("classifier", "several labels"),
         ("model model", "named twice"),
         ("model --priorities low,high", "one priority for each"),
         ("model --api-key=", "an API key must be"),

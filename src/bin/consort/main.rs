@@ -35,7 +35,7 @@ enum Command {
     Finetune(Box<finetune::Options>),
     /// Continue a text, or answer in a chat, with a language model.
     Generate(Box<generate::Options>),
-    /// Serve chat, completions, embeddings and reranking over HTTP, as OpenAI's and Cohere's clients expect them.
+    /// Serve chat, completions, embeddings, reranking and classification over HTTP. OpenAI's and Cohere's clients work.
     Serve(Box<serve::Options>),
     /// Run an ONNX model on the tensors in a file.
     Run(run::Options),

@@ -1,4 +1,4 @@
-//! `consort serve`: chat, completions, embeddings and reranking over HTTP.
+//! `consort serve`: chat, completions, embeddings, reranking and classification over HTTP.
 
 use std::io::{Write, stderr, stdout};
 use std::net::{IpAddr, Ipv4Addr};
@@ -16,7 +16,7 @@ const KEY_VARIABLE: &str = "CONSORT_API_KEY";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Names on the Hugging Face hub, folders or GGUF files: language models, embedding models and cross-encoders.
+    /// Names on the Hugging Face hub, folders or GGUF files: language models, embedding models, cross-encoders and classifiers.
     /// An embedding model may be an ONNX file.
     #[arg(required = true, value_name = "MODEL")]
     models: Vec<String>,
