@@ -103,7 +103,7 @@ fn a_bad_row_is_named_by_its_file_and_line() {
     let answered = r#"{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}"#;
     let unanswered = format!("{answered}\n{}", answered.replace("assistant", "Assistant"));
     let in_parts = answered.replace("\"b\"", "[\"b\"]");
-    let refusals: [(&Workspace, &str, &[u8], &str); 26] = [
+    let refusals: [(&Workspace, &str, &[u8], &str); 28] = [
         (&classifier, "a.tsv", b"text\tlabel\n\" a\tred\n5\"\tblue\n", "line 2: quotes join lines"),
         (&classifier, "a.csv", b"text,Text Pair,label\na,b,red\nTotal,,red\n", "line 3: the second text is empty"),
         (&ranker, "a.csv", b"text,label\na,0\nb,1\nc,l\n", "line 4: the label \"l\" is the only one that is no number"),
@@ -137,6 +137,8 @@ fn a_bad_row_is_named_by_its_file_and_line() {
         (&classifier, "a.csv", b"text,label,Text\na,red,b\n", "line 1: the header has \"text\" 2 times"),
         (&classifier, "a.csv", b"review,label\na,red\n", "line 2: it has no \"text\""),
         (&classifier, "a.csv", b"a,red\nb,blue\n", "no header has any of"),
+        (&decoder, "a.csv", b"Message,Channel\nhi,email\nping,text\nbye,phone\n", "no header has any of"),
+        (&ranker, "a.csv", b"text,label\na,0\nb,1\nc,inf\n", "line 4: the label \"inf\" is the only one"),
         (&classifier, "a.csv", b"text,label\n", "a.csv: it has no rows"),
         (&classifier, "a.xlsx", b"PK", "save its sheet as CSV"),
         (
@@ -186,6 +188,21 @@ fn a_head_is_kept_if_it_fits_the_labels_and_is_otherwise_new() {
     assert_eq!(outputs(&unnamed, "spam ham eggs", ""), "kept eggs ham spam");
     assert_eq!(outputs(&unnamed, "3 1 2", ""), "kept 1 2 3");
     assert_eq!(outputs(&unnamed, "0 2", ""), "kept LABEL_0 LABEL_1 LABEL_2");
+}
+
+#[test]
+fn prompts_and_completions_may_have_other_names_and_what_is_not_used_is_told_of() {
+    let workspace = Workspace::new("llama");
+    let rows = "the work,you may\na license,the use\nyou,of the work\n";
+    let want = losses_on(&workspace, "a.csv", format!("prompt,completion\n{rows}").as_bytes(), FLAGS);
+    let named = format!("{FLAGS} --prompt-column question --completion-column answer");
+    assert_eq!(losses_on(&workspace, "a.csv", format!("Question,Answer\n{rows}").as_bytes(), &named), want);
+    assert_has(workspace.refusal("finetune model --out other --data a.csv"), "--prompt-column");
+
+    workspace.write("b.csv", "Reviews\ntext,Sentiment\nthe work,good\n");
+    let told = stderr(&workspace.command("finetune model --out other --data b.csv --steps 1").output().unwrap());
+    assert_has(&told, r#"the columns ["text"] are used, and ["Sentiment"] are not"#);
+    assert_has(&told, "b.csv, line 3: the data starts here");
 }
 
 #[test]

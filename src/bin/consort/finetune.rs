@@ -53,6 +53,12 @@ pub(crate) struct Options {
     /// The column of the labels [default: label]
     #[arg(long, value_name = "NAME", help_heading = "Data")]
     label_column: Option<String>,
+    /// The column of the prompts, such as questions [default: prompt]
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
+    prompt_column: Option<String>,
+    /// The column of the completions to learn, such as answers [default: completion]
+    #[arg(long, value_name = "NAME", help_heading = "Data")]
+    completion_column: Option<String>,
     /// Read the data as plain text, even if its name or its first line is a table's or JSON's.
     #[arg(long, help_heading = "Data")]
     plain_text: bool,
@@ -188,6 +194,8 @@ impl Options {
         run.text_column.clone_from(&self.text_column);
         run.pair_column.clone_from(&self.pair_column);
         run.label_column.clone_from(&self.label_column);
+        run.prompt_column.clone_from(&self.prompt_column);
+        run.completion_column.clone_from(&self.completion_column);
         run.plain_text = self.plain_text;
         run.quoting = !self.no_quoting;
         run.new_head = self.new_head;

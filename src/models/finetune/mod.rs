@@ -67,6 +67,10 @@ pub struct FineTune {
     pub pair_column: Option<String>,
     /// The column of the labels; `label`, unless set.
     pub label_column: Option<String>,
+    /// The column of the prompts; `prompt`, unless set.
+    pub prompt_column: Option<String>,
+    /// The column of the completions, which are learned; `completion`, unless set.
+    pub completion_column: Option<String>,
     /// Whether a classifier gets a new head even if it has one that fits the labels.
     pub new_head: bool,
     /// The most tokens in a row; the model's limit up to 1,024, unless set.
@@ -142,6 +146,8 @@ impl FineTune {
             text_column: None,
             pair_column: None,
             label_column: None,
+            prompt_column: None,
+            completion_column: None,
             new_head: false,
             context: None,
             augment: false,
@@ -174,6 +180,10 @@ impl FineTune {
             optimizer: None,
             out,
         }
+    }
+
+    fn names_completions(&self) -> bool {
+        self.prompt_column.is_some() || self.completion_column.is_some()
     }
 
     /// Trains with the optimizer that `make` gives for a run of so many steps. It replaces the fields from `learning_rate`

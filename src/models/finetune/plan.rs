@@ -41,7 +41,21 @@ pub(super) fn check(run: &FineTune, pretrained: &Pretrained) -> Result<()> {
         !(config.family.is_vision() && (has_text_flags || has_label_flags)),
         "a folder of images has no columns to name"
     );
-    require!(!(models_language && (has_label_flags || run.new_head)), "--task lm has no labels, pairs or new head");
+    require!(
+        !(models_language && (has_label_flags || run.new_head)),
+        "--task lm has no labels, pairs or new head; to learn answers, pass --prompt-column and --completion-column"
+    );
+    if run.names_completions() {
+        require!(
+            config.family.is_decoder(),
+            "prompts and completions need a model that continues a text, and {model_type} is not one"
+        );
+        let classifies = has_label_flags || run.new_head || run.task == Some(Task::Classification);
+        require!(
+            !classifies && run.text_column.is_none() && !run.plain_text,
+            "--prompt-column and --completion-column cannot be combined with the flags for texts, labels or plain text"
+        );
+    }
     require!(!run.augment || config.family.is_vision(), "--augment is for images, and {model_type} is a model of text");
     require!(
         !run.freeze_batch_norm || config.family == Family::ResNet,

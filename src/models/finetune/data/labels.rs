@@ -123,7 +123,7 @@ impl Labels {
 
     /// One label that is no number, among several that are, is more likely a mistake than a class.
     pub(in crate::models::finetune) fn refuse_word_among_numbers(&self) -> Result<()> {
-        let words = self.distinct.iter().filter(|seen| seen.name.parse::<f64>().is_err()).count();
+        let words = self.distinct.iter().filter(|seen| !seen.name.parse::<f32>().is_ok_and(f32::is_finite)).count();
         match self.first_word.as_ref().filter(|_| words == 1 && self.distinct.len() > 2) {
             Some(word) => Err(word.refuse("is the only one that is no number; correct it, or pass --new-head")),
             None => Ok(()),
@@ -147,6 +147,13 @@ impl Labels {
                 "the labels are taken as the numbers of the model's own, so {id} is {:?}",
                 outputs[id]
             ));
+        }
+        if self.counts.len() > 4 && self.counts.iter().all(|&count| count == 1) {
+            return Some(
+                "no two examples share a label. To learn numbers, write them with no unit; to learn answers, pass \
+                 --prompt-column and --completion-column"
+                    .into(),
+            );
         }
         let usual = self.counts.iter().sum::<usize>() / self.counts.len().max(1);
         let (Seen { name, place }, _) =

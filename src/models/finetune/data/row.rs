@@ -16,6 +16,8 @@ use crate::models::files::decoded;
 /// The limit for a row of a file.
 pub(super) const MAX_ROW_BYTES: usize = 64 << 20;
 pub(super) const TOO_LONG: &str = "the row is longer than the limit of 64 MiB";
+pub(super) const NAMING: &str =
+    "name the columns with --text-column and --label-column, or with --prompt-column and --completion-column";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Form {
@@ -104,6 +106,12 @@ impl Row {
         self.cell(column).is_some()
     }
 
+    /// The names of its columns, other than these and those with no name.
+    pub(super) fn others(&self, columns: &[&str]) -> Vec<&str> {
+        let own = self.cells.iter().map(|(name, _)| name.trim());
+        own.filter(|name| !name.is_empty() && !columns.iter().any(|column| names(name, column))).collect()
+    }
+
     /// Exported data has nulls in the columns that only other rows use.
     pub(super) fn has_value(&self, column: &str) -> bool {
         self.cell(column).is_some_and(|cell| !matches!(cell, Cell::Json(json) if json.get() == "null"))
@@ -112,7 +120,7 @@ impl Row {
     fn required(&self, column: &str) -> Result<&Cell> {
         self.cell(column).ok_or_else(|| {
             let own: Vec<&String> = self.cells.iter().map(|(name, _)| name).take(20).collect();
-            invalid(format!("it has no {column:?}, but only {own:?}; --text-column and --label-column choose others"))
+            invalid(format!("it has no {column:?}, but only {own:?}; {NAMING}"))
         })
     }
 

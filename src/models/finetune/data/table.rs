@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use csv::{ByteRecord, ReaderBuilder};
 
-use super::row::{Cell, MAX_ROW_BYTES, Row, RowIterator, TOO_LONG, names, open, place};
+use super::row::{Cell, MAX_ROW_BYTES, NAMING, Row, RowIterator, TOO_LONG, names, open, place};
 use crate::Result;
 use crate::models::errors::{at, in_file, invalid, require};
 use crate::models::files::{NOT_UTF8, as_text};
@@ -31,6 +31,18 @@ struct Candidate {
     named: usize,
 }
 
+impl Candidate {
+    fn filled_cells(&self) -> usize {
+        self.cells.iter().filter(|cell| !cell.trim().is_empty()).count()
+    }
+
+    /// A row of data may have a cell such as `text` too. It shows by following a row of the same shape.
+    fn continues(&self, other: &Self) -> bool {
+        let is_next = self.separator == other.separator && self.above == other.above + 1;
+        is_next && self.filled_cells() > 1 && self.filled_cells() == other.filled_cells()
+    }
+}
+
 /// The header is the first row that names the most of `columns`, with the separator that gives it the most cells.
 fn find_header(path: &Path, top: &[u8], columns: &[&str], quoting: bool) -> Result<Candidate> {
     let has_tabs = path.to_string_lossy().to_lowercase().trim_end_matches(".gz").ends_with(".tsv");
@@ -41,6 +53,11 @@ fn find_header(path: &Path, top: &[u8], columns: &[&str], quoting: bool) -> Resu
             let cells: Vec<String> = record.iter().map(|cell| String::from_utf8_lossy(cell).into_owned()).collect();
             let named = columns.iter().filter(|column| cells.iter().any(|cell| names(cell, column))).count();
             candidates.push(Candidate { separator, above, cells, named });
+        }
+    }
+    for number in 1..candidates.len() {
+        if candidates[number].named == 1 && candidates[number].continues(&candidates[number - 1]) {
+            candidates[number].named = 0;
         }
     }
     let best = candidates
@@ -54,8 +71,10 @@ fn find_header(path: &Path, top: &[u8], columns: &[&str], quoting: bool) -> Resu
         return Err(in_file(path, NOT_UTF8));
     }
     let first = format!("{:?}", best.cells);
-    let remedy = "add a header, or name the columns with --text-column and --label-column";
-    Err(in_file(path, format!("no header has any of {columns:?}, and the first row is {first:.200}; {remedy}")))
+    Err(in_file(
+        path,
+        format!("no header has any of {columns:?}, and the first row is {first:.200}; add a header, or {NAMING}"),
+    ))
 }
 
 /// Keeps what the CSV reader has read, until each row's own bytes are taken.

@@ -29,6 +29,8 @@ struct Columns<'a> {
     text: &'a str,
     pair: &'a str,
     label: &'a str,
+    prompt: &'a str,
+    completion: &'a str,
     quoting: bool,
 }
 
@@ -38,16 +40,25 @@ impl<'a> Columns<'a> {
             text: run.text_column.as_deref().unwrap_or("text"),
             pair: run.pair_column.as_deref().unwrap_or("text_pair"),
             label: run.label_column.as_deref().unwrap_or("label"),
+            prompt: run.prompt_column.as_deref().unwrap_or("prompt"),
+            completion: run.completion_column.as_deref().unwrap_or("completion"),
             quoting: run.quoting,
         }
     }
 
     fn rows(&self, path: &Path) -> Result<row::RowIterator> {
-        let mut names = vec![self.text, self.label, self.pair, "prompt", "completion", "messages"];
+        let mut names = vec![self.text, self.label, self.pair, self.prompt, self.completion, "messages"];
         let mut seen = std::collections::HashSet::new();
         names.retain(|name| seen.insert(name.to_lowercase()));
         row::rows(path, &names, self.quoting)
     }
+}
+
+/// What a row holds for a language model.
+enum Content {
+    Chat,
+    Completion,
+    Document,
 }
 
 /// What has been read so far.
@@ -65,6 +76,9 @@ struct Gathered {
 fn task_of(run: &FineTune, pretrained: &Pretrained) -> Result<Task> {
     if let Some(task) = run.task {
         return Ok(task);
+    }
+    if run.names_completions() {
+        return Ok(Task::LanguageModeling);
     }
     let columns = Columns::of(run);
     let has_labels = || {
@@ -104,8 +118,8 @@ impl<'a> TextReader<'a> {
             Gathered { spool, labels: Labels::default(), checksum: Crc::new(), tokens: 0, cut: 0, left_out: 0 };
         let form_of = |path: &PathBuf| if self.run.plain_text { Ok(Form::PlainText) } else { Form::of(path) };
         let forms = paths.iter().map(form_of).collect::<Result<Vec<_>>>()?;
-        let is_plain =
-            self.task == Task::LanguageModeling && self.run.text_column.is_none() && forms.contains(&Form::PlainText);
+        let names_columns = self.run.text_column.is_some() || self.run.names_completions();
+        let is_plain = self.task == Task::LanguageModeling && !names_columns && forms.contains(&Form::PlainText);
         let counted = if is_plain {
             require!(
                 forms.iter().all(|&form| form == Form::PlainText),
@@ -174,7 +188,7 @@ impl<'a> TextReader<'a> {
 
     fn read_rows(&self, path: &Path, gathered: &mut Gathered) -> Result<()> {
         let columns = Columns::of(self.run);
-        for row in columns.rows(path)? {
+        for (number, row) in columns.rows(path)?.enumerate() {
             let row = row?;
             let place = || row::place(path, row.number);
             let added = match self.task {
@@ -182,8 +196,45 @@ impl<'a> TextReader<'a> {
                 Task::LanguageModeling => self.add_language(&row, &columns, gathered),
             };
             added.map_err(|cause| at(place(), &cause))?;
+            if number == 0 {
+                self.note_what_is_left_out(path, &row, &columns);
+            }
         }
         Ok(())
+    }
+
+    /// Tells of columns that are not used and of lines above the first row, either of which may be a mistake.
+    fn note_what_is_left_out(&self, path: &Path, first: &Row, columns: &Columns) {
+        let mut used = match (self.task, self.content_of(first, columns)) {
+            (Task::Classification, _) => vec![columns.text, columns.pair, columns.label],
+            (_, Content::Chat) => vec!["messages", "tools"],
+            (_, Content::Completion) => vec![columns.prompt, columns.completion],
+            (_, Content::Document) => vec![columns.text],
+        };
+        used.retain(|column| first.has(column));
+        let unused = first.others(&used);
+        if !unused.is_empty() {
+            let unused = format!("{unused:?}");
+            note(self.run, &format!("{}: the columns {used:?} are used, and {unused:.200} are not", path.display()));
+        }
+        if first.number > 2 {
+            note(self.run, &format!("{}: the data starts here", row::place(path, first.number)));
+        }
+    }
+
+    fn content_of(&self, row: &Row, columns: &Columns) -> Content {
+        let has_prompt_alone = row.has_value(columns.prompt) && !row.has_value(columns.text);
+        if self.run.text_column.is_some() {
+            Content::Document
+        } else if self.run.names_completions() {
+            Content::Completion
+        } else if row.has_value("messages") {
+            Content::Chat
+        } else if row.has_value(columns.completion) || has_prompt_alone {
+            Content::Completion
+        } else {
+            Content::Document
+        }
     }
 
     fn add_labeled(
@@ -209,30 +260,32 @@ impl<'a> TextReader<'a> {
     }
 
     fn add_language(&self, row: &Row, columns: &Columns, gathered: &mut Gathered) -> Result<()> {
-        let is_named = self.run.text_column.is_some();
-        let examples = if !is_named && row.has_value("messages") {
-            let tools = if row.has_value("tools") { gathered.used(row.json("tools")?) } else { "".into() };
-            let tools = if tools.trim().is_empty() { "null" } else { &tools };
-            let json = format!(r#"{{"messages": {}, "tools": {tools}}}"#, gathered.used(row.json("messages")?));
-            let chat: Chat =
-                serde_json::from_str(&json).map_err(|_| invalid("\"messages\" must be a JSON list of objects"))?;
-            let encoding = self.truncating.encode_chat(&chat)?;
-            require!(encoding.cut > 0 || encoding.counted.contains(&true), "no message has the role \"assistant\"");
-            vec![encoding]
-        } else if !is_named && (row.has_value("completion") || row.has_value("prompt") && !row.has_value(columns.text))
-        {
-            let prompt = gathered.used(row.text("prompt")?);
-            let completion = gathered.used(row.text("completion")?);
-            require!(!completion.is_empty(), "the completion is empty");
-            vec![self.tokenizer.encode_completion(&prompt, &completion, self.end)?.cut_to(self.context)]
-        } else {
-            let text = gathered.used(row.text(columns.text)?);
-            let ids = if text.trim().is_empty() {
-                Vec::new()
-            } else {
-                self.tokenizer.encode_completion("", &text, self.end)?.ids
-            };
-            ids.chunks(self.context).map(|ids| ids.to_vec().into()).collect()
+        let examples = match self.content_of(row, columns) {
+            Content::Chat => {
+                let tools = if row.has_value("tools") { gathered.used(row.json("tools")?) } else { "".into() };
+                let tools = if tools.trim().is_empty() { "null" } else { &tools };
+                let json = format!(r#"{{"messages": {}, "tools": {tools}}}"#, gathered.used(row.json("messages")?));
+                let chat: Chat =
+                    serde_json::from_str(&json).map_err(|_| invalid("\"messages\" must be a JSON list of objects"))?;
+                let encoding = self.truncating.encode_chat(&chat)?;
+                require!(encoding.cut > 0 || encoding.counted.contains(&true), "no message has the role \"assistant\"");
+                vec![encoding]
+            }
+            Content::Completion => {
+                let prompt = gathered.used(row.text(columns.prompt)?);
+                let completion = gathered.used(row.text(columns.completion)?);
+                require!(!completion.is_empty(), "the completion is empty");
+                vec![self.tokenizer.encode_completion(&prompt, &completion, self.end)?.cut_to(self.context)]
+            }
+            Content::Document => {
+                let text = gathered.used(row.text(columns.text)?);
+                let ids = if text.trim().is_empty() {
+                    Vec::new()
+                } else {
+                    self.tokenizer.encode_completion("", &text, self.end)?.ids
+                };
+                ids.chunks(self.context).map(|ids| ids.to_vec().into()).collect()
+            }
         };
         let can_be_learned =
             |text: &&Encoding| (1..text.ids.len()).any(|place| text.counted.get(place) != Some(&false));
