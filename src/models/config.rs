@@ -207,3 +207,8 @@ pub(super) fn refuse_unless(json: &Value, key: &str, supported: &[Value]) -> Res
     require!(value.is_null() || supported.iter().any(equals), "{key} = {:.200} is not supported", value.to_string());
     Ok(())
 }
+
+/// Refuses any of these settings that is there, and is neither null nor a boolean.
+pub(super) fn require_booleans(json: &Value, keys: &[&str]) -> Result<()> {
+    keys.iter().try_for_each(|key| setting::<Option<bool>>(json, key).map(drop))
+}

@@ -11,8 +11,8 @@ use super::errors::in_file;
 use crate::Result;
 use crate::library::ModelFiles;
 
-/// The limit for a model's settings and vocabularies, which are read whole.
-const MAX_BYTES: u64 = 256 << 20;
+/// The limit for a model's settings and vocabularies, which are read whole. Parsed, JSON can take 32 times its size.
+const MAX_BYTES: u64 = 64 << 20;
 
 pub(super) const NOT_UTF8: &str = "it is not UTF-8 text; save it as UTF-8";
 

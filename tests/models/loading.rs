@@ -231,6 +231,11 @@ fn an_adapter_is_saved_alone_loads_over_its_base_and_merges() {
 
         change_json(&workspace.path("adapter/adapter_config.json"), &json!({"modules_to_save": ["embed_tokens"]}));
         assert_has(Pretrained::find(workspace.path("adapter")).unwrap_err(), "modules_to_save");
+        change_json(
+            &workspace.path("adapter/adapter_config.json"),
+            &json!({"modules_to_save": null, "use_rslora": "true"}),
+        );
+        assert_has(Pretrained::find(workspace.path("adapter")).unwrap_err(), "use_rslora: invalid type");
         change_json(&workspace.path("adapter/adapter_config.json"), &json!({"use_dora": true}));
         assert_has(Pretrained::find(workspace.path("adapter")).unwrap_err(), "use_dora");
     }
@@ -291,4 +296,13 @@ fn an_embedder_with_no_files_of_its_own_keeps_its_pooling_when_saved() {
     let saved = TextEmbedder::from_pretrained(workspace.path("saved"), CPU).unwrap();
     let [got, want] = [saved, model].map(|model| model.embed(&tokens()).unwrap().to_vec::<f32>().unwrap());
     assert_eq!(got, want);
+}
+
+#[test]
+fn a_tokenizers_setting_of_the_wrong_type_is_refused_and_a_length_may_be_a_float() {
+    let tokenizer = |change| Workspace::new("bert").changed("tokenizer_config.json", change).pretrained().tokenizer();
+    assert_eq!(tokenizer(json!({"model_max_length": 8.0})).unwrap().max_length(), Some(8));
+    assert_eq!(tokenizer(json!({"model_max_length": 1e30})).unwrap().max_length(), Some(160));
+    assert_has(tokenizer(json!({"model_max_length": "8"})).unwrap_err(), "model_max_length: invalid type");
+    assert_has(tokenizer(json!({"do_lower_case": "false"})).unwrap_err(), "do_lower_case: invalid type");
 }

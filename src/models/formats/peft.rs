@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, names, saving};
 use crate::library::{FileLibrary, ModelFiles, safetensors};
-use crate::models::config::{refuse_unless, setting};
+use crate::models::config::{refuse_unless, require_booleans, setting};
 use crate::models::errors::{at, in_file, invalid, require};
 use crate::models::family::Family;
 use crate::models::files::{optional_json, read_json, write_json};
@@ -57,6 +57,7 @@ fn options(json: &Value) -> Result<LoraOptions> {
             "{module:?} in modules_to_save is not supported; merge the adapter with PEFT"
         );
     }
+    require_booleans(json, &["use_rslora"])?;
     let rank = setting::<Option<usize>>(json, "r")?.unwrap_or(8);
     let alpha = setting::<Option<f64>>(json, "lora_alpha")?.unwrap_or(8.0);
     let options =

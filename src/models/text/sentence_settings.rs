@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::library::ModelFiles;
 use crate::models::Config;
-use crate::models::config::{checked_size, refuse_unless, setting};
+use crate::models::config::{checked_size, refuse_unless, require_booleans, setting};
 use crate::models::errors::{at, in_file, invalid, require};
 use crate::models::files::{optional_json, read_json};
 use crate::models::layers::Activation;
@@ -153,6 +153,7 @@ impl SentenceSettings {
             refuse_unless(json, key, &[json!({})])?;
         }
         self.max_length = setting(json, "max_seq_length")?;
+        require_booleans(json, &["do_lower_case"])?;
         self.lowercases = json["do_lower_case"] == true;
         Ok(())
     }
@@ -162,6 +163,7 @@ impl SentenceSettings {
             let found = POOLINGS.iter().find(|pooling| name == pooling.1).map(|pooling| pooling.0);
             found.ok_or_else(|| invalid(format!("pooling_mode = {name} is not supported")))
         };
+        require_booleans(json, &POOLINGS.map(|pooling| pooling.2))?;
         self.poolings = match &json["pooling_mode"] {
             Value::Null => POOLINGS.iter().filter(|pooling| json[pooling.2] == true).map(|pooling| pooling.0).collect(),
             Value::Array(names) => names.iter().map(named).collect::<Result<_>>()?,

@@ -72,7 +72,10 @@ impl Tokenizer {
 
     /// Cuts texts to the tokenizer's own limit, or to the model's `context` if that is less.
     pub(in crate::models) fn within(self, context: usize) -> Result<Self> {
-        let own = self.settings["model_max_length"].as_u64().map_or(context, |own| own.min(context as u64) as usize);
+        let own = self.settings["model_max_length"]
+            .as_f64()
+            .filter(|&own| own >= 0.0)
+            .map_or(context, |own| (own as usize).min(context));
         self.truncating(own)
     }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::Result;
 use crate::library::ModelFiles;
-use crate::models::config::{MAX_SIZE, setting};
+use crate::models::config::{MAX_SIZE, require_booleans, setting};
 use crate::models::errors::{at, in_file};
 use crate::models::family::Family;
 use crate::models::files::{optional_json, read_json, read_text};
@@ -55,6 +55,16 @@ impl Vocabulary {
 
     /// Where the two files differ on these, transformers follows `tokenizer_config.json`.
     fn apply_settings(&mut self) -> Result<()> {
+        let switches = [
+            "do_lower_case",
+            "strip_accents",
+            "tokenize_chinese_chars",
+            "add_prefix_space",
+            "legacy",
+            "split_special_tokens",
+        ];
+        require_booleans(&self.settings, &switches)?;
+        setting::<Option<f64>>(&self.settings, "model_max_length")?;
         let overrides = [
             ("normalizer", "BertNormalizer", "lowercase", "do_lower_case"),
             ("normalizer", "BertNormalizer", "strip_accents", "strip_accents"),

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::resample::{Cut, Filter, resample};
 use crate::models::Config;
-use crate::models::config::{refuse_unless, setting};
+use crate::models::config::{refuse_unless, require_booleans, setting};
 use crate::models::errors::{in_file, invalid, require};
 use crate::{Device, Result, Tensor};
 
@@ -82,6 +82,7 @@ impl ImageProcessor {
         refuse_unless(json, "resample", &[json!(2), json!(3)])?;
         refuse_unless(json, "do_pad", &[json!(false)])?;
         refuse_unless(&json["size"], "longest_edge", &[])?;
+        require_booleans(json, &["do_resize", "do_center_crop", "do_rescale", "do_normalize"])?;
         let is_bicubic = json["resample"].as_u64().map_or(is_convnext, |filter| filter == 3);
 
         let usual_size = json!(if is_convnext { SQUEEZED } else { 224 });
