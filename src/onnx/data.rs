@@ -209,7 +209,8 @@ impl Reader {
         }
         let folder = self.path.with_file_name("");
         let name = folder.strip_prefix(self.files.path()).unwrap_or(&folder).join(location);
-        let path = self.files.file(&name.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/"))?;
+        let path = self.files.file(&name.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/"));
+        let path = path.map_err(|cause| invalid(format!("its external data must be kept with it: {cause}")))?;
         let real = |path: &Path| std::fs::canonicalize(path).map_err(|cause| in_file(path, cause));
         let target = real(&path)?;
         // In the hub's cache both files are links, which lead into one other folder.

@@ -150,7 +150,10 @@ fn choose(files: &ModelFiles) -> Result<PathBuf> {
     found.sort();
     match &found[..] {
         [only] => Ok(only.clone()),
-        [] => Err(in_file(files.path(), format!("the model has no {}; name its ONNX file", USUAL.join(" or ")))),
+        [] => Err(in_file(
+            files.path(),
+            format!("the model has no {}; name its ONNX file, or export it to ONNX first", USUAL.join(" or ")),
+        )),
         several => {
             let names: Vec<_> = several.iter().filter_map(|path| path.file_name()).collect();
             Err(in_file(files.path(), format!("it has several ONNX files; name one of {names:?}")))

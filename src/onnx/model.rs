@@ -1,6 +1,6 @@
 //! A loaded graph with its weights.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -41,6 +41,8 @@ struct Program {
     outputs: Vec<ValueInfo>,
     params: Vec<(String, Id)>,
     buffers: Vec<(String, Id)>,
+    /// The parameters that no gradient may reach.
+    statistics: HashSet<Id>,
     /// The number of each buffer that is updated. The graph gives the new values after its own outputs.
     updates: Vec<usize>,
     /// Where it runs if it has neither weights nor inputs.
@@ -74,9 +76,9 @@ impl OnnxModel {
             match role {
                 Role::Constant => values.set_constant(id, data.to_array()?.into()),
                 Role::Buffer => buffers.push((place, Buffer::new(data.to_tensor(device)?))),
-                Role::Trainable | Role::Frozen => {
+                Role::Trainable | Role::Frozen | Role::Statistic => {
                     let mut param = Param::new(data.to_tensor(device)?);
-                    if role == Role::Frozen {
+                    if role != Role::Trainable {
                         param.freeze();
                     }
                     values.0[id].is_invariant = true;
@@ -103,6 +105,7 @@ impl OnnxModel {
             outputs,
             params: param_places,
             buffers: buffer_places,
+            statistics: (0..roles.len()).filter(|&id| roles[id] == Some(Role::Statistic)).collect(),
             updates,
             device,
             skeleton,
@@ -144,7 +147,10 @@ impl OnnxModel {
         }
 
         let mut slots = vec![None; program.values.0.len()];
-        self.weights().for_each(|(id, weight)| slots[id] = Some(weight.into()));
+        for (id, weight) in self.weights() {
+            let weight = if weight.is_tracked() && program.statistics.contains(&id) { weight.detach() } else { weight };
+            slots[id] = Some(weight.into());
+        }
         let is_training = self.mode.is_training();
         let mut run = Run { values: &program.values, preludes: &self.preludes, device, is_training, slots };
         let results = run.graph(&program.graph, inputs.into_iter().map(|input| input.clone().into()).collect())?;

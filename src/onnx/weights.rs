@@ -20,6 +20,8 @@ const FOLDED_FROM: &str = "pkg.onnxscript.optimizer.folded_from";
 pub(super) enum Role {
     Trainable,
     Frozen,
+    /// The running statistics of a batch norm that was exported for inference. They get no gradient, even if unfrozen.
+    Statistic,
     /// The running statistics of a batch norm that was exported for training.
     Buffer,
     /// A small value that stays on the host, and is no part of the module.
@@ -67,7 +69,8 @@ fn role_as_input(node: &Node, number: usize) -> Option<Role> {
     match (op_type, number) {
         ("Resize", 1 | 2) => Some(Role::Constant),
         ("BatchNormalization", 3 | 4) if node.integer("training_mode") == Some(1) => Some(Role::Buffer),
-        ("BatchNormalization", 3 | 4) | ("RotaryEmbedding" | "GroupQueryAttention", _) => Some(Role::Frozen),
+        ("BatchNormalization", 3 | 4) => Some(Role::Statistic),
+        ("RotaryEmbedding" | "GroupQueryAttention", _) => Some(Role::Frozen),
         ("QuantizeLinear" | "DequantizeLinear", 1) | ("MatMulNBits weights", _) => Some(Role::Frozen),
         _ if op_type.starts_with("QLinear") || op_type.starts_with("QGemm") => Some(Role::Frozen),
         ("Conv" | "ConvTranspose" | "Gemm" | "PRelu" | "BatchNormalization", 1 | 2) => Some(Role::Trainable),
@@ -88,8 +91,9 @@ fn role(
     let is_learned = match (by_uses, kind, folded_from) {
         _ if !info.dtype.is_float() || is_scale => false,
         (Some(Role::Buffer), ..) => return Role::Buffer,
+        (Some(Role::Statistic), ..) if !is_single => return Role::Statistic,
         (Some(Role::Constant), ..) if is_small => return Role::Constant,
-        (Some(Role::Frozen | Role::Constant), ..) => false,
+        (Some(Role::Frozen | Role::Statistic | Role::Constant), ..) => false,
         (_, Some(kind), _) => kind == "PARAMETER",
         (_, _, Some(sources)) => sounds_learned(sources),
         (Some(Role::Trainable), ..) => true,

@@ -36,6 +36,23 @@ fn statistics_and_constants_are_not_trained() {
     assert!(exported("bert-dynamo").trainable_state_dict().contains_key("val_74"));
 }
 
+#[test]
+fn unfreezing_a_model_does_not_train_its_statistics() {
+    let mut model = exported(CNN);
+    model.freeze();
+    model.unfreeze();
+    let before = model.state_dict();
+    let devices = [CPU, Device::Cpu(1)];
+    let mut trainer = DataParallel::new(model, consort::train::AdamW::new(0.01), &devices).unwrap();
+    let loss = |model: &OnnxModel, shard: &Shard<Tensor>| -> consort::Result<Tensor> {
+        Ok(model.run([("pixel_values", &shard.batch)])?["logits"].pow(2).mean_all())
+    };
+    trainer.step(&stored(CNN, "inputs-2", CPU)["pixel_values"], loss).unwrap();
+    for (name, after) in trainer.model().state_dict() {
+        assert_eq!(error(&after, &before[&name]) == 0.0, name.contains("running_"), "{name}");
+    }
+}
+
 fn train(devices: &[Device], partition: Partition) -> (Vec<f64>, OnnxModel) {
     let batch = (stored(CNN, "inputs-2", CPU)["pixel_values"].clone(), Tensor::from_vec(vec![0i64, 3, 1], [3], CPU));
     let mut trainer =
