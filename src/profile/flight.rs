@@ -57,8 +57,9 @@ impl FlightRecorderOptions {
         Self { records, ..self }
     }
 
-    /// The least time between two files that it saves by itself; ten seconds, unless set. The first cause that comes
-    /// meanwhile is kept, with the ring as it was then, and the others are passed over.
+    /// The least time between two files that it saves by itself; ten seconds, unless set. One cause that comes meanwhile
+    /// is kept, with the ring as it was then: the first failure, or else the first slow job or step, unless a later one is
+    /// more than twice as slow.
     pub fn interval(self, interval: Duration) -> Self {
         Self { interval: interval.min(crate::actors::FOREVER), ..self }
     }
@@ -174,6 +175,8 @@ struct Saver {
 struct State {
     /// The ring as it was when something went wrong, and what that was.
     due: Option<(Contents, String)>,
+    /// How slow its cause was.
+    due_time: Duration,
     files: u64,
     is_closed: bool,
 }
@@ -221,9 +224,11 @@ impl Saver {
         Ok(path)
     }
 
-    fn raise(&self, buffer: &Buffer, reason: impl FnOnce() -> String) {
+    /// A failure counts as infinitely slow. Only a much slower cause replaces one that is due, since snapshots take time.
+    fn raise(&self, buffer: &Buffer, time: Duration, reason: impl FnOnce() -> String) {
         let mut state = self.state.lock();
-        if state.due.is_none() {
+        if state.due.is_none() || time > state.due_time.saturating_mul(2) {
+            state.due_time = time;
             state.due = buffer.snapshot().map(|contents| (contents, reason()));
             self.changed.notify_all();
         }
@@ -242,9 +247,9 @@ impl Trigger for Saver {
         }
         let subject = || name.map_or_else(|| format!("the job #{}", job.number), |name| format!("the job {name:?}"));
         match job.failure.as_ref().filter(|(kind, _)| *kind != ErrorKind::Cancelled) {
-            Some((_, message)) => self.raise(buffer, || format!("{} failed: {message}", subject())),
+            Some((_, message)) => self.raise(buffer, Duration::MAX, || format!("{} failed: {message}", subject())),
             None if self.is_slow(job.totals.elapsed) => {
-                self.raise(buffer, || format!("{} took {}", subject(), job.totals))
+                self.raise(buffer, job.totals.elapsed, || format!("{} took {}", subject(), job.totals))
             }
             None => {}
         }
@@ -254,7 +259,7 @@ impl Trigger for Saver {
         let time = Duration::from_nanos(time);
         if self.is_slow(time) {
             let number = fields::value(step.fields(), "number").unwrap_or_default();
-            self.raise(buffer, || format!("step {number} took {time:.1?}, with any wait for the step before it"));
+            self.raise(buffer, time, || format!("step {number} took {time:.1?}, with any wait for the step before it"));
         }
     }
 }

@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use tracing::Subscriber;
+use tracing::subscriber::NoSubscriber;
+use tracing::{Dispatch, Subscriber};
 use tracing_subscriber::layer::Layer;
 use tracing_subscriber::registry::LookupSpan;
 
@@ -65,13 +66,18 @@ impl Drop for Shared {
 
 /// The filters come first, so that a thread which looks for its listeners again gets through them.
 fn announce_change() {
+    // While `tracing` knows of only one subscriber, it decides whether a span is ever wanted by asking the subscriber of
+    // whichever thread reaches the span first. A thread with none would then hide that span from a scoped subscriber.
+    // Registering a second one, even briefly, makes it ask all that exist.
+    drop(Dispatch::new(NoSubscriber::new()));
     tracing::callsite::rebuild_interest_cache();
     note_listeners_changed();
 }
 
 impl Profiler {
-    /// One that keeps the first million records of a recording, which take about 250 MB and twice that as a trace, and counts the rest. To keep
-    /// the latest, start it as a [`flight_recorder`](Self::flight_recorder).
+    /// A profiler that keeps the first million records of a recording, and only counts the rest. Those records take about
+    /// 250 MB, and twice that as a trace. To keep the latest records instead, start it as a
+    /// [`flight_recorder`](Self::flight_recorder).
     pub fn new() -> Self {
         Self { shared: Arc::default(), capacity: 1_000_000 }
     }

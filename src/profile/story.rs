@@ -4,7 +4,7 @@
 //! before it on its device ended, and the values that it receives were sent. The path goes on from that one.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
 use serde::Serialize;
@@ -207,8 +207,9 @@ fn unknown(survey: &Survey, name: &str) -> crate::Error {
     let mut all = summary::requests(survey);
     all.extend(summary::step_periods(survey));
     all.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-    let mut names: Vec<String> = all.iter().take(LISTED).map(|period| format!("{:?}", period.name)).collect();
-    names.dedup();
+    let mut listed = HashSet::new();
+    let distinct = all.iter().filter(|period| listed.insert(&period.name));
+    let names: Vec<String> = distinct.take(LISTED).map(|period| format!("{:?}", period.name)).collect();
     match names.is_empty() {
         true => error!(Invalid, "the trace has no job {name:?}, nor any other job or step"),
         false => error!(Invalid, "the trace has no job or step {name:?}; its slowest are {}", names.join(", ")),
@@ -269,7 +270,9 @@ impl<'a, 's> PathFinder<'a, 's> {
             let message = messages[number];
             self.on_host(message.end(), queuer);
             self.push(SegmentKind::Run, message.start, Some(message));
-            next = causes[number].filter(|&cause| messages[cause].end() >= message.queued_ns);
+            // The rest of an interrupted operation counts as queued only when it resumes, but the host had no part in that.
+            let has_held_it_up = |cause: &Record| cause.interrupted || cause.end() >= message.queued_ns;
+            next = causes[number].filter(|&cause| has_held_it_up(messages[cause]));
             self.in_queue(next.map_or(message.queued_ns, |cause| messages[cause].end()), message);
             // Otherwise the host had yet to queue it, having last waited for an answer.
             let answered = &answers[..answers.partition_point(|&answer| messages[answer].end() <= message.queued_ns)];

@@ -77,6 +77,7 @@ fn what_is_not_a_whole_trace_is_refused_by_name() {
         (br#"[{"ph": "B"}]"#, "not a trace that Consort wrote"),
         (b"\x0a\x12\xffa protobuf", "not a trace that Consort wrote"),
         (text.replace("\"version\":1", "\"version\":3").as_bytes(), "version 3"),
+        (text.replacen("\"records\":", "\"records\":1000000", 1).as_bytes(), "past the limit of ten million"),
         (text.replacen("\"dur\":", "\"dur\":-", 1).as_bytes(), "impossible times"),
         (text.replacen("\"cat\":\"operation\"", "\"cat\":\"gone\"", 1).as_bytes(), "damaged"),
     ] {

@@ -105,6 +105,33 @@ fn a_storm_of_failures_saves_one_file_for_each_interval() {
 }
 
 #[test]
+fn jobs_that_are_just_slow_do_not_hide_a_much_slower_one() {
+    alone(&[], || {
+        let folder = tempfile::tempdir().unwrap();
+        let options = FlightRecorderOptions::new(folder.path()).slower_than(Duration::from_nanos(1));
+        let recorder = installed().flight_recorder(options.interval(Duration::MAX)).unwrap();
+        let run = |name: &str, time| {
+            Job::new()
+                .name(name)
+                .run_blocking(|| {
+                    std::thread::sleep(time);
+                    Ok(())
+                })
+                .unwrap()
+        };
+        run("first", Duration::ZERO);
+        wait_until(|| files(folder.path()).len() == 1);
+        let start = std::time::Instant::now();
+        run("routine", Duration::ZERO);
+        run("outlier", 3 * start.elapsed() + SLOW);
+        run("routine", Duration::ZERO);
+        drop(recorder);
+        let [_, held] = &reasons(folder.path())[..] else { panic!("{:?}", reasons(folder.path())) };
+        assert_mentions(held, &["\"outlier\""]);
+    });
+}
+
+#[test]
 fn bad_settings_are_refused_by_name() {
     alone(&[], || {
         let file = tempfile::NamedTempFile::new().unwrap();

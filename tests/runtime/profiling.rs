@@ -356,3 +356,17 @@ fn one_line_records_to_a_file_and_waits_for_what_is_queued() {
         assert!(nanoseconds(second, "ts") > nanoseconds(first, "ts") + 50_000_000 && second["pid"] != first["pid"]);
     });
 }
+
+#[test]
+fn a_scoped_subscriber_gets_a_span_that_a_thread_with_none_reached_first() {
+    alone(&[], || {
+        let request = || info_span!("request").in_scope(|| vector(&[1.0], Device::Cpu(0)).exp().wait().unwrap());
+        let profiler = Profiler::new();
+        let _scoped = tracing_subscriber::registry().with(profiler.layer()).set_default();
+        let trace = record(&profiler, || {
+            std::thread::spawn(request).join().unwrap();
+            request();
+        });
+        assert!(trace.summary().spans.iter().any(|row| row.name == "request" && row.span_count == 1));
+    });
+}

@@ -1,8 +1,10 @@
 //! What a trace answers: one job's story, groups by a field, comparisons, and who held the memory.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
+use consort::custom::CustomOp;
 use consort::faults::Fault;
 use consort::nn::{Linear, Module};
 use consort::profile::{Change, FindingKind, SegmentKind, Story, Trace};
@@ -58,6 +60,41 @@ fn a_story_follows_the_critical_path_across_devices_and_leaves_out_what_ran_besi
         assert!(story.operations.iter().any(|row| row.name == "cos"));
         assert_mentions(&story, &["slow took", "Critical path", "Blocked by", file!()]);
         assert_mentions(trace.story("slo").unwrap_err(), &["\"slo\"", "\"slow\"", "\"index\""]);
+    });
+}
+
+#[test]
+fn the_time_before_an_interruption_is_not_blamed_on_the_host() {
+    static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+    static MAY_END: AtomicBool = AtomicBool::new(false);
+    alone(&[], || {
+        let _slow = ["exp", "abs"].map(|operation| Fault::delay(PAUSE).on(operation).inject(CPU));
+        let patient = CustomOp::new("patient", |inputs| Ok(inputs.to_vec())).cpu(|call| {
+            HAS_BEGUN.store(true, SeqCst);
+            while !MAY_END.load(SeqCst) {
+                call.give_way()?;
+            }
+            call.output::<f32>(0).map(|output| output.fill(0.0))
+        });
+        let x = vector(&[1.0], CPU);
+        let trace = record(&installed(), || {
+            scope(|threads| {
+                threads.spawn(|| {
+                    wait_until(|| HAS_BEGUN.load(SeqCst));
+                    Job::new().name("urgent").priority(Priority::High).run_blocking(|| x.abs().wait()).unwrap();
+                    MAY_END.store(true, SeqCst);
+                });
+                let request = || {
+                    let [y] = patient.apply(&[&x.exp()]);
+                    y.wait()
+                };
+                Job::new().name("slow").priority(Priority::Low).run_blocking(request).unwrap();
+            });
+        });
+        let story = trace.story("slow").unwrap();
+        let seconds = |kind| story.causes.iter().filter(|part| part.kind == kind).map(|part| part.seconds).sum::<f64>();
+        let pause = PAUSE.as_secs_f64();
+        assert!(seconds(SegmentKind::Run) >= pause && seconds(SegmentKind::Blocked) >= pause, "{story}");
     });
 }
 

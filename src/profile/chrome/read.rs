@@ -87,7 +87,10 @@ fn parse(
         let key: String = text.value()?;
         text.skip(b':')?;
         match &*key {
-            "consort" => require(header.insert(text.value()?).version <= VERSION, "its format is newer"),
+            "consort" => {
+                let header = header.insert(text.value()?);
+                require(header.version <= VERSION && header.records <= MAX_RECORDS, "its header is refused")
+            }
             "traceEvents" => text.members(*b"[]", |text| {
                 records.extend(text.value::<Event>()?.0.map(|record| *record));
                 require(records.len() <= MAX_RECORDS, "it is past the limit of ten million records")
@@ -119,6 +122,9 @@ pub(in crate::profile) fn read(file: impl Read) -> Result<Trace, String> {
     match (header, parsed) {
         (Some(Header { version, .. }), _) if version > VERSION => {
             Err(format!("its format is version {version}, and this release reads up to {VERSION}; use a newer Consort"))
+        }
+        (Some(Header { records, .. }), _) if records > MAX_RECORDS => {
+            Err(format!("it has {records} records, which is past the limit of ten million"))
         }
         (_, Err(Fault::CutOff)) => Err("it is cut off".into()),
         (_, Err(Fault::Unreadable(cause))) => Err(format!("it cannot be read: {cause}")),
