@@ -9,6 +9,7 @@ use super::{
 };
 use crate::error::{Site, ensure};
 use crate::library::{TensorLibrary, checkpoint, safetensors};
+use crate::warning::warn;
 use crate::{DType, Device, Error, Result, Scheme, Tensor};
 
 /// A layer or a model. Implement it with [`module!`](crate::module).
@@ -221,6 +222,7 @@ pub trait Module {
     where
         Self: Sized,
     {
+        warn_of_broken_ties(self);
         safetensors::save(path, &self.state_dict())
     }
 
@@ -232,6 +234,7 @@ pub trait Module {
     {
         let trains = self.parameters().iter().any(|(_, param)| !param.is_frozen());
         ensure!(trains, Invalid, "every parameter is frozen; save the model that is trained, not a detached one");
+        warn_of_broken_ties(self);
         safetensors::save(path, &self.trainable_state_dict())
     }
 
@@ -295,4 +298,18 @@ fn changed<M: Module + Clone>(module: &M, param: impl Fn(&Tensor) -> Tensor, buf
     unlisted.inspect(|unlisted| unlisted.warn());
     change(&mut copy, param, buffer);
     copy
+}
+
+/// The file is still written, so that no weights are lost.
+fn warn_of_broken_ties(model: &impl Module) {
+    let mut firsts = HashMap::new();
+    for (name, param) in model.parameters() {
+        let (first_name, first) = firsts.entry(param.id()).or_insert((name.clone(), param));
+        if !first.is(param) {
+            warn(&format!(
+                "{first_name} and {name} are tied, but were set apart, and `load` refuses the file if they differ; \
+                 `map_parameters` keeps ties"
+            ));
+        }
+    }
 }

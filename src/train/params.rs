@@ -83,7 +83,8 @@ impl Trainable {
             ensure!(
                 first.is(param) && first.is_frozen() == param.is_frozen(),
                 Invalid,
-                "{first_name} and {name} are tied, but only one was set or frozen; change both, or use `untied`"
+                "{first_name} and {name} are tied, but one was set or frozen apart from the other; change one and clone it to \
+                 the other, or use `untied`"
             );
             if param.is_frozen() {
                 continue;

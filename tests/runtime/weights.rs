@@ -228,3 +228,23 @@ fn shards_are_found_by_their_index_and_read_only_when_asked_for() {
     assert_mentions(library.tensor("a").unwrap_err(), &["a.safetensors", "has changed"]);
     assert_eq!(floats(&a), [1.0]);
 }
+
+#[test]
+fn saving_a_tie_that_was_set_apart_warns_and_still_writes_the_file() {
+    if let Some(role) = crate::harness::role() {
+        let first = Linear::new(2, 2, Device::default());
+        let mut model = vec![first.clone(), first];
+        if role == "apart" {
+            let doubled = model[1].weight.detach() * 2;
+            model[1].weight.set(&doubled).unwrap();
+        }
+        let folder = tempfile::tempdir().unwrap();
+        model.save(folder.path().join("model")).unwrap();
+        return assert_eq!(model.load(folder.path().join("model")).is_ok(), role == "tied");
+    }
+    for role in ["tied", "apart"] {
+        let (status, output) = crate::harness::rerun(role, &[]);
+        assert!(status.success(), "{output}");
+        assert_eq!(output.contains("0.weight and 1.weight are tied, but were set apart"), role == "apart", "{output}");
+    }
+}
