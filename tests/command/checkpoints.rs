@@ -70,7 +70,11 @@ fn ctrl_c_sigterm_and_sighup_save_before_the_exit() {
 fn a_run_under_nohup_goes_on_after_sighup() {
     let folder = tempfile::tempdir().unwrap();
     let mut shell = std::process::Command::new("sh");
-    shell.args(["-c", r#"trap '' HUP; exec "$0" train --json --steps 2000 --checkpoint run"#]);
+    // So many lines overfill the pipe, so the run cannot end before the signal has come.
+    shell.args([
+        "-c",
+        r#"trap '' HUP; exec "$0" train --json --steps 2000 --batch-size 1 --devices cpu --checkpoint run"#,
+    ]);
     let mut child = shell.arg(command().get_program()).current_dir(&folder).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     lines.next();
