@@ -3,7 +3,7 @@
 //! libtorch allocates its own results, so a new buffer is empty until an operation puts one in its place. Its autograd
 //! is off. On CUDA, whatever enters or leaves the GPU goes over the `bridge`, so that the actor never waits for it.
 //!
-//! Only `tch-cpu` has run. Nothing here has met a GPU.
+//! `docs/devices.md` says which of its devices have run on real hardware.
 
 mod allocator;
 mod attention;
