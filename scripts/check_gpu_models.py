@@ -4,7 +4,8 @@
     check_gpu_models.py CONSORT DEVICE [--small]
 
 The weights are random, so no hub is needed. `generate` and `serve` must give the tokens of transformers, `finetune` the
-losses of its `Trainer`, and `run` the outputs of onnxruntime. `--small` keeps two layers of each model, for a rehearsal.
+losses of its `Trainer`, and `run` the outputs of onnxruntime. `--small` keeps two layers of each model, so that
+the script itself can be tried with the device `cpu:1`.
 """
 
 import argparse

@@ -227,9 +227,10 @@ impl Saver {
     /// A failure counts as infinitely slow. Only a much slower cause replaces one that is due, since snapshots take time.
     fn raise(&self, buffer: &Buffer, time: Duration, reason: impl FnOnce() -> String) {
         let mut state = self.state.lock();
-        if state.due.is_none() || time > state.due_time.saturating_mul(2) {
+        let is_wanted = state.due.is_none() || time > state.due_time.saturating_mul(2);
+        if is_wanted && let Some(contents) = buffer.snapshot() {
+            state.due = Some((contents, reason()));
             state.due_time = time;
-            state.due = buffer.snapshot().map(|contents| (contents, reason()));
             self.changed.notify_all();
         }
     }

@@ -98,7 +98,7 @@ pub struct ServerOptions {
     pub generation: TextGeneratorOptions,
     /// How many requests of each priority may be in progress. A request counts once for each choice.
     pub capacity: usize,
-    /// The most requests in a batch of embeddings or reranking. A request of many texts counts once for each part of
+    /// The most requests in a batch to embed, rerank or classify. A request of many texts counts once for each part of
     /// about 256 tokens.
     pub batch_size: usize,
     /// How long such a request may wait for others to join its batch.

@@ -137,7 +137,7 @@ fn a_bad_row_is_named_by_its_file_and_line() {
         (&classifier, "a.csv", b"text,label,Text\na,red,b\n", "line 1: the header has \"text\" 2 times"),
         (&classifier, "a.csv", b"review,label\na,red\n", "line 2: it has no \"text\""),
         (&classifier, "a.csv", b"a,red\nb,blue\n", "no header has any of"),
-        (&decoder, "a.csv", b"Message,Channel\nhi,email\nping,text\nbye,phone\n", "no header has any of"),
+        (&decoder, "a.csv", b"Message,Channel\nhi,email\nping,text\nbye,phone\n", "may be the header or data"),
         (&ranker, "a.csv", b"text,label\na,0\nb,1\nc,inf\n", "line 4: the label \"inf\" is the only one"),
         (&classifier, "a.csv", b"text,label\n", "a.csv: it has no rows"),
         (&classifier, "a.xlsx", b"PK", "save its sheet as CSV"),
@@ -199,7 +199,7 @@ fn prompts_and_completions_may_have_other_names_and_what_is_not_used_is_told_of(
     assert_eq!(losses_on(&workspace, "a.csv", format!("Question,Answer\n{rows}").as_bytes(), &named), want);
     assert_has(workspace.refusal("finetune model --out other --data a.csv"), "--prompt-column");
 
-    workspace.write("b.csv", "Reviews\ntext,Sentiment\nthe work,good\n");
+    workspace.write("b.csv", "Reviews, May\ntext,Sentiment\nthe work,good\n");
     let told = stderr(&workspace.command("finetune model --out other --data b.csv --steps 1").output().unwrap());
     assert_has(&told, r#"the columns ["text"] are used, and ["Sentiment"] are not"#);
     assert_has(&told, "b.csv, line 3: the data starts here");

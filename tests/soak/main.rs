@@ -69,8 +69,21 @@ fn read(Known { tensor, values }: Known) -> Result<(Vec<f32>, Vec<f32>)> {
 }
 
 fn job(dice: &mut Dice) -> Job {
+    job_with_timeout(dice).0
+}
+
+fn job_with_timeout(dice: &mut Dice) -> (Job, Duration) {
     let timeout = Duration::from_millis(dice.pick(&[1, 5, 600_000, 600_000]));
-    Job::new().priority(dice.pick(&[Priority::Low, Priority::Normal, Priority::High])).timeout(timeout)
+    (Job::new().priority(dice.pick(&[Priority::Low, Priority::Normal, Priority::High])).timeout(timeout), timeout)
+}
+
+/// For work on state that outlives its jobs. A timeout in a job with time to spare is one that an earlier job left there.
+fn on_lasting_state<T>(dice: &mut Dice, work: impl FnOnce(&Job) -> Result<T>) -> Result<T> {
+    let (job, timeout) = job_with_timeout(dice);
+    work(&job).inspect_err(|error| {
+        let has_given_up = matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Cancelled);
+        assert!(!has_given_up || timeout < Duration::from_secs(1), "{error}");
+    })
 }
 
 fn in_thread(mut dice: Dice, devices: &[Device], shelves: &Shelves) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use consort::{DType, Device, ErrorKind, Result, Scheduler, SchedulerOptions, Session, Tensor};
 
 use crate::program::Dice;
-use crate::{PROGRAMS, job, require_provoked};
+use crate::{PROGRAMS, job, on_lasting_state, require_provoked};
 
 /// Enough for operations to be joined.
 const ELEMENTS: usize = 4096;
@@ -50,11 +50,13 @@ fn take_turn(dice: &mut Dice, pool: &Scheduler<Tensor>, slot: &mut Slot) -> Resu
             pool.session_blocking(&job(dice), |ones| Ok(Counter { on_device: ones.zeros_like(), on_host: 0.0 }))?,
         ),
     };
-    session.run_blocking(&job(dice), |ones, counter| {
-        counter.on_device += &*ones;
-        counter.on_host += 1.0;
-        assert_eq!(counter.on_device.to_vec::<f32>()?, [counter.on_host; ELEMENTS]);
-        TURNS.fetch_add(1, Relaxed);
-        Ok(())
+    on_lasting_state(dice, |job| {
+        session.run_blocking(job, |ones, counter| {
+            counter.on_device += &*ones;
+            counter.on_host += 1.0;
+            assert_eq!(counter.on_device.to_vec::<f32>()?, [counter.on_host; ELEMENTS]);
+            TURNS.fetch_add(1, Relaxed);
+            Ok(())
+        })
     })
 }

@@ -9,7 +9,7 @@ use consort::train::{AdamW, Cluster, DataParallel, Partition, Step};
 use consort::{Device, ErrorKind, Generator, Result, Tensor, module};
 
 use crate::program::Dice;
-use crate::{job, require_provoked};
+use crate::{on_lasting_state, require_provoked};
 
 /// No trouble is made on this device.
 const CALM: Device = Device::Cpu(0);
@@ -60,7 +60,7 @@ pub(crate) fn train(mut dice: Dice, devices: &[Device]) {
     };
     for _ in 0..ATTEMPTS {
         let number = trainer.steps() as usize;
-        match job(&mut dice).run_blocking(|| step(&mut trainer)) {
+        match on_lasting_state(&mut dice, |job| job.run_blocking(|| step(&mut trainer))) {
             Ok(Step { loss, .. }) => {
                 let expected = EXPECTED[number];
                 assert!(

@@ -56,7 +56,7 @@ pub(crate) struct Options {
     /// How many requests of each priority may be in progress. More are answered with 503.
     #[arg(long, value_name = "N", default_value_t = 256)]
     capacity: usize,
-    /// The most requests in a batch of embeddings or reranking. A request of many texts counts once for each part of
+    /// The most requests in a batch to embed, rerank or classify. A request of many texts counts once for each part of
     /// about 256 tokens.
     #[arg(long, value_name = "N", default_value_t = 16)]
     batch_size: usize,

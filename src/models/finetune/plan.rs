@@ -83,7 +83,7 @@ impl Plan {
             if let Some(validation) = &mut validation {
                 validation.match_labels(&labels, takes_ids)?;
             }
-            if let Some(doubt) = data.labels.doubt(&labels) {
+            if let Some(doubt) = data.labels.doubt(&labels, pretrained.config().family.is_vision()) {
                 note(run, &doubt);
             }
         }

@@ -136,7 +136,7 @@ impl Labels {
     }
 
     /// What the user should check: numbers that are taken for named outputs, or a class that may be a typing mistake.
-    pub(in crate::models::finetune) fn doubt(&self, outputs: &[String]) -> Option<String> {
+    pub(in crate::models::finetune) fn doubt(&self, outputs: &[String], are_images: bool) -> Option<String> {
         let matcher = Matcher::new(outputs);
         let as_id = |seen: &Seen| matcher.by_id(&seen.name).filter(|_| matcher.by_name(&seen.name).is_none());
         if outputs.len() == 1 {
@@ -148,7 +148,7 @@ impl Labels {
                 outputs[id]
             ));
         }
-        if self.counts.len() > 4 && self.counts.iter().all(|&count| count == 1) {
+        if !are_images && self.counts.len() > 4 && self.counts.iter().all(|&count| count == 1) {
             return Some(
                 "no two examples share a label. To learn numbers, write them with no unit; to learn answers, pass \
                  --prompt-column and --completion-column"

@@ -22,6 +22,7 @@ fn csv_reader<R: Read>(bytes: R, separator: u8, quoting: bool) -> csv::Reader<R>
 }
 
 /// A row near the top, as one separator splits it.
+#[derive(Clone)]
 struct Candidate {
     separator: u8,
     /// How many rows precede it.
@@ -36,10 +37,12 @@ impl Candidate {
         self.cells.iter().filter(|cell| !cell.trim().is_empty()).count()
     }
 
-    /// A row of data may have a cell such as `text` too. It shows by following a row of the same shape.
+    /// Whether `other` is one of the two rows above, and has the same shape. A row of data may have a cell such as `text`
+    /// too, and that is how it differs from a header under a title.
     fn continues(&self, other: &Self) -> bool {
-        let is_next = self.separator == other.separator && self.above == other.above + 1;
-        is_next && self.filled_cells() > 1 && self.filled_cells() == other.filled_cells()
+        let is_just_above =
+            self.separator == other.separator && (other.above + 1..=other.above + 2).contains(&self.above);
+        is_just_above && self.filled_cells() > 1 && self.filled_cells() == other.filled_cells()
     }
 }
 
@@ -55,17 +58,16 @@ fn find_header(path: &Path, top: &[u8], columns: &[&str], quoting: bool) -> Resu
             candidates.push(Candidate { separator, above, cells, named });
         }
     }
-    for number in 1..candidates.len() {
-        if candidates[number].named == 1 && candidates[number].continues(&candidates[number - 1]) {
-            candidates[number].named = 0;
-        }
-    }
-    let best = candidates
-        .into_iter()
-        .max_by_key(|row| (row.named, Reverse(row.above), row.cells.len(), row.separator == usual));
+    let best =
+        candidates.iter().max_by_key(|row| (row.named, Reverse(row.above), row.cells.len(), row.separator == usual));
     let best = best.ok_or_else(|| in_file(path, "it is empty"))?;
+    if best.named == 1 && candidates.iter().filter(|row| best.continues(row)).count() == 2 {
+        let cells = format!("{:?}", best.cells);
+        let remedy = format!("if it is the header, remove the rows above it; if not, {NAMING}");
+        return Err(in_file(path, format!("the row {cells:.200} may be the header or data; {remedy}")));
+    }
     if best.named > 0 {
-        return Ok(best);
+        return Ok(best.clone());
     }
     if best.cells.iter().any(|cell| cell.contains(['\0', char::REPLACEMENT_CHARACTER])) {
         return Err(in_file(path, NOT_UTF8));

@@ -1,5 +1,6 @@
 //! From the rows of a file to tokenized examples, for each task.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use flate2::Crc;
@@ -188,7 +189,9 @@ impl<'a> TextReader<'a> {
 
     fn read_rows(&self, path: &Path, gathered: &mut Gathered) -> Result<()> {
         let columns = Columns::of(self.run);
-        for (number, row) in columns.rows(path)?.enumerate() {
+        let mut first = None;
+        let mut used = BTreeSet::new();
+        for row in columns.rows(path)? {
             let row = row?;
             let place = || row::place(path, row.number);
             let added = match self.task {
@@ -196,23 +199,29 @@ impl<'a> TextReader<'a> {
                 Task::LanguageModeling => self.add_language(&row, &columns, gathered),
             };
             added.map_err(|cause| at(place(), &cause))?;
-            if number == 0 {
-                self.note_what_is_left_out(path, &row, &columns);
-            }
+            used.extend(self.used_columns(&row, &columns));
+            first.get_or_insert(row);
+        }
+        if let Some(first) = first {
+            self.note_what_is_left_out(path, &first, &Vec::from_iter(used));
         }
         Ok(())
     }
 
-    /// Tells of columns that are not used and of lines above the first row, either of which may be a mistake.
-    fn note_what_is_left_out(&self, path: &Path, first: &Row, columns: &Columns) {
-        let mut used = match (self.task, self.content_of(first, columns)) {
+    fn used_columns<'c>(&self, row: &Row, columns: &Columns<'c>) -> Vec<&'c str> {
+        let mut used = match (self.task, self.content_of(row, columns)) {
             (Task::Classification, _) => vec![columns.text, columns.pair, columns.label],
             (_, Content::Chat) => vec!["messages", "tools"],
             (_, Content::Completion) => vec![columns.prompt, columns.completion],
             (_, Content::Document) => vec![columns.text],
         };
-        used.retain(|column| first.has(column));
-        let unused = first.others(&used);
+        used.retain(|column| row.has(column));
+        used
+    }
+
+    /// Tells of columns that are not used and of lines above the first row, either of which may be a mistake.
+    fn note_what_is_left_out(&self, path: &Path, first: &Row, used: &[&str]) {
+        let unused = first.others(used);
         if !unused.is_empty() {
             let unused = format!("{unused:?}");
             note(self.run, &format!("{}: the columns {used:?} are used, and {unused:.200} are not", path.display()));
