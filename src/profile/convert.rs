@@ -124,8 +124,7 @@ impl Converter {
         let facts @ TaskFacts { site, .. } = &task.facts;
         let none = TaskExtra::default();
         let extra = task.extra.as_deref().unwrap_or(&none);
-        let slice =
-            self.slice(Kind::named(facts.kind.name()), site.operation, facts.began + extra.compiling, facts.ended);
+        let slice = self.slice(facts.kind.into(), site.operation, facts.began + extra.compiling, facts.ended);
         let (line, internal) = self.line(site);
         let [shapes, output] = self.shapes(task);
         let record = Record {

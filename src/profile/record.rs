@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::actors::report::TaskKind;
+
 /// Nanoseconds, or nanoseconds since the trace began.
 pub(super) type Time = u64;
 
@@ -37,11 +39,20 @@ pub(super) enum Kind {
     Other,
 }
 
-impl Kind {
-    pub(super) fn named(name: &str) -> Self {
-        Self::deserialize(de::value::StrDeserializer::<de::value::Error>::new(name)).unwrap_or_default()
+impl From<TaskKind> for Kind {
+    fn from(kind: TaskKind) -> Self {
+        match kind {
+            TaskKind::Operation => Self::Operation,
+            TaskKind::Upload => Self::Upload,
+            TaskKind::Send => Self::Send,
+            TaskKind::Receive => Self::Receive,
+            TaskKind::Read => Self::Read,
+            TaskKind::Barrier => Self::Barrier,
+        }
     }
+}
 
+impl Kind {
     pub(super) fn name(self) -> &'static str {
         let names = [
             "operation",

@@ -10,7 +10,8 @@ use consort::{DType, Device, Error, ErrorKind, Scheme, Tensor};
 use indicatif::ProgressBar;
 
 use crate::Outcome;
-use crate::tensors::{printable, size};
+use crate::printing::printable;
+use crate::tensors::size;
 use crate::train::Interrupted;
 
 #[derive(clap::Args)]

@@ -11,6 +11,7 @@ use consort::train::{Cluster, Partition};
 use consort::{DType, Device, Scheme};
 
 use crate::Outcome;
+use crate::overwriting::require_other_file;
 use crate::train::Interrupted;
 
 #[derive(clap::Args)]
@@ -169,13 +170,8 @@ impl Options {
         let written =
             written.into_iter().chain(["adapter_model.safetensors", "adapter_config.json", "preprocessor_config.json"]);
         let written = written.flat_map(|name| [&self.out, &self.model].map(|folder| folder.join(name)));
-        let mut taken =
-            self.data.iter().chain(&self.validation).chain([&self.model, &self.out]).cloned().chain(written);
-        if taken.any(|path| crate::train::is_same_file(&path, trace)) {
-            return Err(
-                format!("--trace would overwrite {}, which the run uses; name another file", trace.display()).into()
-            );
-        }
+        let named = self.data.iter().chain(&self.validation).chain([&self.model, &self.out]);
+        require_other_file("--trace", trace, named.cloned().chain(written))?;
         // The trace is opened before the run makes its folder.
         if trace.starts_with(&self.out) {
             std::fs::create_dir_all(&self.out).map_err(|cause| format!("{}: {cause}", self.out.display()))?;

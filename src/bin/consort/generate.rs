@@ -11,6 +11,7 @@ use consort::{DType, Device, Scheme};
 use serde_json::json;
 
 use crate::Outcome;
+use crate::overwriting::require_other_file;
 
 /// A text is scored this many tokens at a time.
 const WINDOW: usize = 512;
@@ -78,15 +79,8 @@ pub(crate) struct Options {
 impl Options {
     /// Refuses a trace that would replace another file of the run.
     pub(crate) fn require_distinct(&self) -> Outcome {
-        let is_input = |trace: &&PathBuf| {
-            self.perplexity.iter().chain([&self.model]).any(|path| crate::train::is_same_file(path, trace))
-        };
-        match self.trace.as_ref().filter(is_input) {
-            Some(trace) => {
-                Err(format!("--trace would overwrite {}, which is read; name another file", trace.display()).into())
-            }
-            None => Ok(()),
-        }
+        let Some(trace) = &self.trace else { return Ok(()) };
+        require_other_file("--trace", trace, self.perplexity.iter().chain([&self.model]))
     }
 
     fn generation(&self, pretrained: &Pretrained) -> Outcome<GenerationOptions> {

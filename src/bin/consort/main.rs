@@ -8,6 +8,8 @@ mod flight;
 mod generate;
 mod logging;
 mod new;
+mod overwriting;
+mod printing;
 mod profile;
 mod run;
 mod serve;

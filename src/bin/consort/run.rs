@@ -13,8 +13,8 @@ use consort::{Device, Tensor, get_client};
 use serde_json::json;
 
 use crate::Outcome;
-use crate::tensors::printable;
-use crate::train::is_same_file;
+use crate::overwriting::require_other_file;
+use crate::printing::printable;
 
 /// The runs before those that are timed. The first one prepares the weights and compiles the kernels.
 const WARM_UP_RUNS: usize = 3;
@@ -53,9 +53,7 @@ impl Options {
             taken.extend(model.data_paths().into_iter().chain([model.path().into()]));
         }
         for (flag, path) in written.into_iter().filter_map(|(flag, path)| Some((flag, path?))) {
-            if taken.iter().any(|other| is_same_file(other, path)) {
-                return Err(format!("{flag} would overwrite {}; name another file", path.display()).into());
-            }
+            require_other_file(flag, path, &taken)?;
             taken.push(path.clone());
         }
         Ok(())

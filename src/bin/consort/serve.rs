@@ -2,7 +2,7 @@
 
 use std::io::{Write, stderr, stdout};
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -11,6 +11,7 @@ use consort::serve::{ServedModel, Server, ServerOptions, stop_signal};
 use consort::{DType, Device, Priority, Scheme, get_client};
 
 use crate::Outcome;
+use crate::overwriting::require_other_file;
 
 const KEY_VARIABLE: &str = "CONSORT_API_KEY";
 
@@ -92,14 +93,8 @@ pub(crate) struct Options {
 impl Options {
     /// Refuses a trace that would replace a model.
     pub(crate) fn require_distinct(&self) -> Outcome {
-        let is_model =
-            |trace: &&PathBuf| self.models.iter().any(|model| crate::train::is_same_file(Path::new(model), trace));
-        match self.trace.as_ref().filter(is_model) {
-            Some(trace) => {
-                Err(format!("--trace would overwrite {}, which is read; name another file", trace.display()).into())
-            }
-            None => Ok(()),
-        }
+        let Some(trace) = &self.trace else { return Ok(()) };
+        require_other_file("--trace", trace, &self.models)
     }
 
     fn models(&self) -> Outcome<Vec<ServedModel>> {

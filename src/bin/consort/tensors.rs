@@ -7,9 +7,11 @@ use bytesize::ByteSize;
 use consort::library::{FileLibrary, ModelFiles, TensorInfo};
 use consort::onnx::OnnxFile;
 use consort::{DType, Device, Tensor};
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::{Map, Value};
 
 use crate::Outcome;
+use crate::printing::{print_json, printable};
 
 /// A value of the metadata is shown up to this many characters.
 const SHOWN: usize = 100;
@@ -72,42 +74,38 @@ impl Source {
     }
 }
 
+/// What `--json` prints for a file.
+#[derive(Serialize)]
+struct Listing {
+    metadata: Map<String, Value>,
+    tensors: Vec<TensorInfo>,
+}
+
+/// What `--json` prints for one tensor.
+#[derive(Serialize)]
+struct Contents<'a> {
+    #[serde(flatten)]
+    info: &'a TensorInfo,
+    values: Values,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Values {
+    Floats(Vec<f32>),
+    Integers(Vec<i64>),
+}
+
 pub(crate) fn run(options: &Options) -> Outcome {
     let library = Source::find(&options.source)?;
-    let text = match &options.name {
-        Some(name) => show(&library, name, options.json)?,
-        None => list(&library, options.json)?,
-    };
-    Ok(writeln!(stdout(), "{text}")?)
+    match &options.name {
+        Some(name) => show(&library, name, options.json),
+        None => list(&library, options.json),
+    }
 }
 
 pub(crate) fn size(bytes: usize) -> String {
     ByteSize(bytes as u64).to_string()
-}
-
-/// Whether a character could steer the terminal or hide text: a control, a format character such as those that reverse
-/// the direction of writing, or an unusual space.
-fn is_unprintable(c: char) -> bool {
-    // Rust escapes those, and quotes. It escapes a combining mark only at the start of a string, hence the space.
-    !matches!(c, ' '..='~') && String::from_iter([' ', c]).escape_debug().count() > 2
-}
-
-fn escape(text: &str, spell: impl Fn(char) -> String) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for c in text.chars() {
-        if is_unprintable(c) { escaped += &spell(c) } else { escaped.push(c) }
-    }
-    escaped
-}
-
-/// A file's text must not steer the terminal.
-pub(crate) fn printable(text: &str) -> String {
-    escape(text, |c| c.escape_debug().to_string())
-}
-
-/// As [`printable`], with JSON's own escapes, so that the value stays the same.
-fn printable_json(value: &Value) -> String {
-    escape(&value.to_string(), |c| c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect())
 }
 
 fn columns(info: &TensorInfo) -> [String; 4] {
@@ -116,10 +114,10 @@ fn columns(info: &TensorInfo) -> [String; 4] {
     [printable(&info.name), encoding, format!("{:?}", info.shape), size(info.bytes)]
 }
 
-fn list(library: &Source, json: bool) -> Outcome<String> {
+fn list(library: &Source, json: bool) -> Outcome {
     let (tensors, metadata) = (library.tensors(), library.metadata()?);
     if json {
-        return Ok(printable_json(&json!({"metadata": metadata, "tensors": tensors})));
+        return Ok(print_json(&Listing { metadata, tensors })?);
     }
     let brief = |value: &Value| match (value.as_array(), value.to_string()) {
         (_, text) if text.chars().count() <= SHOWN => text,
@@ -133,10 +131,10 @@ fn list(library: &Source, json: bool) -> Outcome<String> {
     lines.extend(rows.iter().map(|[name, kind, shape, size]| format!("{name:a$}  {kind:b$}  {shape:c$}  {size:>10}")));
     let values: u128 = tensors.iter().map(|info| info.shape.iter().product::<usize>() as u128).sum();
     lines.push(format!("{} tensors, {values} values, {}", rows.len(), size(tensors.iter().map(|x| x.bytes).sum())));
-    Ok(lines.join("\n"))
+    Ok(writeln!(stdout(), "{}", lines.join("\n"))?)
 }
 
-fn show(library: &Source, name: &str, json: bool) -> Outcome<String> {
+fn show(library: &Source, name: &str, json: bool) -> Outcome {
     let tensors = library.tensors();
     let Some(info) = tensors.iter().find(|info| info.name == name) else {
         let alike: Vec<_> = tensors.iter().map(|info| &info.name).filter(|own| own.contains(name)).take(4).collect();
@@ -148,13 +146,12 @@ fn show(library: &Source, name: &str, json: bool) -> Outcome<String> {
     let tensor = library.tensor(name)?;
     let floats = tensor.dequantize().cast(DType::F32);
     if json {
-        let mut all = serde_json::to_value(info)?;
-        all["values"] = if info.dtype.is_float() {
-            floats.to_vec::<f32>()?.into()
+        let values = if info.dtype.is_float() {
+            Values::Floats(floats.to_vec()?)
         } else {
-            tensor.cast(DType::I64).to_vec::<i64>()?.into()
+            Values::Integers(tensor.cast(DType::I64).to_vec()?)
         };
-        return Ok(printable_json(&all));
+        return Ok(print_json(&Contents { info, values })?);
     }
     let mut text = columns(info).join("  ");
     if tensor.numel() > 0 {
@@ -162,5 +159,5 @@ fn show(library: &Source, name: &str, json: bool) -> Outcome<String> {
             [floats.amin_all(), floats.mean_all(), floats.amax_all()].map(|x| x.item::<f32>());
         text += &format!("\nmin {}, mean {}, max {}", least?, mean?, greatest?);
     }
-    Ok(format!("{text}\n{tensor}"))
+    Ok(writeln!(stdout(), "{text}\n{tensor}")?)
 }

@@ -17,7 +17,7 @@ use serde_json::json;
 pub(crate) use self::fit::Interrupted;
 use self::options::Model;
 pub(crate) use self::options::{Options, seconds};
-pub(crate) use self::outputs::{is_same_file, require_distinct};
+pub(crate) use self::outputs::require_distinct;
 use crate::Outcome;
 use crate::dataset::Dataset;
 

@@ -1,11 +1,10 @@
 //! Finds out before training, rather than after, that a file could not be written or would replace another.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use super::Options;
+use crate::overwriting::is_same_file;
 use crate::{Outcome, dataset};
-
-const MAX_LINKS: usize = 40;
 
 pub(super) fn check_writable(path: &Path) -> Outcome {
     let refuse = |cause: &str| format!("cannot save to {}: {cause}", path.display());
@@ -45,25 +44,4 @@ pub(crate) fn require_distinct(options: &Options) -> Outcome {
         taken.extend(options.init.clone().map(|path| ("--init", path)));
     }
     Ok(())
-}
-
-/// Whether two paths lead to one file, which need not exist yet.
-pub(crate) fn is_same_file(a: &Path, b: &Path) -> bool {
-    resolved(a) == resolved(b)
-}
-
-/// Where a file is, or would be made, with every link followed.
-fn resolved(path: &Path) -> PathBuf {
-    let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
-    let end = std::iter::successors(std::path::absolute(path).ok(), follow).take(MAX_LINKS).last().unwrap_or_default();
-    let existing = end.ancestors().find_map(|part| Some((part.canonicalize().ok()?, end.strip_prefix(part).ok()?)));
-    let Some((mut whole, rest)) = existing else { return end };
-    for part in rest.components() {
-        if part == Component::ParentDir {
-            whole.pop();
-        } else {
-            whole.push(part);
-        }
-    }
-    whole
 }
