@@ -67,15 +67,15 @@ impl Trace {
     /// at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let gzipped = path.as_ref().extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"));
-        file::replace(path.as_ref(), |draft| Ok(self.write(File::create(draft)?, gzipped)?))
+        file::replace(path.as_ref(), |draft| Ok(self.write(&mut File::create(draft)?, gzipped)?))
     }
 
-    pub(super) fn write(&self, sink: impl Write, gzipped: bool) -> std::io::Result<()> {
+    pub(super) fn write(&self, sink: &mut dyn Write, gzipped: bool) -> std::io::Result<()> {
         if !gzipped {
             return chrome::write(self, &mut BufWriter::with_capacity(1 << 18, sink));
         }
         let mut encoder = GzEncoder::new(sink, Compression::fast());
-        chrome::write(self, &mut BufWriter::with_capacity(1 << 18, &mut encoder))?;
+        chrome::write(self, &mut BufWriter::with_capacity(1 << 18, &mut encoder as &mut dyn Write))?;
         encoder.try_finish()
     }
 

@@ -40,16 +40,23 @@ impl Frame {
 
     #[inline]
     fn enter<T>(self, body: impl FnOnce() -> T) -> T {
-        struct Restore(Frame);
-
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                FRAME.set(self.0);
-            }
-        }
-
-        let _restore = Restore(FRAME.replace(self));
+        let _outer = Outer::replace_with(self);
         body()
+    }
+}
+
+/// A frame that becomes the thread's again when this is dropped.
+struct Outer(Frame);
+
+impl Outer {
+    fn replace_with(inner: Frame) -> Self {
+        Self(FRAME.replace(inner))
+    }
+}
+
+impl Drop for Outer {
+    fn drop(&mut self) {
+        FRAME.set(self.0);
     }
 }
 
@@ -163,18 +170,33 @@ pub(super) fn framed<T: Outcome>(
     device: Option<Device>,
     body: impl FnOnce() -> Result<T>,
 ) -> T {
-    let outer = FRAME.get();
-    let mut site = outer.site(site);
+    // Every operation has its own copy of this function, so the work is in functions that they all share.
+    let site = site_with_layer(site, operands);
+    let result = within(site, || require_shapes(operands).and_then(|()| body()));
+    conclude(result, site, operands, device)
+}
+
+/// The call that the thread is in, or else `site`. If it names no layer, it gets that of the first operand that has one.
+#[inline(never)]
+fn site_with_layer(site: Site, operands: &[&Tensor]) -> Site {
+    let mut site = outermost(site);
     if !site.module.has_layer() {
         let mut marks = operands.iter().map(|operand| operand.storage.module.get());
         site.module = marks.find(|module| module.has_layer()).unwrap_or_default();
     }
-    let result = within(site, || {
-        operands.iter().try_for_each(|operand| operand.shaped().map(drop))?;
-        body()
-    });
+    site
+}
+
+#[inline(never)]
+fn require_shapes(operands: &[&Tensor]) -> Result<()> {
+    operands.iter().try_for_each(|operand| operand.shaped().map(drop))
+}
+
+/// Turns an `Err` into a failed tensor, and raises any failure unless the operation is part of another.
+#[inline(never)]
+fn conclude<T: Outcome>(result: Result<T>, site: Site, operands: &[&Tensor], device: Option<Device>) -> T {
     let outcome = result.unwrap_or_else(|error| T::from_failure(failure(error, operands, device)));
-    if !matches!(outer, Frame::Operation(_)) {
+    if !matches!(FRAME.get(), Frame::Operation(_)) {
         outcome.for_each(|tensor| {
             if let Location::Failed { error, device, .. } = &tensor.storage.location {
                 raise(error, site, *device, operands);

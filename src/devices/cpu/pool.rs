@@ -241,25 +241,45 @@ pub(super) fn for_each<I>(work: usize, pieces: I, task: impl Fn(I::Item) + Sync)
 where
     I: DoubleEndedIterator + Send,
 {
-    let task: &(dyn Fn(I::Item) + Sync) = &task;
+    for_each_dyn(work, pieces, &task);
+}
+
+/// [`for_each`], compiled once for each type of iterator and not once for each caller.
+fn for_each_dyn<I>(work: usize, pieces: I, task: &(dyn Fn(I::Item) + Sync))
+where
+    I: DoubleEndedIterator + Send,
+{
     if work < PARALLEL_WORK {
         return pieces.for_each(task);
     }
-    let drain = |next: &mut dyn FnMut() -> Option<I::Item>| {
-        while interrupt::proceeds()
-            && let Some(piece) = next()
-        {
-            task(piece);
-        }
-    };
-    // The helpers of a loop that this one interrupts can join it, though their cores are claimed.
-    if pieces.size_hint().1 == Some(1) || (spare_cores() == 0 && DEPTH.get() == 0) {
-        let mut pieces = pieces;
-        return drain(&mut || pieces.next());
-    }
-    // The actor takes from the front and helpers from the back, so data tends to stay in the same core's cache.
+    let is_single = pieces.size_hint().1 == Some(1);
     let pieces = Mutex::new(pieces);
-    share(&|| drain(&mut || pieces.lock().next()), &|| drain(&mut || pieces.lock().next_back()));
+    drain(is_single, &|end| {
+        let mut left = pieces.lock();
+        let piece = match end {
+            End::Front => left.next(),
+            End::Back => left.next_back(),
+        };
+        drop(left);
+        piece.map(task).is_some()
+    });
+}
+
+/// The actor takes pieces from the front and helpers from the back, so data tends to stay in the same core's cache.
+#[derive(Clone, Copy)]
+enum End {
+    Front,
+    Back,
+}
+
+/// Calls `run_next` until it finds no piece to run, on the threads that are free.
+fn drain(is_single: bool, run_next: &(dyn Fn(End) -> bool + Sync)) {
+    let drain_from = |end| while interrupt::proceeds() && run_next(end) {};
+    // The helpers of a loop that this one interrupts can join it, though their cores are claimed.
+    if is_single || (spare_cores() == 0 && DEPTH.get() == 0) {
+        return drain_from(End::Front);
+    }
+    share(&|| drain_from(End::Front), &|| drain_from(End::Back));
 }
 
 /// As [`for_each`], for tasks that can fail.

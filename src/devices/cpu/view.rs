@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::number::{Number, with_bits, with_stored};
+use super::number::{Number, with_stored};
 use super::{copy, pool};
 use crate::Result;
 use crate::devices::scratch::{self, Charge};
@@ -54,7 +54,7 @@ impl<'a, 'l> View<'a, 'l> {
             return;
         }
         if C::stores(self.dtype) {
-            return copy::read(cast_slice(self.bytes), self.layout, start, out);
+            return copy::read(self, start, cast_slice_mut(out));
         }
         let size = self.dtype.size();
         if let (&[.., width], [.., 1]) = (&*self.layout.shape, &*self.layout.strides)
@@ -68,9 +68,7 @@ impl<'a, 'l> View<'a, 'l> {
         let chunk = size_of_val(&gathered) / size;
         for (first, out) in (start..).step_by(chunk).zip(out.chunks_mut(chunk)) {
             let bytes = &mut cast_slice_mut::<_, u8>(&mut gathered)[..out.len() * size];
-            with_bits!(self.dtype, T => {
-                copy::read::<T>(cast_slice(self.bytes), self.layout, first, cast_slice_mut(bytes));
-            });
+            copy::read(self, first, bytes);
             load(bytes, self.dtype, out);
         }
     }

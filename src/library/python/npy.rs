@@ -2,7 +2,8 @@
 
 use std::io::Read;
 
-use py_literal::Value;
+use serde::Deserialize;
+use serde_json::Value;
 
 use super::archive::Members;
 use crate::Result;
@@ -16,8 +17,9 @@ use crate::ops::{Dims, Layout};
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy's own limit.
 const MAX_HEADER: usize = 10_000;
-/// The most of a header that is parsed, without its padding and any fields. The largest shape needs half of that.
-const MAX_LITERAL: usize = 512;
+/// The replacements that turn a header into JSON, in order. Python 2 wrote an `L` after each size.
+const AS_JSON: [(&str, &str); 8] =
+    [("'", "\""), ("True", "true"), ("False", "false"), ("L", ""), ("(", "["), (")", "]"), (",]", "]"), (",}", "}")];
 /// The type of arrays whose data is a pickle.
 const OBJECT: &str = "object";
 
@@ -80,25 +82,17 @@ fn header_text(mut source: impl Read) -> Result<(String, usize)> {
 
 /// The type's description, whether the order is Fortran's, and the shape.
 fn fields(text: &str) -> Option<(String, bool, Vec<usize>)> {
-    // The parser's time doubles with each level of nesting. Only the fields of a record nest, and they are not needed.
+    // Only a record's type is a list. Its fields are not needed, and their names can be any text.
     let without_fields = match text.split_once('[') {
         Some((before, rest)) => format!("{before}[]{}", rest.rsplit_once(']')?.1),
         None => text.into(),
     };
-    // Python 2 wrote an `L` after each size.
-    let literal = without_fields.trim().replace('L', "");
-    if literal.len() > MAX_LITERAL || literal.matches(['{', '(', '[']).count() > 3 {
-        return None;
-    }
-    let value: Value = literal.parse().ok()?;
-    let entries = value.as_dict()?;
-    let field = |key: &str| entries.iter().find(|(own, _)| own.as_string().is_some_and(|own| own == key));
-    let descr = match &field("descr")?.1 {
-        Value::List(_) => "|V".into(),
-        other => other.as_string()?.clone(),
-    };
-    let sizes = field("shape")?.1.as_tuple()?.iter().map(|size| size.as_integer()?.try_into().ok());
-    Some((descr, field("fortran_order")?.1.as_boolean()?, sizes.collect::<Option<_>>()?))
+    let literal: String = without_fields.split_whitespace().collect();
+    let json = AS_JSON.iter().fold(literal, |text, (python, json)| text.replace(python, json));
+    let header: Value = serde_json::from_str(&json).ok()?;
+    let descr = if header["descr"].is_array() { "|V" } else { header["descr"].as_str()? };
+    let sizes = Vec::deserialize(&header["shape"]).ok()?;
+    Some((descr.into(), header["fortran_order"].as_bool()?, sizes))
 }
 
 /// The type for a description such as `<f4`: a byte order, a letter for the kind, and a size in bytes.

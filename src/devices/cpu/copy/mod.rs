@@ -99,8 +99,12 @@ fn concat_columns<T: Pod + Send + Sync>(matrices: &[(&[u8], Layout)], width: usi
     });
 }
 
-/// Fills `out` with the elements from row-major index `start` on.
-pub(super) fn read<T: Pod>(data: &[T], layout: &Layout, start: usize, out: &mut [T]) {
+/// Fills `out` with a view's elements as they are stored, from row-major index `start` on.
+pub(super) fn read(x: &View, start: usize, out: &mut [u8]) {
+    with_bits!(x.dtype, T => read_as::<T>(cast_slice(x.bytes), x.layout, start, cast_slice_mut(out)));
+}
+
+fn read_as<T: Pod>(data: &[T], layout: &Layout, start: usize, out: &mut [T]) {
     for_each_block([layout], start, out.len(), |[from], shape, done| {
         copy_block(data, from, out, Strides::dense(done, shape[1]), shape);
     });

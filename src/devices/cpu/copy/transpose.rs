@@ -62,7 +62,7 @@ fn transpose_tile<T: Pod>(
     shape: [usize; 2],
     before_row: impl Fn(usize),
 ) {
-    vectorized!(match size_of::<T>() {
+    vectorized!(match const { size_of::<T>() } {
         1 => in_squares::<T, 16>(data, from, out, to, shape, before_row),
         2 => in_squares::<T, 8>(data, from, out, to, shape, before_row),
         4 => in_squares::<T, 4>(data, from, out, to, shape, before_row),
@@ -119,7 +119,7 @@ fn interleave<T>(a: Vector, b: Vector) -> [Vector; 2] {
     use std::arch::x86_64::*;
     // SAFETY: every x86-64 processor has SSE2.
     unsafe {
-        match size_of::<T>() {
+        match const { size_of::<T>() } {
             1 => [_mm_unpacklo_epi8(a, b), _mm_unpackhi_epi8(a, b)],
             2 => [_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)],
             4 => [_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)],
@@ -139,7 +139,7 @@ fn interleave<T>(a: Vector, b: Vector) -> [Vector; 2] {
     }
     // SAFETY: every AArch64 processor has NEON.
     unsafe {
-        match size_of::<T>() {
+        match const { size_of::<T>() } {
             1 => [vzip1q_u8(a, b), vzip2q_u8(a, b)],
             2 => zip!(vreinterpretq_u16_u8, vzip1q_u16, vzip2q_u16, vreinterpretq_u8_u16),
             4 => zip!(vreinterpretq_u32_u8, vzip1q_u32, vzip2q_u32, vreinterpretq_u8_u32),
