@@ -190,22 +190,27 @@ fn one_of_several_tasks_never_trains_alone_in_silence() {
     );
 }
 
+/// The reference has the same devices, and so the same order of sums. With another order, rounding can take a ReLU's
+/// input across zero, and the losses then drift apart.
 #[test]
-fn a_partitioned_run_follows_one_device_and_resumes_on_other_devices() {
+fn a_partitioned_run_resumes_on_other_devices_bit_equal_to_a_replicated_one() {
     let folder = tempfile::tempdir().unwrap();
-    let (want, summary) = crate::train(&folder, "--model cnn --steps 14 --devices cpu");
-    let mut got = Vec::new();
-    for (steps, flags) in
-        [(5, "cpu:0,cpu:1,cpu:2 --partition all"), (9, "cpu:0,cpu:1"), (14, "cpu:0,cpu:1 --partition state")]
+    for (steps, devices, partition) in
+        [(5, "cpu:0,cpu:1,cpu:2", "all"), (9, "cpu:0,cpu:1", "none"), (14, "cpu:0,cpu:1", "state")]
     {
-        let arguments =
-            format!("train --json --model cnn --steps {steps} --checkpoint run --validate --devices {flags}");
-        let output = String::from_utf8(crate::consort(folder.path(), &arguments).stdout).unwrap();
-        got.extend(output.lines().map(|line| line.parse::<serde_json::Value>().unwrap()));
+        let run = |name: &str, partition: &str| {
+            let files = format!("--checkpoint {name} --save {name}.safetensors");
+            let flags = format!("--model cnn --validate --steps {steps} --devices {devices} --partition {partition}");
+            let lines = resume(&folder, &format!("{files} {flags}"));
+            let losses: Vec<_> = lines.iter().filter_map(|line| line["loss"].as_f64()).collect();
+            let weights = fs::read(folder.path().join(format!("{name}.safetensors"))).unwrap();
+            (losses, lines.last().unwrap()["accuracy"].as_f64().unwrap(), weights)
+        };
+        let (got, want) = (run("partitioned", partition), run("replicated", "none"));
+        assert!((4..=5).contains(&got.0.len()), "it did not resume: {:?}", got.0);
+        assert_eq!((got.0, got.1), (want.0, want.1));
+        assert!(got.2 == want.2, "the weights differ after step {steps}");
     }
-    assert_eq!(got.last().unwrap()["accuracy"], summary["accuracy"]);
-    let got: Vec<f64> = got.iter().filter_map(|line| line["loss"].as_f64()).collect();
-    assert!(got.len() == 14 && got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 1e-4), "{got:?} {want:?}");
     let refusal = crate::consort(folder.path(), "train --partition all --elastic").stderr;
     assert!(String::from_utf8(refusal).unwrap().contains("--elastic needs --checkpoint"));
 }
