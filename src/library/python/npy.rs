@@ -18,8 +18,18 @@ const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy's own limit.
 const MAX_HEADER: usize = 10_000;
 /// The replacements that turn a header into JSON, in order. Python 2 wrote an `L` after each size.
-const AS_JSON: [(&str, &str); 8] =
-    [("'", "\""), ("True", "true"), ("False", "false"), ("L", ""), ("(", "["), (")", "]"), (",]", "]"), (",}", "}")];
+const AS_JSON: [(&str, &str); 10] = [
+    ("'", "\""),
+    ("True", "true"),
+    ("False", "false"),
+    ("(", "["),
+    (")", "]"),
+    ("L,", ","),
+    ("L]", "]"),
+    (", ", ","),
+    (",]", "]"),
+    (",}", "}"),
+];
 /// The type of arrays whose data is a pickle.
 const OBJECT: &str = "object";
 
@@ -87,7 +97,7 @@ fn fields(text: &str) -> Option<(String, bool, Vec<usize>)> {
         Some((before, rest)) => format!("{before}[]{}", rest.rsplit_once(']')?.1),
         None => text.into(),
     };
-    let literal: String = without_fields.split_whitespace().collect();
+    let literal = without_fields.split_whitespace().collect::<Vec<_>>().join(" ");
     let json = AS_JSON.iter().fold(literal, |text, (python, json)| text.replace(python, json));
     let header: Value = serde_json::from_str(&json).ok()?;
     let descr = if header["descr"].is_array() { "|V" } else { header["descr"].as_str()? };

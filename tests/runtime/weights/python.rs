@@ -206,7 +206,9 @@ fn every_size_is_held_against_the_file() {
     assert_refused(&saved(b"X\xff\xff\xff\x7f"), "cut off");
     assert_refused(&array("'<f4'", "(1099511627776,)", &[0; 4]), "cut off");
     assert_refused(&array("'<f4'", "(1,)", &[0; 8]), "goes on");
-    assert_refused(&array("'<f4'", "(-1,)", &[]), "header is invalid");
+    for damaged in ["(-1,)", "(1 2,)", "(1L2,)", "(12,,)"] {
+        assert_refused(&array("'<f4'", damaged, &[0; 48]), "header is invalid");
+    }
     assert_refused(&array("'<f4'", "(1099511627776, 1099511627776)", &[]), "too many elements");
     assert_refused(b"\x93NUMPY\x02\0\xff\xff\xff\xff", "limit");
     for name in ["checkpoint.pt", "checkpoint-legacy.bin", "arrays.npz", "fortran.npy"] {
