@@ -190,14 +190,28 @@ fn one_of_several_tasks_never_trains_alone_in_silence() {
     );
 }
 
+/// A run in three legs: the step that each ends at, its devices, and its partition.
+const LEGS: [(usize, &str, &str); 3] =
+    [(5, "cpu:0,cpu:1,cpu:2", "all"), (9, "cpu:0,cpu:1", "none"), (14, "cpu:0,cpu:1", "state")];
+
+#[test]
+fn a_partitioned_run_that_resumes_on_other_devices_follows_one_device() {
+    let folder = tempfile::tempdir().unwrap();
+    let (want, _) = train(&folder, "--steps 14 --devices cpu");
+    let lines = LEGS.iter().flat_map(|(steps, devices, partition)| {
+        resume(&folder, &format!("--checkpoint run --steps {steps} --devices {devices} --partition {partition}"))
+    });
+    let got: Vec<_> = lines.filter_map(|line| line["loss"].as_f64()).collect();
+    assert!(got.len() == 14 && got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 1e-4), "{got:?} {want:?}");
+}
+
 /// The reference has the same devices, and so the same order of sums. With another order, rounding can take a ReLU's
 /// input across zero, and the losses then drift apart.
 #[test]
 fn a_partitioned_run_resumes_on_other_devices_bit_equal_to_a_replicated_one() {
     let folder = tempfile::tempdir().unwrap();
-    for (steps, devices, partition) in
-        [(5, "cpu:0,cpu:1,cpu:2", "all"), (9, "cpu:0,cpu:1", "none"), (14, "cpu:0,cpu:1", "state")]
-    {
+    let mut done = 0;
+    for (steps, devices, partition) in LEGS {
         let run = |name: &str, partition: &str| {
             let files = format!("--checkpoint {name} --save {name}.safetensors");
             let flags = format!("--model cnn --validate --steps {steps} --devices {devices} --partition {partition}");
@@ -207,7 +221,8 @@ fn a_partitioned_run_resumes_on_other_devices_bit_equal_to_a_replicated_one() {
             (losses, lines.last().unwrap()["accuracy"].as_f64().unwrap(), weights)
         };
         let (got, want) = (run("partitioned", partition), run("replicated", "none"));
-        assert!((4..=5).contains(&got.0.len()), "it did not resume: {:?}", got.0);
+        assert_eq!(done + got.0.len(), steps, "it did not resume: {:?}", got.0);
+        done = steps;
         assert_eq!((got.0, got.1), (want.0, want.1));
         assert!(got.2 == want.2, "the weights differ after step {steps}");
     }
