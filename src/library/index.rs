@@ -28,8 +28,12 @@ pub(super) fn read(path: &Path) -> Result<BTreeMap<String, String>> {
     }
 
     file::check_link(path)?;
+    let len = path.metadata().map_err(|cause| Error::file(path, cause))?.len();
+    if len > MAX_INDEX {
+        return Err(Error::file(path, format!("an index of {len} bytes is larger than the limit of 256 MiB")));
+    }
     let bytes = File::open(path).map_err(|cause| Error::file(path, cause))?.take(MAX_INDEX);
-    let refuse = |cause| Error::file(path, format!("not an index of shards, of up to 256 MiB: {cause}"));
+    let refuse = |cause| Error::file(path, format!("not an index of shards: {cause}"));
     let Index { weight_map } = serde_json::from_reader(BufReader::new(file::decoded(bytes))).map_err(refuse)?;
     match weight_map.iter().find(|(_, file)| !is_inside(file)) {
         Some((name, file)) => Err(Error::file(path, format!("tensor {name:?}: {file:?} is outside the folder"))),

@@ -218,6 +218,8 @@ fn shards_are_found_by_their_index_and_read_only_when_asked_for() {
             .unwrap();
         open()
     };
+    fs::File::create(path("model.safetensors.index.json")).unwrap().set_len(257 << 20).unwrap();
+    assert_mentions(open().unwrap_err(), &["larger than the limit of 256 MiB"]);
     assert_mentions(index(json!({"a": "../a.safetensors"})).unwrap_err(), &["outside the folder"]);
     assert_mentions(index(json!({"a": "c.safetensors"})).unwrap_err(), &["c.safetensors", "no such file"]);
     assert_mentions(index(json!({"a": "b.safetensors"})).unwrap_err(), &["\"a\"", "not in \"b.safetensors\""]);
