@@ -103,7 +103,7 @@ fn a_bad_row_is_named_by_its_file_and_line() {
     let answered = r#"{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}"#;
     let unanswered = format!("{answered}\n{}", answered.replace("assistant", "Assistant"));
     let in_parts = answered.replace("\"b\"", "[\"b\"]");
-    let refusals: [(&Workspace, &str, &[u8], &str); 28] = [
+    let refusals: [(&Workspace, &str, &[u8], &str); 33] = [
         (&classifier, "a.tsv", b"text\tlabel\n\" a\tred\n5\"\tblue\n", "line 2: quotes join lines"),
         (&classifier, "a.csv", b"text,Text Pair,label\na,b,red\nTotal,,red\n", "line 3: the second text is empty"),
         (&ranker, "a.csv", b"text,label\na,0\nb,1\nc,l\n", "line 4: the label \"l\" is the only one that is no number"),
@@ -134,6 +134,11 @@ fn a_bad_row_is_named_by_its_file_and_line() {
             "line 4: the label \"Spam\" is spelled \"spam\" at a.csv, line 3",
         ),
         (&classifier, "a.csv", b"text;label\na;0,5\n", "line 2: the label \"0,5\" may be a number"),
+        (&classifier, "a.csv", b"text,label\na,$1.50\n", "line 2: the label \"$1.50\" may be a number"),
+        (&classifier, "a.csv", b"text,label\na,12.5%\n", "line 2: the label \"12.5%\" may be a number"),
+        (&classifier, "a.csv", b"text;label\na;1,234.5\n", "line 2: the label \"1,234.5\" may be a number"),
+        (&classifier, "a.csv", "text;label\na;−1 234,50 €\n".as_bytes(), "may be a number"),
+        (&decoder, "a.csv", b"prompt,completion\na,b\n ,c\n", "line 3: the prompt is empty"),
         (&classifier, "a.csv", b"text,label,Text\na,red,b\n", "line 1: the header has \"text\" 2 times"),
         (&classifier, "a.csv", b"review,label\na,red\n", "line 2: it has no \"text\""),
         (&classifier, "a.csv", b"a,red\nb,blue\n", "no header has any of"),
@@ -184,6 +189,12 @@ fn a_head_is_kept_if_it_fits_the_labels_and_is_otherwise_new() {
     assert_eq!(outputs(&named, "spam ham eggs", ""), "new eggs ham spam");
     assert_eq!(outputs(&named, "10 9 -1", ""), "new -1 9 10");
     assert_eq!(outputs(&named, "0.5 7.25", ""), "new LABEL_0");
+    assert_eq!(outputs(&named, "−0.5 −7.25", ""), "new LABEL_0");
+    assert_eq!(outputs(&named, "50% $5", ""), "new $5 50%");
+    assert_eq!(outputs(&named, "the\u{301} th\u{e9} cafe\u{301}", ""), "new caf\u{e9} th\u{e9}");
+    let accented = Workspace::new("bert")
+        .changed("config.json", json!({"id2label": {"0": "the\u{301}", "1": "b", "2": "c"}, "label2id": null}));
+    assert_eq!(outputs(&accented, "TH\u{c9} b", ""), "kept the\u{301} b c");
     let unnamed = named.changed("config.json", json!({"id2label": null, "label2id": null, "num_labels": 3}));
     assert_eq!(outputs(&unnamed, "spam ham eggs", ""), "kept eggs ham spam");
     assert_eq!(outputs(&unnamed, "3 1 2", ""), "kept 1 2 3");

@@ -1,6 +1,9 @@
 //! The labels that the data has, and how they are matched to a model's outputs.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
+
+use icu_normalizer::ComposingNormalizerBorrowed;
 
 use crate::models::config::placeholder_label;
 use crate::models::errors::{at, invalid, require};
@@ -10,6 +13,8 @@ const MAX_CLASSES: usize = 100_000;
 const MAX_LABEL_BYTES: usize = 1024;
 /// What spreadsheets and data frames write for a value that is missing or has failed, in lower case.
 const MISSING: [&str; 9] = ["", "n/a", "#n/a", "nan", "null", "#value!", "#ref!", "#name?", "#div/0!"];
+/// What a spreadsheet writes beside a number that is formatted as a percentage or as money.
+const UNITS: [char; 6] = ['%', '$', '€', '£', '¥', '₹'];
 /// A message names no more labels than this.
 const SHOWN: usize = 10;
 
@@ -26,6 +31,26 @@ pub(super) struct Label {
 pub(in crate::models::finetune) fn listed(labels: &[String]) -> String {
     let more = if labels.len() > SHOWN { " and more" } else { "" };
     format!("{} labels, {:?}{more}", labels.len(), &labels[..labels.len().min(SHOWN)])
+}
+
+/// A name in Unicode's NFC, so that `é` is the same whether it was saved as one character or, as on macOS, as two.
+fn composed(name: &str) -> Cow<'_, str> {
+    ComposingNormalizerBorrowed::new_nfc().normalize(name)
+}
+
+/// The form in which names are compared when their case is ignored.
+fn folded(name: &str) -> String {
+    composed(name).to_lowercase()
+}
+
+/// Whether a label is a number with a decimal comma, or a fraction with a unit or with separators between its thousands.
+fn is_formatted_number(name: &str) -> bool {
+    let is_formatting = |c: char| c == ',' || c.is_whitespace() || UNITS.contains(&c);
+    let has_decimal_comma = name.contains(',') && name.replacen(',', ".", 1).parse::<f64>().is_ok();
+    let has_formatted_fraction = name.contains(['.', ','])
+        && (name.contains(UNITS) || name.contains(',') && name.contains('.'))
+        && name.replace(is_formatting, "").parse::<f64>().is_ok();
+    has_decimal_comma || has_formatted_fraction
 }
 
 /// A label, and the first place that has it.
@@ -59,8 +84,13 @@ impl Labels {
         let name = cell.trim();
         require!(!MISSING.contains(&name.to_lowercase().as_str()), "the label is missing: it is {name:?}");
         require!(name.len() <= MAX_LABEL_BYTES, "the label is longer than the limit of {MAX_LABEL_BYTES} bytes");
-        let has_decimal_comma = name.contains(',') && name.replacen(',', ".", 1).parse::<f64>().is_ok();
-        require!(!has_decimal_comma, "the label {name:?} may be a number or two classes; write a number with a point");
+        // Some locales write a minus sign, U+2212, in place of the hyphen.
+        let with_hyphen = name.replace('−', "-");
+        require!(
+            !is_formatted_number(&with_hyphen),
+            "the label {name:?} may be a number or a class; write a number with a decimal point, and no comma or unit"
+        );
+        let name = if with_hyphen.parse::<f64>().is_ok() { with_hyphen.as_str() } else { name };
         let seen = || Seen { name: name.into(), place: place() };
         let Some(number) = name.parse::<f64>().ok().filter(|&number| (number as f32).is_finite()) else {
             self.first_word.get_or_insert_with(seen);
@@ -74,6 +104,7 @@ impl Labels {
     }
 
     pub(super) fn add_name(&mut self, name: &str, place: &dyn Fn() -> String) -> Label {
+        let name = &*composed(name);
         let seen = || Seen { name: name.into(), place: place() };
         if self.distinct.len() < MAX_CLASSES && !self.ids.contains_key(name) {
             self.ids.insert(name.into(), self.distinct.len() as u32);
@@ -210,24 +241,24 @@ impl Labels {
 struct Matcher<'a> {
     outputs: &'a [String],
     exact: HashMap<&'a str, usize>,
-    /// In lower case. A name that two outputs then share has none.
-    folded: HashMap<String, Option<usize>>,
+    /// By folded name. A name that two outputs then share has none.
+    caseless: HashMap<String, Option<usize>>,
     /// If an output is called by a number, a number in the data is a name and not an id.
     has_numbers: bool,
 }
 
 impl<'a> Matcher<'a> {
     fn new(outputs: &'a [String]) -> Self {
-        let mut folded = HashMap::new();
+        let mut caseless = HashMap::new();
         for (id, name) in outputs.iter().enumerate() {
-            folded.entry(name.to_lowercase()).and_modify(|own| *own = None).or_insert(Some(id));
+            caseless.entry(folded(name)).and_modify(|own| *own = None).or_insert(Some(id));
         }
         let exact = outputs.iter().map(String::as_str).zip(0..).collect();
-        Self { outputs, exact, folded, has_numbers: outputs.iter().any(|name| name.parse::<i128>().is_ok()) }
+        Self { outputs, exact, caseless, has_numbers: outputs.iter().any(|name| name.parse::<i128>().is_ok()) }
     }
 
     fn by_name(&self, label: &str) -> Option<usize> {
-        self.exact.get(label).copied().or_else(|| *self.folded.get(&label.to_lowercase())?)
+        self.exact.get(label).copied().or_else(|| *self.caseless.get(&folded(label))?)
     }
 
     fn by_id(&self, label: &str) -> Option<usize> {
