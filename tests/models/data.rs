@@ -138,7 +138,7 @@ fn a_bad_row_is_named_by_its_file_and_line() {
         (&classifier, "a.csv", b"text,label\na,12.5%\n", "line 2: the label \"12.5%\" may be a number"),
         (&classifier, "a.csv", b"text;label\na;1,234.5\n", "line 2: the label \"1,234.5\" may be a number"),
         (&classifier, "a.csv", "text;label\na;−1 234,50 €\n".as_bytes(), "may be a number"),
-        (&decoder, "a.csv", b"prompt,completion\na,b\n ,c\n", "line 3: the prompt is empty"),
+        (&classifier, "a.csv", b"text;label\na;1 234,5\n", "line 2: the label \"1 234,5\" may be a number"),
         (&classifier, "a.csv", b"text,label,Text\na,red,b\n", "line 1: the header has \"text\" 2 times"),
         (&classifier, "a.csv", b"review,label\na,red\n", "line 2: it has no \"text\""),
         (&classifier, "a.csv", b"a,red\nb,blue\n", "no header has any of"),
@@ -191,10 +191,11 @@ fn a_head_is_kept_if_it_fits_the_labels_and_is_otherwise_new() {
     assert_eq!(outputs(&named, "0.5 7.25", ""), "new LABEL_0");
     assert_eq!(outputs(&named, "−0.5 −7.25", ""), "new LABEL_0");
     assert_eq!(outputs(&named, "50% $5", ""), "new $5 50%");
+    assert_eq!(outputs(&named, "0.5% 3.25%", " --new-head"), "new 0.5% 3.25%");
     assert_eq!(outputs(&named, "the\u{301} th\u{e9} cafe\u{301}", ""), "new caf\u{e9} th\u{e9}");
     let accented = Workspace::new("bert")
-        .changed("config.json", json!({"id2label": {"0": "the\u{301}", "1": "b", "2": "c"}, "label2id": null}));
-    assert_eq!(outputs(&accented, "TH\u{c9} b", ""), "kept the\u{301} b c");
+        .changed("config.json", json!({"id2label": {"0": "the\u{301}", "1": "−1", "2": "0.5%"}, "label2id": null}));
+    assert_eq!(outputs(&accented, "TH\u{c9} −1 -1 0.5%", ""), "kept the\u{301} −1 0.5%");
     let unnamed = named.changed("config.json", json!({"id2label": null, "label2id": null, "num_labels": 3}));
     assert_eq!(outputs(&unnamed, "spam ham eggs", ""), "kept eggs ham spam");
     assert_eq!(outputs(&unnamed, "3 1 2", ""), "kept 1 2 3");
@@ -253,6 +254,18 @@ fn a_folder_of_images_is_checked_before_training() {
     assert_has(refusal("data/images/red"), "in no class's folder");
     workspace.write("data/images/red/cut.png", &fs::read(workspace.path("data/images/red/0.png")).unwrap()[..90]);
     assert_has(refusal("data/images"), "cut.png: it cannot be read as an image");
+}
+
+#[test]
+fn a_folder_that_macos_named_is_the_same_class() {
+    let workspace = Workspace::new("vit");
+    for (split, name) in [("mac", "cafe\u{301}"), ("linux", "caf\u{e9}")] {
+        copy(&workspace.path("data/images"), &workspace.path(split));
+        fs::rename(workspace.path(split).join("red"), workspace.path(split).join(name)).unwrap();
+    }
+    workspace.lines("finetune model --out out --data mac --validation linux --steps 1 --new-head");
+    let names = consort::models::Pretrained::find(workspace.path("out")).unwrap().config().labels().unwrap();
+    assert!(names.contains(&"caf\u{e9}".into()), "{names:?}");
 }
 
 #[test]

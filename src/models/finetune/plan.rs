@@ -115,7 +115,7 @@ fn with_head(run: &FineTune, pretrained: Pretrained, data: &Data) -> Result<(Pre
         }
     }
     if !run.new_head && !config.family.is_vision() {
-        data.labels.refuse_word_among_numbers()?;
+        data.labels.refuse_doubtful_classes()?;
     }
     let labels = data.labels.for_new_head()?;
     let outputs = data.labels.reason_for_one_output().unwrap_or_else(|| format!("for {}", listed(&labels)));

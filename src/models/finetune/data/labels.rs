@@ -1,6 +1,5 @@
 //! The labels that the data has, and how they are matched to a model's outputs.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 
 use icu_normalizer::ComposingNormalizerBorrowed;
@@ -33,24 +32,21 @@ pub(in crate::models::finetune) fn listed(labels: &[String]) -> String {
     format!("{} labels, {:?}{more}", labels.len(), &labels[..labels.len().min(SHOWN)])
 }
 
-/// A name in Unicode's NFC, so that `é` is the same whether it was saved as one character or, as on macOS, as two.
-fn composed(name: &str) -> Cow<'_, str> {
-    ComposingNormalizerBorrowed::new_nfc().normalize(name)
+/// The one spelling of a name that can be saved in several. Accents are composed, as in Unicode's NFC, because macOS
+/// saves `é` as two characters. A number's minus sign, which some locales write as U+2212, becomes a hyphen.
+fn normalized(name: &str) -> String {
+    let with_hyphen = name.replace('−', "-");
+    if with_hyphen.parse::<f64>().is_ok() {
+        return with_hyphen;
+    }
+    ComposingNormalizerBorrowed::new_nfc().normalize(name).into()
 }
 
-/// The form in which names are compared when their case is ignored.
-fn folded(name: &str) -> String {
-    composed(name).to_lowercase()
-}
-
-/// Whether a label is a number with a decimal comma, or a fraction with a unit or with separators between its thousands.
+/// Whether a name is a number that has a point or a comma, and is formatted for reading: `$1.50`, `12.5%` or `1 234,5`.
 fn is_formatted_number(name: &str) -> bool {
     let is_formatting = |c: char| c == ',' || c.is_whitespace() || UNITS.contains(&c);
-    let has_decimal_comma = name.contains(',') && name.replacen(',', ".", 1).parse::<f64>().is_ok();
-    let has_formatted_fraction = name.contains(['.', ','])
-        && (name.contains(UNITS) || name.contains(',') && name.contains('.'))
-        && name.replace(is_formatting, "").parse::<f64>().is_ok();
-    has_decimal_comma || has_formatted_fraction
+    let digits = name.replace(is_formatting, "").replace('.', "");
+    name.contains(['.', ',']) && name.contains(is_formatting) && normalized(&digits).parse::<i128>().is_ok()
 }
 
 /// A label, and the first place that has it.
@@ -84,13 +80,9 @@ impl Labels {
         let name = cell.trim();
         require!(!MISSING.contains(&name.to_lowercase().as_str()), "the label is missing: it is {name:?}");
         require!(name.len() <= MAX_LABEL_BYTES, "the label is longer than the limit of {MAX_LABEL_BYTES} bytes");
-        // Some locales write a minus sign, U+2212, in place of the hyphen.
-        let with_hyphen = name.replace('−', "-");
-        require!(
-            !is_formatted_number(&with_hyphen),
-            "the label {name:?} may be a number or a class; write a number with a decimal point, and no comma or unit"
-        );
-        let name = if with_hyphen.parse::<f64>().is_ok() { with_hyphen.as_str() } else { name };
+        let name = &*normalized(name);
+        let has_decimal_comma = name.contains(',') && name.replacen(',', ".", 1).parse::<f64>().is_ok();
+        require!(!has_decimal_comma, "the label {name:?} may be a number or two classes; write a number with a point");
         let seen = || Seen { name: name.into(), place: place() };
         let Some(number) = name.parse::<f64>().ok().filter(|&number| (number as f32).is_finite()) else {
             self.first_word.get_or_insert_with(seen);
@@ -104,7 +96,7 @@ impl Labels {
     }
 
     pub(super) fn add_name(&mut self, name: &str, place: &dyn Fn() -> String) -> Label {
-        let name = &*composed(name);
+        let name = &*normalized(name);
         let seen = || Seen { name: name.into(), place: place() };
         if self.distinct.len() < MAX_CLASSES && !self.ids.contains_key(name) {
             self.ids.insert(name.into(), self.distinct.len() as u32);
@@ -152,8 +144,12 @@ impl Labels {
         }
     }
 
-    /// One label that is no number, among several that are, is more likely a mistake than a class.
-    pub(in crate::models::finetune) fn refuse_word_among_numbers(&self) -> Result<()> {
+    /// Refuses a label that is more likely a mistake than a class: a formatted number, or one word among numbers.
+    pub(in crate::models::finetune) fn refuse_doubtful_classes(&self) -> Result<()> {
+        if let Some(seen) = self.distinct.iter().find(|seen| is_formatted_number(&seen.name)) {
+            let remedy = "write a number with only digits and a point, or pass --new-head to learn classes";
+            return Err(seen.refuse(format!("may be a number or a class; {remedy}")));
+        }
         let words = self.distinct.iter().filter(|seen| !seen.name.parse::<f32>().is_ok_and(f32::is_finite)).count();
         match self.first_word.as_ref().filter(|_| words == 1 && self.distinct.len() > 2) {
             Some(word) => Err(word.refuse("is the only one that is no number; correct it, or pass --new-head")),
@@ -240,25 +236,26 @@ impl Labels {
 /// Finds labels among a model's outputs.
 struct Matcher<'a> {
     outputs: &'a [String],
-    exact: HashMap<&'a str, usize>,
-    /// By folded name. A name that two outputs then share has none.
-    caseless: HashMap<String, Option<usize>>,
+    exact: HashMap<String, usize>,
+    /// In lower case. A name that two outputs then share has none.
+    folded: HashMap<String, Option<usize>>,
     /// If an output is called by a number, a number in the data is a name and not an id.
     has_numbers: bool,
 }
 
 impl<'a> Matcher<'a> {
     fn new(outputs: &'a [String]) -> Self {
-        let mut caseless = HashMap::new();
-        for (id, name) in outputs.iter().enumerate() {
-            caseless.entry(folded(name)).and_modify(|own| *own = None).or_insert(Some(id));
+        let names: Vec<String> = outputs.iter().map(|name| normalized(name)).collect();
+        let mut folded = HashMap::new();
+        for (id, name) in names.iter().enumerate() {
+            folded.entry(name.to_lowercase()).and_modify(|own| *own = None).or_insert(Some(id));
         }
-        let exact = outputs.iter().map(String::as_str).zip(0..).collect();
-        Self { outputs, exact, caseless, has_numbers: outputs.iter().any(|name| name.parse::<i128>().is_ok()) }
+        let has_numbers = names.iter().any(|name| name.parse::<i128>().is_ok());
+        Self { outputs, exact: names.into_iter().zip(0..).collect(), folded, has_numbers }
     }
 
     fn by_name(&self, label: &str) -> Option<usize> {
-        self.exact.get(label).copied().or_else(|| *self.caseless.get(&folded(label))?)
+        self.exact.get(label).copied().or_else(|| *self.folded.get(&label.to_lowercase())?)
     }
 
     fn by_id(&self, label: &str) -> Option<usize> {

@@ -283,7 +283,6 @@ impl<'a> TextReader<'a> {
             Content::Completion => {
                 let prompt = gathered.used(row.text(columns.prompt)?);
                 let completion = gathered.used(row.text(columns.completion)?);
-                require!(!prompt.trim().is_empty(), "the prompt is empty");
                 require!(!completion.is_empty(), "the completion is empty");
                 vec![self.tokenizer.encode_completion(&prompt, &completion, self.end)?.cut_to(self.context)]
             }
