@@ -13,6 +13,10 @@ use crate::{DType, Device, Job, Result, Tensor, get_client};
 
 /// The work is doubled until it takes this long, so that queueing and waiting hardly count.
 const LONG_ENOUGH: Duration = Duration::from_millis(2);
+/// On a busy machine, small work can take that long by waiting for a core. So the doubling goes on until two sizes'
+/// rates are within this factor, or the work takes `LONGEST`.
+const STEADY: f64 = 1.5;
+const LONGEST: Duration = Duration::from_millis(50);
 const LARGEST_SIDE: usize = 8192;
 const MOST_ELEMENTS: usize = 1 << 28;
 /// A device that is stuck, or busy with other work, is given up after this long.
@@ -39,7 +43,7 @@ pub struct Peak {
 
 impl Trace {
     /// Measures the [peaks](Peak) of this process's devices, so that the summary can say how near each operation comes.
-    /// That takes about 50 ms and 64 MB on a CPU, once in a process. A [`Recording`](super::Recording) does it by itself.
+    /// That takes about 0.1 s and 128 MB on a CPU, once in a process. A [`Recording`](super::Recording) does it by itself.
     #[must_use]
     pub fn with_peaks(mut self) -> Self {
         let heavy = self.records.iter().filter(|record| record.kind == Kind::Operation && record.flops >= HEAVY_FLOPS);
@@ -87,16 +91,16 @@ fn bandwidth(device: Device) -> Option<f64> {
     })
 }
 
-/// The rate at the first size that takes long enough, or else at the largest that can be run.
+/// The rate at the first size that takes long enough and is steady, or else at the largest that can be run.
 fn rate_at_scale(mut size: usize, largest: usize, run: impl Fn(usize) -> Result<(Duration, f64)>) -> Option<f64> {
     // A job keeps its failures from the user's `sync`.
     let job = Job::new().name("measuring peaks").timeout(PATIENCE);
-    let mut last = None;
+    let mut last: Option<f64> = None;
     while size <= largest
         && let Ok((time, rate)) = job.run_blocking(|| run(size))
     {
-        last = Some(rate);
-        if time >= LONG_ENOUGH {
+        let is_steady = last.replace(rate).is_some_and(|before| (1.0 / STEADY..STEADY).contains(&(rate / before)));
+        if (time >= LONG_ENOUGH && is_steady) || time >= LONGEST {
             break;
         }
         size *= 2;
@@ -117,4 +121,22 @@ fn best_time(mut x: Tensor, work: impl Fn(Tensor) -> [Tensor; 2]) -> Result<(Ten
         x = next;
     }
     Ok((x, best))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_for_a_core_is_not_taken_for_the_peak() {
+        const PEAK: f64 = 1e11;
+        for first_delayed_side in [128, 256, 512] {
+            let rate = rate_at_scale(128, LARGEST_SIDE, |side| {
+                let flops = 2.0 * (side as f64).powi(3);
+                let seconds = flops / PEAK + if side >= first_delayed_side { 3e-3 } else { 0.0 };
+                Ok((Duration::from_secs_f64(seconds), flops / seconds))
+            });
+            assert!(rate.unwrap() > PEAK / STEADY, "{rate:?} with delays from {first_delayed_side}");
+        }
+    }
 }
