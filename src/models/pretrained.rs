@@ -73,6 +73,11 @@ impl Pretrained {
         let (mut config, format) = match &gguf {
             Some(file) => gguf::config(file).map_err(|cause| at(file.path().display(), &cause))?,
             None => {
+                require!(
+                    settings.is_some() || !source.join(formats::CHECKPOINT).is_file(),
+                    "{} has a checkpoint but no config.json; if fine-tuning was stopped, run it again to finish it",
+                    source.display()
+                );
                 let path = files.file(formats::CONFIG)?;
                 let json = read_json(&path)?;
                 let read = match timm::is_timm(&json) {

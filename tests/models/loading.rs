@@ -306,3 +306,13 @@ fn a_tokenizers_setting_of_the_wrong_type_is_refused_and_a_length_may_be_a_float
     assert_has(tokenizer(json!({"model_max_length": "8"})).unwrap_err(), "model_max_length: invalid type");
     assert_has(tokenizer(json!({"do_lower_case": "false"})).unwrap_err(), "do_lower_case: invalid type");
 }
+
+#[test]
+fn the_folder_of_an_unfinished_run_says_how_to_finish_it() {
+    let workspace = Workspace::new("bert");
+    workspace.losses("--data data/classes.csv --steps 1");
+    for name in ["config.json", "model.safetensors"] {
+        std::fs::remove_file(workspace.path("out").join(name)).unwrap();
+    }
+    assert_has(Pretrained::find(workspace.path("out")).map(drop).unwrap_err(), "run it again to finish it");
+}

@@ -8,10 +8,8 @@ use super::report::note;
 use super::trained::Trained;
 use crate::Result;
 use crate::models::errors::in_file;
-use crate::models::formats::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS};
+use crate::models::formats::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT, CONFIG, WEIGHTS};
 use crate::models::{Pretrained, files, lora};
-
-const CHECKPOINT: &str = "checkpoint.safetensors";
 
 pub(super) struct Output {
     /// They are fetched before training, which may take days.

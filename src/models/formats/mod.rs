@@ -13,6 +13,8 @@ pub(super) use peft::Adapter;
 pub(super) use saving::{check_savable, save};
 
 pub(super) const CONFIG: &str = "config.json";
+/// What a fine-tuning run resumes from.
+pub(super) const CHECKPOINT: &str = "checkpoint.safetensors";
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(super) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
