@@ -30,7 +30,8 @@ pub(super) fn read(path: &Path) -> Result<BTreeMap<String, String>> {
     file::check_link(path)?;
     let len = path.metadata().map_err(|cause| Error::file(path, cause))?.len();
     if len > MAX_INDEX {
-        return Err(Error::file(path, format!("an index of {len} bytes is larger than the limit of 256 MiB")));
+        let cause = format!("an index of {len} bytes is larger than the limit of {} MiB", MAX_INDEX >> 20);
+        return Err(Error::file(path, cause));
     }
     let bytes = File::open(path).map_err(|cause| Error::file(path, cause))?.take(MAX_INDEX);
     let refuse = |cause| Error::file(path, format!("not an index of shards: {cause}"));

@@ -86,17 +86,21 @@ impl Labels {
         let seen = || Seen { name: name.into(), place: place() };
         let Some(number) = name.parse::<f64>().ok().filter(|&number| (number as f32).is_finite()) else {
             self.first_word.get_or_insert_with(seen);
-            return Ok(self.add_name(name, place));
+            return Ok(self.add_normalized(name, place));
         };
         if number.fract() != 0.0 {
             self.first_fraction.get_or_insert_with(seen);
         }
         let whole = name.parse::<i128>().unwrap_or(number as i128).to_string();
-        Ok(Label { number: number as f32, ..self.add_name(if number.fract() == 0.0 { &whole } else { name }, place) })
+        let name = if number.fract() == 0.0 { &whole } else { name };
+        Ok(Label { number: number as f32, ..self.add_normalized(name, place) })
     }
 
     pub(super) fn add_name(&mut self, name: &str, place: &dyn Fn() -> String) -> Label {
-        let name = &*normalized(name);
+        self.add_normalized(&normalized(name), place)
+    }
+
+    fn add_normalized(&mut self, name: &str, place: &dyn Fn() -> String) -> Label {
         let seen = || Seen { name: name.into(), place: place() };
         if self.distinct.len() < MAX_CLASSES && !self.ids.contains_key(name) {
             self.ids.insert(name.into(), self.distinct.len() as u32);
